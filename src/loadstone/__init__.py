@@ -1,0 +1,81 @@
+"""Checkpoints, runs, datasets and chats as tensors, without running code from the files."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from loadstone.errors import LoadstoneError, LoadstoneWarning
+from loadstone.limits import Limits
+
+if TYPE_CHECKING:
+    from loadstone import datasets, media
+    from loadstone.chat.data import ChatDataset, PreparedDataset
+    from loadstone.chat.processor import Processor
+    from loadstone.checkpoints.checkpoint import Checkpoint, open
+    from loadstone.checkpoints.convert import convert
+    from loadstone.checkpoints.load import load
+    from loadstone.checkpoints.scan import scan
+    from loadstone.datasets import read_idx, write_idx
+    from loadstone.interop.guard import guard
+    from loadstone.loading import Loader
+    from loadstone.pickles.stub import Stub, describe
+    from loadstone.runs import Run
+    from loadstone.tensors.tensor import Tensor
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "ChatDataset",
+    "Checkpoint",
+    "Limits",
+    "Loader",
+    "LoadstoneError",
+    "LoadstoneWarning",
+    "PreparedDataset",
+    "Processor",
+    "Run",
+    "Stub",
+    "Tensor",
+    "convert",
+    "datasets",
+    "describe",
+    "guard",
+    "load",
+    "media",
+    "open",
+    "read_idx",
+    "scan",
+    "write_idx",
+]
+
+# Each part is imported on first use, so that a user of one never pays for the others.
+_HOMES = {
+    "ChatDataset": "chat.data",
+    "Checkpoint": "checkpoints.checkpoint",
+    "Loader": "loading",
+    "PreparedDataset": "chat.data",
+    "Processor": "chat.processor",
+    "Run": "runs",
+    "Stub": "pickles.stub",
+    "Tensor": "tensors.tensor",
+    "convert": "checkpoints.convert",
+    "describe": "pickles.stub",
+    "guard": "interop.guard",
+    "load": "checkpoints.load",
+    "open": "checkpoints.checkpoint",
+    "read_idx": "datasets",
+    "scan": "checkpoints.scan",
+    "write_idx": "datasets",
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        if name in ("datasets", "media"):
+            return import_module(f"loadstone.{name}")
+        if name not in _HOMES:
+            raise AttributeError(f"module 'loadstone' has no attribute {name!r}")
+        value = globals()[name] = getattr(import_module(f"loadstone.{_HOMES[name]}"), name)
+        return value
+
+    def __dir__() -> list[str]:
+        return [*__all__, "__version__"]

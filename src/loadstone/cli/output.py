@@ -1,0 +1,71 @@
+"""How every command prints. Text from files is escaped here, so it stays text."""
+
+import json
+import math
+import sys
+import unicodedata
+from collections.abc import Iterable, Sequence
+from typing import Annotated
+
+import typer
+
+from loadstone.errors import printable
+
+EXIT_FINDING = 1
+EXIT_UNUSABLE = 2
+
+JsonFlag = Annotated[bool, typer.Option("--json", help="Print JSON instead of text.")]
+
+
+def say(line: str = "") -> None:
+    """Print one line of a result."""
+    print(printable(line))
+
+
+def note(text: str) -> None:
+    """Print a warning or an error, to standard error."""
+    print(printable(text, keep="\n"), file=sys.stderr)
+
+
+def _finite(value: object) -> object:
+    if isinstance(value, float) and not math.isfinite(value):
+        return json.dumps(value)
+    if isinstance(value, dict):
+        return {key: _finite(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_finite(item) for item in value]
+    return value
+
+
+def say_json(value: object) -> None:
+    """Print strict JSON: NaN and the infinities become the strings "NaN", "Infinity", "-Infinity"."""
+    print(json.dumps(_finite(value), indent=2))
+
+
+def _width(text: str) -> int:
+    return sum(2 if unicodedata.east_asian_width(c) in "WF" else 1 for c in text)
+
+
+def say_table(rows: Iterable[Sequence[object]], *, right: Iterable[int] = (), indent: str = "") -> None:
+    """Print aligned columns. `right` lists the columns that hold numbers."""
+    cells = [[printable(str(cell)) for cell in row] for row in rows]
+    widths = [max(map(_width, column)) for column in zip(*cells, strict=True)]
+    numeric = set(right)
+    for row in cells:
+        padded = []
+        for column, cell in enumerate(row):
+            padding = " " * (widths[column] - _width(cell))
+            padded.append(padding + cell if column in numeric else cell + padding)
+        print((indent + "  ".join(padded)).rstrip())
+
+
+def format_bytes(count: float) -> str:
+    for unit in ("B", "KiB", "MiB", "GiB"):
+        if count < 1024:
+            return f"{count:.0f} B" if unit == "B" else f"{count:.1f} {unit}"
+        count /= 1024
+    return f"{count:.1f} TiB"
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"

@@ -1,0 +1,1 @@
+"""Telling content by its bytes, decompression, atomic writes and locks."""

@@ -1,0 +1,1 @@
+"""Thin adapters to torch, torchvision and Ray."""

@@ -1,0 +1,59 @@
+"""The bounds that every part holds its input to."""
+
+from dataclasses import dataclass, fields
+
+from loadstone.errors import LimitError, UsageError
+
+MIB = 1 << 20
+
+
+@dataclass(frozen=True, kw_only=True)
+class Limits:
+    """Bounds on the work that an input can cause. None scales the bound with the input's size."""
+
+    max_depth: int = 1000
+    """Nesting of objects in a pickle."""
+    max_objects: int | None = None
+    """Objects in a pickle. By default 1,000,000 plus two for each byte of the file."""
+    max_tensor_bytes: int | None = None
+    """One tensor with its strides expanded. By default 256 MiB plus 16 times the file."""
+    max_int_bits: int = 65_536
+    """One integer in a pickle."""
+    max_decompressed_bytes: int | None = None
+    """All that is unpacked from one file. By default 256 MiB plus 200 times the file."""
+    max_image_pixels: int = 128_000_000
+    """One image or video frame, judged from its header."""
+    max_fetch_bytes: int = 256 * MIB
+    """One image or video fetched from a URL."""
+    max_fetch_seconds: float = 60.0
+    """The whole transfer of one such URL."""
+    max_video_seconds: float = 120.0
+    """The time spent reading one video."""
+    max_row_bytes: int = 256 * MIB
+    """One row of a chat dataset."""
+
+    def __post_init__(self) -> None:
+        for field in fields(self):
+            value = getattr(self, field.name)
+            if value is None and field.default is None:
+                continue
+            if isinstance(value, bool) or not isinstance(value, int | float) or not value > 0:
+                raise UsageError(f"Limits: {field.name} must be a positive number, not {value!r}.")
+
+    def objects_for(self, input_bytes: int) -> int:
+        return self.max_objects or 1_000_000 + 2 * input_bytes
+
+    def tensor_bytes_for(self, input_bytes: int) -> int:
+        return self.max_tensor_bytes or 256 * MIB + 16 * input_bytes
+
+    def decompressed_bytes_for(self, input_bytes: int) -> int:
+        return self.max_decompressed_bytes or 256 * MIB + 200 * input_bytes
+
+
+def past_limit(where: object, what: str, field: str, limit: float) -> LimitError:
+    """The one wording for an input that goes past the `Limits` field named `field`."""
+    prefix = f"{where}: " if where else ""
+    return LimitError(
+        f"{prefix}{what}, past the limit of {limit:,}. "
+        f"If the input is honest, pass limits=loadstone.Limits({field}=...) with a larger value."
+    )

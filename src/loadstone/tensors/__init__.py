@@ -1,0 +1,1 @@
+"""Dtypes, lazy strided views over byte ranges, and conversion to NumPy and torch."""
