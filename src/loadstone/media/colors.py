@@ -1,0 +1,94 @@
+"""The one rule that makes 8-bit RGB of decoded pixels, whatever their mode or dtype."""
+
+import numpy as np
+from PIL import Image
+
+from loadstone.errors import UsageError
+from loadstone.tensors.frameworks import Array
+
+_WHITE = (255, 255, 255, 255)
+# Resampling and arithmetic leave floats slightly outside 0 to 1.
+_FLOAT_SLACK = 0.01
+
+
+def rgb_of_array(array: Array, name: str) -> Array:
+    """RGB from (height, width, 1 to 4 channels), on the same memory where that is possible."""
+    levels = _to_8_bits(array, name)
+    channels = levels.shape[2]
+    if channels == 3:
+        return levels
+    if channels == 1:
+        return np.broadcast_to(levels, (*levels.shape[:2], 3))
+    return _on_white(Image.fromarray(np.ascontiguousarray(levels)))
+
+
+def rgb_of_pillow(image: Image.Image, name: str) -> Array:
+    if image.mode.startswith("I") or image.mode == "F":
+        return _rgb_of_deep_gray(image, name)
+    if image.has_transparency_data:
+        return _on_white(image)
+    if image.mode == "L":
+        return rgb_of_array(np.asarray(image)[..., None], name)
+    return array_of(image if image.mode == "RGB" else image.convert("RGB"))
+
+
+def canvas(mode: str, size: tuple[int, int]) -> tuple[Image.Image, Array]:
+    """An "L" or "RGBX" image that Pillow can write, and an RGB array on the same memory."""
+    width, height = size
+    memory = np.empty((height, width, len(mode)), np.uint8)
+    image = Image.frombuffer(mode, size, memory, "raw", mode, 0, 1)  # type: ignore[arg-type]
+    return image, np.broadcast_to(memory, (height, width, 3)) if mode == "L" else memory[..., :3]
+
+
+def array_of(image: Image.Image) -> Array:
+    """The first three of four bytes a pixel, in one copy. `np.asarray` repacks them and copies twice."""
+    image.load()
+    target, pixels = canvas("RGBX", image.size)
+    target.im.paste(image.im, (0, 0, *image.size))
+    return pixels
+
+
+def _on_white(image: Image.Image) -> Array:
+    if image.mode == "La":
+        image = image.convert("LA")
+    if image.mode != "RGBA":
+        image = image.convert("RGBA")
+    return array_of(Image.alpha_composite(Image.new("RGBA", image.size, _WHITE), image))
+
+
+def _rgb_of_deep_gray(image: Image.Image, name: str) -> Array:
+    values = np.asarray(image)[..., None]
+    if image.mode == "I":  # How Pillow holds 16-bit PGM and signed TIFF files.
+        _check_range(values, 0, 65_535, name, "Scale them to 16 or 8 bits.")
+        values = values.astype(np.uint16)
+    clear = image.info.get("transparency")
+    if isinstance(clear, int):
+        values = np.where(values == clear, np.uint16(65_535), values)
+    return rgb_of_array(values, name)
+
+
+def _to_8_bits(array: Array, name: str) -> Array:
+    kind = array.dtype.kind
+    if array.dtype == np.uint8:
+        return array
+    if kind == "u" and array.itemsize == 2:
+        # The high byte, which is also all that Pillow keeps of a 16-bit colour file.
+        return (array >> 8).astype(np.uint8)
+    if kind == "b":
+        return array.astype(np.uint8) * np.uint8(255)
+    if kind in "iu":
+        _check_range(array, 0, 255, name, "Give uint8, or uint16 for a 16-bit image.")
+        return array.astype(np.uint8)
+    if kind != "f" and array.dtype.name != "bfloat16":
+        raise UsageError(f"{name}: {array.dtype} values are not pixels. Give uint8, uint16 or floats.")
+    values = array.astype(np.float32)
+    advice = "Give floats from 0 to 1 that are not normalised yet, or uint8."
+    _check_range(values, -_FLOAT_SLACK, 1 + _FLOAT_SLACK, name, advice)
+    levels: Array = np.rint(values.clip(0, 1) * 255).astype(np.uint8)
+    return levels
+
+
+def _check_range(values: Array, least: float, most: float, name: str, advice: str) -> None:
+    low, high = values.min(), values.max()
+    if not (least <= low and high <= most):
+        raise UsageError(f"{name}: its {values.dtype} values run from {low:g} to {high:g}. {advice}")

@@ -1,0 +1,105 @@
+"""Probe and decode an image of any input kind, by one rule."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from loadstone.errors import UsageError
+from loadstone.limits import Limits, past_limit
+from loadstone.media import image_files
+from loadstone.media.colors import rgb_of_array, rgb_of_pillow
+from loadstone.media.orientation import turn_upright, turned_size
+from loadstone.media.sources import Source, resolve_source
+from loadstone.media.steps import Size
+from loadstone.tensors.frameworks import Array, is_torch_tensor, to_numpy
+
+
+@dataclass(frozen=True)
+class ImageInfo:
+    """What is known of an image before it is decoded. The size is that of the upright picture."""
+
+    width: int
+    height: int
+    name: str
+    orientation: int
+    content: Any = field(compare=False, repr=False)
+    """A `Source`, a PIL image, or an array or tensor of (height, width, channels)."""
+
+
+def read_image(image: object, *, allow_urls: bool = False, limits: Limits = Limits()) -> Array:
+    """Read an image as a new uint8 RGB array of (height, width, 3).
+
+    `image` is a path, bytes, a binary file, a data URL, a PIL image, an array or a tensor, or an http(s)
+    URL if `allow_urls` is set. EXIF orientation is applied, alpha is blended on white, and 16-bit values
+    are scaled to 8 bits.
+    """
+    return np.array(decode_image(probe_image(image, allow_urls=allow_urls, limits=limits)), order="C")
+
+
+def probe_image(image: object, *, allow_urls: bool = False, limits: Limits = Limits()) -> ImageInfo:
+    """Find an image's size from its header, and hold it to the limits."""
+    info = image if isinstance(image, ImageInfo) else _describe(image, allow_urls, limits)
+    if info.width < 1 or info.height < 1:
+        raise UsageError(f"{info.name}: the image is {info.width}x{info.height}. Give one that has pixels.")
+    if info.width * info.height > limits.max_image_pixels:
+        what = f"the image is {info.width}x{info.height}, or {info.width * info.height:,} pixels"
+        raise past_limit(info.name, what, "max_image_pixels", limits.max_image_pixels)
+    return info
+
+
+def decode_image(info: ImageInfo, *, at_least: Size | None = None) -> Array:
+    """Upright uint8 RGB pixels with any strides, which may be the caller's own memory.
+
+    With `at_least`, a JPEG file may be decoded at a reduced size that still covers that one.
+    """
+    content = info.content
+    if isinstance(content, Source):
+        size = turned_size((info.width, info.height), info.orientation)
+        needed = turned_size(at_least, info.orientation) if at_least else None
+        pixels = image_files.decode(content, size, needed)
+    elif isinstance(content, Image.Image):
+        with image_files.pillow_errors(info.name):
+            image_files.load_shared(content)
+            pixels = rgb_of_pillow(content, info.name)
+    else:
+        pixels = rgb_of_array(to_numpy(content) if is_torch_tensor(content) else content, info.name)
+    return turn_upright(pixels, info.orientation)
+
+
+def _describe(image: Any, allow_urls: bool, limits: Limits) -> ImageInfo:
+    if isinstance(image, np.ndarray) or is_torch_tensor(image):
+        return _describe_array(image)
+    if isinstance(image, Image.Image):
+        name = str(getattr(image, "filename", "") or f"<PIL image {image.width}x{image.height}>")
+        with image_files.pillow_errors(name):
+            orientation = image_files.shared_orientation(image)
+        return ImageInfo(*turned_size(image.size, orientation), name, orientation, image)
+    if isinstance(image, Mapping) and ("bytes" in image or "path" in image):
+        image = image.get("bytes") or image.get("path")  # How Hugging Face datasets store an image.
+    source = resolve_source(image, allow_urls=allow_urls, limits=limits)
+    size, orientation = image_files.probe(source)
+    return ImageInfo(*turned_size(size, orientation), source.name, orientation, source)
+
+
+def _describe_array(array: Any) -> ImageInfo:
+    is_tensor = is_torch_tensor(array)
+    name = f"<{'tensor' if is_tensor else 'array'} of shape {tuple(array.shape)}>"
+    if not is_tensor:
+        array = np.asarray(array)
+    if array.ndim == 2:
+        array = array[..., None]
+    elif array.ndim == 3:
+        first, last = array.shape[0] in (1, 2, 3, 4), array.shape[2] in (1, 2, 3, 4)
+        # Where both ends could be the channels, each library's own habit decides.
+        if first and (is_tensor or not last):
+            array = array.swapaxes(0, 1).swapaxes(1, 2)
+    if array.ndim != 3 or array.shape[2] not in (1, 2, 3, 4):
+        raise UsageError(
+            f"{name}: this is not the shape of one image. "
+            "Give (height, width), (height, width, channels) or (channels, height, width), "
+            "with 1 to 4 channels."
+        )
+    return ImageInfo(array.shape[1], array.shape[0], name, 1, array)

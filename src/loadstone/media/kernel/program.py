@@ -1,0 +1,99 @@
+"""What the kernel runs: a chain of one-axis passes, and the places where their results go."""
+
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+
+from loadstone.tensors.frameworks import Array
+
+_MOST_PRECISION = 22
+
+
+class Pass(NamedTuple):
+    """Output i is (2^(precision-1) + the sum over k of weights[i, k] * input[starts[i] + k]) >> precision."""
+
+    vertical: bool
+    starts: Array
+    """int32, never falling. Every window lies inside the input."""
+    weights: Array
+    """int16, of (outputs, taps)."""
+    precision: int
+
+    def cropped(self, start: int, count: int) -> "Pass":
+        kept = slice(start, start + count)
+        return self._replace(starts=self.starts[kept], weights=self.weights[kept])
+
+
+class Sink(NamedTuple):
+    """Where the image goes after some of the passes.
+
+    Each channel is cut into runs of `run_height` by `run_width` pixels. A run is stored row by row from
+    element `band_offsets[y] + column_offsets[x] + channel * channel_stride` of `out`, and again at each
+    multiple of `copy_stride` below `copies`. With `interleaved`, a run holds whole uint8 RGB pixels.
+    """
+
+    after: int
+    out: Array
+    """One-dimensional float32, bfloat16, float16 or uint8."""
+    run_height: int
+    run_width: int
+    band_offsets: Array
+    column_offsets: Array
+    channel_stride: int
+    copies: int = 1
+    copy_stride: int = 0
+    interleaved: bool = False
+
+
+@dataclass(frozen=True)
+class Normalization:
+    """Level x of a channel becomes (x - mean / rescale) / (std / rescale), in float32."""
+
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
+    rescale: float = 1 / 255
+
+    def constants(self) -> Array:
+        """The three offsets and the three divisors, rounded as transformers rounds them."""
+        values = np.empty((2, 3), np.float32)
+        values[0], values[1] = self.mean, self.std
+        return values * np.float32(1 / self.rescale)
+
+
+def _bicubic(x: Array) -> Array:
+    a, x = -0.5, np.abs(x)
+    near = ((a + 2) * x - (a + 3)) * x * x + 1
+    far = ((a * x - 5 * a) * x + 8 * a) * x - 4 * a
+    return np.where(x < 1, near, np.where(x < 2, far, 0))
+
+
+def _lanczos(x: Array) -> Array:
+    return np.where(np.abs(x) < 3, np.sinc(x) * np.sinc(x / 3), 0)
+
+
+FILTERS = {"bicubic": (_bicubic, 2), "lanczos": (_lanczos, 3)}
+
+
+@lru_cache(maxsize=128)
+def resize_pass(vertical: bool, inputs: int, outputs: int, filter: str) -> Pass:
+    """One axis of torchvision's antialiased uint8 resize."""
+    curve, radius = FILTERS[filter]
+    scale = inputs / outputs
+    stretch = max(scale, 1)
+    centres = scale * (np.arange(outputs) + 0.5)
+    firsts = np.maximum((centres - radius * stretch + 0.5).astype(np.int32), 0)
+    ends = np.minimum((centres + radius * stretch + 0.5).astype(np.int32), inputs)
+    taps = int((ends - firsts).max())
+    # Windows are all as long as the longest, so those at the far edge start early, with zero weights.
+    starts = np.minimum(firsts, inputs - taps)
+    places = np.arange(taps)[:, None] + starts
+    inside = (places >= firsts) & (places < ends)
+    weights = np.where(inside, curve((places - centres + 0.5) * (1 / stretch)), 0)
+    weights /= weights.cumsum(axis=0)[-1]  # sum() may add in pairs, which rounds differently.
+    largest, precision = float(weights.max()), 0
+    while precision < _MOST_PRECISION and int(0.5 + largest * (2 << precision)) < 1 << 15:
+        precision += 1
+    rounded = (weights * (1 << precision) + np.copysign(0.5, weights)).astype(np.int16)
+    return Pass(vertical, starts, np.ascontiguousarray(rounded.T), precision)

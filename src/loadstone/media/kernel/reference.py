@@ -1,0 +1,43 @@
+"""The kernel in plain NumPy: the oracle for the C code, and the fallback where that was not built."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+
+from loadstone.media.kernel.program import Pass, Sink
+from loadstone.tensors.frameworks import Array
+
+
+def run(image: Array, passes: Sequence[Pass], sinks: Sequence[Sink], constants: Array) -> None:
+    """Take an image of (height, width, 3) through `passes`, and fill `sinks`."""
+    for done in range(len(passes) + 1):
+        if done:
+            image = _resample(image, passes[done - 1])
+        for sink in sinks:
+            if sink.after == done:
+                _store(image, sink, constants)
+
+
+def _resample(image: Array, step: Pass) -> Array:
+    lines = np.ascontiguousarray(image if step.vertical else image.swapaxes(0, 1))
+    sums = np.full((len(step.starts), *lines.shape[1:]), 1 << (step.precision - 1), np.int32)
+    for tap, weights in enumerate(step.weights.T.astype(np.int32)):
+        sums += lines[step.starts + tap] * weights[:, None, None]
+    sums >>= step.precision
+    result = sums.clip(0, 255, out=sums).astype(np.uint8)
+    return result if step.vertical else result.swapaxes(0, 1)
+
+
+def _store(image: Array, sink: Sink, constants: Array) -> None:
+    bands, columns = len(sink.band_offsets), len(sink.column_offsets)
+    runs = image.reshape(bands, sink.run_height, columns, sink.run_width, 3).swapaxes(1, 2)
+    offsets = sink.band_offsets[:, None] + sink.column_offsets
+    for channel in range(1 if sink.interleaved else 3):
+        values = (runs if sink.interleaved else runs[..., channel]).reshape(bands, columns, -1)
+        if sink.out.dtype != np.uint8:
+            levels = (np.arange(256, dtype=np.float32) - constants[0, channel]) / constants[1, channel]
+            values = levels.astype(sink.out.dtype)[values]
+        windows = sliding_window_view(sink.out, values.shape[2], writeable=True)
+        for copy in range(sink.copies):
+            windows[offsets + channel * sink.channel_stride + copy * sink.copy_stride] = values

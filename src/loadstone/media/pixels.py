@@ -1,0 +1,210 @@
+"""Take an image through its steps into a model's layout: patches, tiles or plain RGB."""
+
+from collections.abc import Sequence
+from itertools import groupby
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from loadstone.errors import UsageError
+from loadstone.media import kernel
+from loadstone.media.colors import array_of
+from loadstone.media.kernel.program import FILTERS, Normalization, Pass, Sink, resize_pass
+from loadstone.media.steps import Crop, Filter, Pad, Resize, Size, Step, size_after
+from loadstone.tensors.dtypes import BY_NAME
+from loadstone.tensors.frameworks import Array
+
+__all__ = ["Normalization", "pixel_dtype", "transform", "write_patches", "write_tiles"]
+
+_DTYPES = {name: BY_NAME[name].numpy for name in ("float32", "bfloat16", "float16", "uint8")}
+_UNCHANGED = Normalization((0, 0, 0), (1, 1, 1), 1).constants()
+
+
+def pixel_dtype(dtype: object) -> np.dtype[Any]:
+    """The NumPy dtype for a name, or for a dtype of NumPy or torch."""
+    name = str(getattr(dtype, "__name__", dtype)).removeprefix("torch.")
+    if name not in _DTYPES:
+        raise UsageError(f"Pixels cannot be made as {name}. Choose one of {', '.join(_DTYPES)}.")
+    return _DTYPES[name]
+
+
+def transform(image: Array, steps: Sequence[Step], *, out: Array | None = None, threads: int = 1) -> Array:
+    """The image after `steps`, as contiguous uint8 of (height, width, 3)."""
+    width, height = size_after(_size_of(image), steps)
+    image, passes = _compile(image, steps, threads)
+    if out is None:
+        out = np.empty((height, width, 3), np.uint8)
+    if out.dtype != np.uint8:
+        raise UsageError(f"out is {out.dtype}, but an image is uint8. Give a uint8 array.")
+    flat = _flatten(out, (height, width, 3))
+    rows = np.arange(height) * (3 * width)
+    sink = Sink(len(passes), flat, 1, width, rows, np.arange(1), 0, interleaved=True)
+    kernel.run(image, passes, [sink], _UNCHANGED, threads)
+    return out
+
+
+def write_patches(
+    frames: Sequence[Array] | Array,
+    steps: Sequence[Step],
+    out: Array,
+    *,
+    patch: int,
+    merge: int,
+    normalization: Normalization,
+    threads: int = 1,
+) -> None:
+    """Fill Qwen's rows of (channel, time, y, x), one for each patch, in blocks of `merge` by `merge`.
+
+    The length of a row of `out` tells how many frames it spans. The last frame repeats to fill its rows.
+    """
+    frames = list(frames)
+    sizes = {size_after(_size_of(frame), steps) for frame in frames}
+    if len(sizes) != 1:
+        raise UsageError(f"The frames must come out at one size, not {sorted(sizes)}. Resize them.")
+    width, height = sizes.pop()
+    _check_divides((patch * merge, patch * merge), (width, height))
+    area, down, across = patch * patch, height // patch, width // patch
+    temporal = max(out.shape[-1] // (3 * area), 1)
+    frames += frames[-1:] * (-len(frames) % temporal)
+    row = 3 * temporal * area
+    flat = _flatten(out, (len(frames) // temporal * down * across, row))
+    y, x = np.arange(down), np.arange(across)
+    bands = (y // merge * across + y % merge) * (merge * row)
+    columns = (x // merge * merge * merge + x % merge) * row
+    constants = normalization.constants()
+    for (group, _), places in groupby(range(len(frames)), lambda at: (at // temporal, id(frames[at]))):
+        first, *repeats = places
+        image, passes = _compile(frames[first], steps, threads)
+        target = flat[group * down * across * row + first % temporal * area :]
+        sink = Sink(
+            len(passes), target, patch, patch, bands, columns, temporal * area, 1 + len(repeats), area
+        )
+        kernel.run(image, passes, [sink], constants, threads)
+
+
+def write_tiles(
+    image: Array,
+    steps: Sequence[Step],
+    out: Array,
+    *,
+    normalization: Normalization,
+    overview: Filter | None = None,
+    threads: int = 1,
+) -> None:
+    """Cut the image into `out`, of (tiles, 3, height, width), row by row.
+
+    With an `overview` filter, one more tile follows: all the others, resized to the size of one.
+    """
+    size = size_after(_size_of(image), steps)
+    if out.ndim != 4:
+        raise UsageError(f"out has the shape {out.shape}. Give one of (tiles, 3, height, width).")
+    tile = width, height = out.shape[3], out.shape[2]
+    _check_divides(tile, size)
+    count = size[0] // width * (size[1] // height)
+    flat = _flatten(out, (count + bool(overview), 3, height, width))
+    image, passes = _compile(image, steps, threads)
+    sinks = [_tile_sink(len(passes), flat, size, tile)]
+    if overview:
+        passes += _resize_passes(size, Resize(width, height, overview))
+        sinks.append(_tile_sink(len(passes), flat[count * 3 * height * width :], tile, tile))
+    kernel.run(image, passes, sinks, normalization.constants(), threads)
+
+
+def _tile_sink(after: int, flat: Array, size: Size, tile: Size) -> Sink:
+    width, height = tile
+    across, plane, y = size[0] // width, width * height, np.arange(size[1])
+    rows = y // height * (across * 3 * plane) + y % height * width
+    return Sink(after, flat, 1, width, rows, np.arange(across) * (3 * plane), plane)
+
+
+def _compile(image: Array, steps: Sequence[Step], threads: int) -> tuple[Array, list[Pass]]:
+    """An image and the passes that finish `steps` on it. Steps that are no passes are done here."""
+    size = _size_of(image)
+    passes: list[Pass] = []
+    for step in steps:
+        _check_step(step, size)
+        if (step.width, step.height) == size:
+            continue
+        if isinstance(step, Crop):
+            image = _crop(image, passes, step)
+        elif isinstance(step, Resize) and step.filter != "pillow-bicubic":
+            passes += _resize_passes(size, step)
+        else:
+            if passes:
+                image, passes = _run_to_rgb(image, passes, size, threads), []
+            image = _pad(image, step, threads) if isinstance(step, Pad) else _pillow_resize(image, step)
+        size = step.width, step.height
+    return image, passes
+
+
+def _run_to_rgb(image: Array, passes: list[Pass], size: Size, threads: int) -> Array:
+    planes = np.empty((3, size[1], size[0]), np.uint8)
+    kernel.run(image, passes, [_tile_sink(len(passes), planes.reshape(-1), size, size)], _UNCHANGED, threads)
+    return planes.transpose(1, 2, 0)
+
+
+def _resize_passes(size: Size, step: Resize) -> list[Pass]:
+    if step.filter not in FILTERS:
+        raise UsageError(f"There is no filter {step.filter!r} here. Choose one of {', '.join(FILTERS)}.")
+    axes = [(False, size[0], step.width), (True, size[1], step.height)]
+    return [resize_pass(vertical, old, new, step.filter) for vertical, old, new in axes if old != new]
+
+
+def _crop(image: Array, passes: list[Pass], crop: Crop) -> Array:
+    """Crop the last pass along each axis, or else the image, so that what is cut off is not computed."""
+    for vertical, start, count in [(False, crop.left, crop.width), (True, crop.top, crop.height)]:
+        along = [at for at, found in enumerate(passes) if found.vertical == vertical]
+        if along:
+            passes[along[-1]] = passes[along[-1]].cropped(start, count)
+        else:
+            image = image[start : start + count] if vertical else image[:, start : start + count]
+    return image
+
+
+def _pad(image: Array, pad: Pad, threads: int) -> Array:
+    width, height = _size_of(image)
+    padded = np.zeros((pad.height, pad.width, 3), np.uint8)
+    rows = (np.arange(height) + pad.top) * (3 * pad.width)
+    sink = Sink(0, padded.reshape(-1), 1, width, rows, np.array([3 * pad.left]), 0, interleaved=True)
+    kernel.run(image, [], [sink], _UNCHANGED, threads)
+    return padded
+
+
+def _pillow_resize(image: Array, step: Resize) -> Array:
+    picture = Image.fromarray(image if image.flags.c_contiguous else transform(image, []))
+    return array_of(picture.resize((step.width, step.height), Image.Resampling.BICUBIC))
+
+
+def _size_of(image: Array) -> Size:
+    if image.dtype != np.uint8 or image.ndim != 3 or image.shape[2] != 3 or not image.size:
+        raise UsageError(
+            f"An array of {image.dtype} {image.shape} is not an RGB image. Give uint8 of (height, width, 3)."
+        )
+    return image.shape[1], image.shape[0]
+
+
+def _check_step(step: Step, size: Size) -> None:
+    fits = step.width > 0 and step.height > 0
+    if not isinstance(step, Resize):
+        own = step.width, step.height
+        inner, outer = (own, size) if isinstance(step, Crop) else (size, own)
+        fits = fits and 0 <= step.left <= outer[0] - inner[0] and 0 <= step.top <= outer[1] - inner[1]
+    if not fits:
+        raise UsageError(f"{step} does not fit an image of {size[0]}x{size[1]}. Check the sizes.")
+
+
+def _check_divides(unit: Size, size: Size) -> None:
+    if min(unit) < 1 or size[0] % unit[0] or size[1] % unit[1]:
+        raise UsageError(
+            f"An image of {size[0]}x{size[1]} cannot be cut into pieces of {unit[0]}x{unit[1]}. "
+            "Resize it to a multiple."
+        )
+
+
+def _flatten(out: Array, shape: tuple[int, ...]) -> Array:
+    if out.dtype not in _DTYPES.values():
+        raise UsageError(f"out is {out.dtype}. Give an array of {', '.join(_DTYPES)}.")
+    if out.shape != shape or not (out.flags.c_contiguous and out.flags.writeable and out.flags.aligned):
+        raise UsageError(f"out has the shape {out.shape}. Give a writable, contiguous array of {shape}.")
+    return out.reshape(-1)

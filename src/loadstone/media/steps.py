@@ -1,0 +1,71 @@
+"""Changes to an image's geometry, as plain values. Sizes are (width, height)."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+Size = tuple[int, int]
+Filter = Literal["bicubic", "lanczos", "pillow-bicubic"]
+
+
+@dataclass(frozen=True)
+class Resize:
+    """An antialiased resize. "bicubic" and "lanczos" equal torchvision's on uint8, bit for bit."""
+
+    width: int
+    height: int
+    filter: Filter = "bicubic"
+
+
+@dataclass(frozen=True)
+class Crop:
+    left: int
+    top: int
+    width: int
+    height: int
+
+
+@dataclass(frozen=True)
+class Pad:
+    """Place the image at (left, top) on a black canvas of this width and height."""
+
+    left: int
+    top: int
+    width: int
+    height: int
+
+
+Step = Resize | Crop | Pad
+
+
+def size_after(size: Size, steps: Sequence[Step]) -> Size:
+    return (steps[-1].width, steps[-1].height) if steps else size
+
+
+def needed_size(steps: Sequence[Step]) -> Size | None:
+    """The size that a decoder may shrink to, or None where the steps count the original's pixels."""
+    return (steps[0].width, steps[0].height) if steps and isinstance(steps[0], Resize) else None
+
+
+def center_crop(width: int, height: int, crop_width: int, crop_height: int) -> Crop:
+    """The middle of an image, with an odd remainder cut from the right or below."""
+    return Crop((width - crop_width) // 2, (height - crop_height) // 2, crop_width, crop_height)
+
+
+def crop_to_4_3(width: int, height: int) -> Crop:
+    """Keep the centre of the longer side, at most 4/3 of the shorter one."""
+    longer, shorter = max(width, height), min(width, height)
+    kept = min(longer, shorter * 4 / 3)
+    # Each edge is rounded by itself, ties to even, as Pillow rounds a box of floats.
+    start, end = round((longer - kept) / 2), round((longer + kept) / 2)
+    return Crop(start, 0, end - start, height) if width >= height else Crop(0, start, width, end - start)
+
+
+def pad_to_square(width: int, height: int) -> Pad:
+    side = max(width, height)
+    return Pad((side - width) // 2, (side - height) // 2, side, side)
+
+
+def stretch_to_square(width: int, height: int) -> Resize:
+    side = max(width, height)
+    return Resize(side, side, "pillow-bicubic")
