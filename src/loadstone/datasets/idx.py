@@ -1,0 +1,280 @@
+"""The IDX format: a type, a shape, and big-endian values."""
+
+import io
+import lzma
+import math
+import mmap
+import os
+import struct
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import chain
+from pathlib import Path
+from typing import IO, Any, Literal
+
+import numpy as np
+from isal import igzip
+
+from loadstone.errors import FormatError, UsageError, file_error
+from loadstone.files.atomic import StrPath, atomic_file
+from loadstone.files.compression import decompress_chunks
+from loadstone.files.sniff import COMPRESSIONS, HEAD_BYTES, explain_impostor, sniff
+from loadstone.limits import MIB, Limits, past_limit
+from loadstone.tensors.frameworks import (
+    Array,
+    Framework,
+    check_framework,
+    is_torch_tensor,
+    to_framework,
+    to_numpy,
+)
+
+Source = StrPath | bytes | bytearray | memoryview | IO[bytes]
+
+_DTYPES = {0x08: "uint8", 0x09: "int8", 0x0B: "int16", 0x0C: "int32", 0x0D: "float32", 0x0E: "float64"}
+_CODES = {name: code for code, name in _DTYPES.items()}
+_AGAIN = "Download or copy the file again."
+
+
+@dataclass(frozen=True)
+class IdxInfo:
+    shape: tuple[int, ...]
+    dtype: str
+    """NumPy's name for the element type."""
+    compression: str | None = None
+
+    @property
+    def nbytes(self) -> int:
+        """The size of the values."""
+        return math.prod(self.shape) * np.dtype(self.dtype).itemsize
+
+    @property
+    def header_bytes(self) -> int:
+        return 4 + 4 * len(self.shape)
+
+    @property
+    def file_bytes(self) -> int:
+        """The size of the whole file, unpacked."""
+        return self.header_bytes + self.nbytes
+
+
+def _parse_header(head: bytes, compression: str | None, name: object) -> IdxInfo:
+    kind = sniff(head)
+    if kind != "idx" and (cause := explain_impostor(head)):
+        raise FormatError(f"{name}: {cause}")
+    if kind in COMPRESSIONS:
+        raise FormatError(f"{name}: it is compressed twice ({kind} inside {compression}). Unpack it once.")
+    if kind in ("zip", "tar"):
+        raise FormatError(f"{name}: this is a {kind} archive, not an IDX file. Unpack it first.")
+    if head[:2].strip(b"\0"):
+        found = f"it holds {kind} data" if kind else f"it starts with the bytes {head[:4].hex(' ')}"
+        raise FormatError(
+            f"{name}: not an IDX file, which starts with two zero bytes: {found}. Check the path."
+        )
+    if len(head) >= 3 and head[2] not in _DTYPES:
+        raise FormatError(f"{name}: not an IDX file, since 0x{head[2]:02X} is none of its types. {_AGAIN}")
+    if len(head) < 4 or len(head) < 4 + 4 * head[3]:
+        raise FormatError(f"{name}: the file is cut off inside its header, after {len(head)} bytes. {_AGAIN}")
+    info = IdxInfo(struct.unpack_from(f">{head[3]}I", head, 4), _DTYPES[head[2]], compression)
+    try:
+        np.broadcast_to(np.empty((), info.dtype), info.shape)
+        np.empty((0, *info.shape[1:]), info.dtype)
+    except ValueError as error:
+        raise FormatError(f"{name}: no array can have the shape in its header ({error}). {_AGAIN}") from error
+    return info
+
+
+def _check_size(info: IdxInfo, size: int, name: object, *, at_least: bool = False) -> None:
+    if size != info.file_bytes:
+        fault = "is cut off" if size < info.file_bytes else "is too long"
+        raise FormatError(
+            f"{name}: the file {fault}: its header promises {info.dtype} values of shape {info.shape}, "
+            f"{info.file_bytes:,} bytes in all, and it holds {'at least ' if at_least else ''}{size:,}. {_AGAIN}"
+        )
+
+
+def _checked(chunks: Iterator[bytes], info: IdxInfo, name: object) -> Iterator[bytes]:
+    size = 0
+    for chunk in chunks:
+        size += len(chunk)
+        if size > info.file_bytes:
+            _check_size(info, size, name, at_least=True)
+        yield chunk
+    _check_size(info, size, name)
+
+
+def unpack(stream: IO[bytes], size: int, name: object, limits: Limits) -> tuple[IdxInfo, Iterator[bytes]]:
+    """The header of a seekable stream of `size` bytes, and the whole unpacked file in pieces.
+
+    A raw file's size is checked at once, and a compressed one's as the pieces are read.
+    """
+    origin = stream.tell()
+    head = stream.read(HEAD_BYTES)
+    stream.seek(origin)
+    kind = sniff(head)
+    if kind not in COMPRESSIONS:
+        info = _parse_header(head, None, name)
+        _check_size(info, size, name)
+        return info, _checked(iter(lambda: stream.read(MIB), b""), info, name)
+    allowed = limits.decompressed_bytes_for(size)
+    chunks = decompress_chunks(stream, str(kind), name=name, max_bytes=allowed)
+    start = b""
+    while len(start) < HEAD_BYTES and (chunk := next(chunks, b"")):
+        start += chunk
+    info = _parse_header(start[:HEAD_BYTES], kind, name)
+    if len(start) < HEAD_BYTES:
+        _check_size(info, len(start), name)
+    if info.file_bytes > allowed:
+        raise past_limit(
+            name, f"its header promises {info.file_bytes:,} bytes", "max_decompressed_bytes", allowed
+        )
+    return info, _checked(chain([start], chunks), info, name)
+
+
+def _measured(stream: IO[bytes]) -> tuple[IO[bytes], int]:
+    if not stream.seekable():
+        stream = io.BytesIO(stream.read())
+    origin = stream.tell()
+    size = stream.seek(0, os.SEEK_END) - origin
+    stream.seek(origin)
+    return stream, size
+
+
+@contextmanager
+def _opened(source: Source) -> Iterator[tuple[IO[bytes], int, object]]:
+    """Yield a seekable stream, its size, and its name for messages."""
+    name = source if isinstance(source, str | os.PathLike) else getattr(source, "name", "the IDX data")
+    try:
+        if isinstance(source, str | os.PathLike):
+            with open(os.path.expanduser(source), "rb") as file:
+                yield *_measured(file), name
+        elif isinstance(source, bytes | bytearray | memoryview):
+            yield *_measured(io.BytesIO(source)), name
+        elif hasattr(source, "seekable") and not isinstance(source, io.TextIOBase):
+            yield *_measured(source), name
+        else:
+            raise UsageError(f"Pass a path, bytes or a binary file, not a {type(source).__name__}.")
+    except OSError as error:
+        raise file_error(name, error) from error
+
+
+def describe_idx(path: Source, *, limits: Limits = Limits()) -> IdxInfo:
+    """The shape, dtype and compression of an IDX file, checked against its real size."""
+    with _opened(path) as (stream, size, name):
+        info, chunks = unpack(stream, size, name, limits)
+        if info.compression:
+            for _ in chunks:
+                pass
+        return info
+
+
+def _native(buffer: Any, shape: tuple[int, ...], dtype: str, offset: int = 0) -> Array:
+    stored = np.dtype(dtype).newbyteorder(">")
+    values = np.frombuffer(buffer, stored, math.prod(shape), offset)
+    if not stored.isnative:
+        values = values.byteswap(inplace=True)
+    return values.view(dtype).reshape(shape)
+
+
+def gather(info: IdxInfo, chunks: Iterator[bytes], rows: range | None = None) -> Array:
+    """The array in the pieces that `unpack` gave, or some of its rows. All pieces are read."""
+    shape = info.shape if rows is None else (len(rows), *info.shape[1:])
+    skipped = IdxInfo((rows.start, *info.shape[1:]), info.dtype).nbytes if rows else 0
+    buffer = np.empty(IdxInfo(shape, info.dtype).nbytes, np.uint8)
+    at = -info.header_bytes - skipped
+    for chunk in chunks:
+        first, last = max(at, 0), min(at + len(chunk), len(buffer))
+        if first < last:
+            buffer[first:last] = np.frombuffer(chunk, np.uint8, last - first, first - at)
+        at += len(chunk)
+    return _native(buffer, shape, info.dtype)
+
+
+def _rows(info: IdxInfo, start: int | None, stop: int | None, name: object) -> range | None:
+    if start is None and stop is None:
+        return None
+    if not info.shape:
+        raise UsageError(f"{name}: it holds a single value, and no rows. Leave out start and stop.")
+    try:
+        return range(info.shape[0])[start:stop]
+    except TypeError as error:
+        raise UsageError(f"start and stop must be whole numbers, not {start!r} and {stop!r}.") from error
+
+
+def read_idx(
+    source: Source,
+    *,
+    start: int | None = None,
+    stop: int | None = None,
+    framework: Framework = "numpy",
+    limits: Limits = Limits(),
+) -> Any:
+    """The array in an IDX file, native-endian and writable. Compression is told from the content.
+
+    `start` and `stop` pick rows as a slice does. Only those rows are held in memory.
+    """
+    check_framework(framework)
+    with _opened(source) as (stream, size, name):
+        info, chunks = unpack(stream, size, name, limits)
+        rows = _rows(info, start, stop, name)
+        if rows is None or info.compression:
+            return to_framework(gather(info, chunks, rows), framework)
+        part = IdxInfo((len(rows), *info.shape[1:]), info.dtype)
+        stream.seek(
+            info.header_bytes + IdxInfo((rows.start, *info.shape[1:]), info.dtype).nbytes, os.SEEK_CUR
+        )
+        content = bytearray(stream.read(part.nbytes))
+        return to_framework(_native(content, part.shape, part.dtype), framework)
+
+
+def map_idx(path: Path) -> Array:
+    """A raw IDX file as a private memory map: it is writable, and writes never reach the file."""
+    with _opened(path) as (stream, size, name):
+        info = _parse_header(stream.read(HEAD_BYTES), None, name)
+        _check_size(info, size, name)
+        mapped = mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_COPY)
+    return _native(mapped, info.shape, info.dtype, info.header_bytes)
+
+
+@contextmanager
+def _compressing(file: IO[bytes], compression: str | None) -> Iterator[Any]:
+    if compression == "gzip":
+        # No name and no time in the header, so that equal arrays give equal files.
+        with igzip.IGzipFile("", "wb", fileobj=file, mtime=0) as packed:  # type: ignore[no-untyped-call]
+            yield packed
+    elif compression == "xz":
+        with lzma.LZMAFile(file, "wb") as squeezed:
+            yield squeezed
+    else:
+        yield file
+
+
+def write_idx(
+    path: StrPath, array: Any, *, compression: Literal["auto", "gzip", "xz"] | None = "auto"
+) -> None:
+    """Write an array or a tensor as an IDX file, atomically. "auto" compresses by the suffix, .gz or .xz."""
+    if not isinstance(path, str | os.PathLike):
+        raise UsageError(f"write_idx takes the path first and then the array, not a {type(path).__name__}.")
+    values = to_numpy(array) if is_torch_tensor(array) else np.asarray(array)
+    if values.dtype.name not in _CODES:
+        raise UsageError(
+            f"{path}: IDX cannot hold {values.dtype.name}. "
+            f"Convert the array with astype() to one of {', '.join(_CODES)}."
+        )
+    if max(values.shape, default=0) >= 1 << 32:
+        raise UsageError(f"{path}: IDX cannot hold an axis of {max(values.shape):,}. Split the array.")
+    if compression not in ("auto", "gzip", "xz", None):
+        raise UsageError(f'compression must be "auto", "gzip", "xz" or None, not {compression!r}.')
+    by_suffix = {".gz": "gzip", ".xz": "xz"}.get(Path(path).suffix.lower())
+    stored = values.dtype.newbyteorder(">")
+    with (
+        atomic_file(os.path.expanduser(path)) as file,
+        _compressing(file, by_suffix if compression == "auto" else compression) as output,
+    ):
+        output.write(
+            struct.pack(f">HBB{values.ndim}I", 0, _CODES[values.dtype.name], values.ndim, *values.shape)
+        )
+        flat = values.reshape(-1)
+        for at in range(0, flat.size, MIB):
+            output.write(flat[at : at + MIB].astype(stored, copy=False).tobytes())

@@ -1,0 +1,186 @@
+"""Where a loader or a sampler stands in its data, and how a pass moves it."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, TypeVar, get_args
+
+from loadstone.errors import MismatchError, UsageError, warn
+from loadstone.loading.fingerprint import declares_fingerprint, fingerprint_of
+from loadstone.loading.order import Indices, Split, Uneven, permutation, whole_number
+from loadstone.loading.ranks import job_place, resolve_place
+from loadstone.loading.state import State, parse_state
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Pass:
+    """One rank's share of what is left of an epoch."""
+
+    dataset: Any
+    indices: Indices
+    epoch: int
+    start: int
+    stride: int
+    """The samples that all ranks together take in one step."""
+    steps: int
+
+
+@dataclass(kw_only=True)
+class Cursor:
+    dataset: Any
+    batch_size: int
+    shuffle: bool
+    seed: int
+    rank: int | None
+    world_size: int | None
+    uneven: Uneven
+    drop_last: bool
+    arranges: bool
+    """Whether the dataset's own `arranged` method gives each epoch its order."""
+
+    def __post_init__(self) -> None:
+        if not hasattr(self.dataset, "__len__") or not hasattr(self.dataset, "__getitem__"):
+            raise UsageError(
+                f"A {type(self.dataset).__name__} is not an indexable dataset. "
+                "Pass an object with __len__ and __getitem__."
+            )
+        if self.uneven not in get_args(Uneven):
+            raise UsageError(f'uneven must be "exact", "pad" or "drop", not {self.uneven!r}.')
+        self.batch_size = whole_number("batch_size", self.batch_size, least=1)
+        self.seed = whole_number("seed", self.seed)
+        self.place()
+        # A guess is made now, before use can change what the dataset holds.
+        self._fingerprint = None if declares_fingerprint(self.dataset) else fingerprint_of(self.dataset)
+        self._arrangement: tuple[tuple[int, int], Any] | None = None
+        self._warned_of_steps = False
+        self._restores = 0
+        self._move(0, 0)
+
+    def _move(self, epoch: int, start: int) -> None:
+        self.epoch = epoch
+        self._start = self._position = start
+        self._spent = False
+        self._repeated_steps = 0
+        self._delivered_steps = 0
+
+    def place(self) -> tuple[int, int]:
+        # Asked anew each time, because a job may join its process group after it makes its loaders.
+        return resolve_place(self.rank, self.world_size)
+
+    def _split(self) -> Split:
+        return Split(self.place()[1], self.batch_size, self.uneven, self.drop_last)
+
+    def _dataset_of(self, seed: int, epoch: int) -> Any:
+        if not self.arranges:
+            return self.dataset
+        if self._arrangement is None or self._arrangement[0] != (seed, epoch):
+            arranged = self.dataset.arranged(seed=seed, epoch=epoch, shuffle=self.shuffle)
+            self._arrangement = (seed, epoch), arranged
+        return self._arrangement[1]
+
+    def _length(self) -> int:
+        return len(self._dataset_of(self.seed, self.epoch))
+
+    def steps_in_epoch(self) -> int:
+        return self._split().steps(self.place()[0], 0, self._length())
+
+    def warn_of_unequal_steps(self) -> None:
+        split = self._split()
+        if self._warned_of_steps or split.world_size == 1:
+            return
+        most, least = (split.steps(rank, self._start, self._length()) for rank in (0, split.world_size - 1))
+        if most != least and job_place()[1] > 1:
+            self._warned_of_steps = True
+            warn(
+                f"The {split.world_size} ranks take unequal numbers of steps ({most:,} and {least:,}), "
+                'which hangs distributed training. Pass uneven="pad" or uneven="drop" for training. '
+                "Exact shards suit a loop that does not synchronise at each step."
+            )
+
+    def set_epoch(self, epoch: int) -> None:
+        epoch = whole_number("epoch", epoch, least=0)
+        # Loops call this at the top of each epoch, also of the one that was just restored.
+        self._move(epoch, self._start if epoch == self.epoch and not self._spent else 0)
+
+    def begin(self) -> Pass:
+        if self._spent:
+            self._move(self.epoch + 1, 0)
+        dataset = self._dataset_of(self.seed, self.epoch)
+        split, rank, length = self._split(), self.place()[0], len(dataset)
+        indices = split.positions(rank, self._start, length)
+        if self.shuffle and not self.arranges:
+            indices = permutation(length, seed=self.seed, epoch=self.epoch)[indices]
+        self._position, self._delivered_steps = self._start, 0
+        stride = split.world_size * self.batch_size
+        return Pass(dataset, indices, self.epoch, self._start, stride, split.steps(rank, self._start, length))
+
+    def warn_of_repeats(self) -> None:
+        """Call before `begin`."""
+        if self._spent:
+            return
+        # One look at a batch is harmless. More than that, and training would never see the rest.
+        before = self._repeated_steps
+        self._repeated_steps += self._delivered_steps
+        if self.shuffle and self._repeated_steps > 2 >= before:
+            warn(
+                f"The last pass stopped early, so this one repeats epoch {self.epoch} in the same order. "
+                "Call set_epoch() before each pass for a new order, or keep one iterator to go on."
+            )
+
+    def deliver(self, run: Pass, items: Iterator[T]) -> Iterator[T]:
+        """Yield one item a step, counting it only as it is handed over."""
+        restores, length = self._restores, len(run.dataset)
+        for step, item in enumerate(items, 1):
+            self._check_current(restores)
+            # All is written, because a nested pass over the same loader may have moved it.
+            self.epoch, self._start = run.epoch, run.start
+            self._position = min(run.start + step * run.stride, length)
+            self._delivered_steps = step
+            self._spent = step == run.steps
+            yield item
+        self._check_current(restores)
+        if self.epoch == run.epoch:
+            self._move(run.epoch + 1, 0)
+
+    def _check_current(self, restores: int) -> None:
+        if restores != self._restores:
+            raise UsageError("A state was loaded during this pass. Start a new loop to continue from it.")
+
+    def fingerprint(self) -> str:
+        if self._fingerprint is None:
+            self._fingerprint = fingerprint_of(self.dataset)
+        return self._fingerprint
+
+    def state_dict(self) -> dict[str, Any]:
+        return State(
+            fingerprint=self.fingerprint(),
+            length=self._length(),
+            shuffle=self.shuffle,
+            seed=self.seed,
+            epoch=self.epoch,
+            position=self._position,
+        ).as_json()
+
+    def load_state_dict(self, saved: object) -> None:
+        state = parse_state(saved)
+        if state.shuffle != self.shuffle:
+            raise MismatchError(
+                f"The state was saved with shuffle={state.shuffle}, and this loader has "
+                f"shuffle={self.shuffle}. Check that it is this loader's state."
+            )
+        length = len(self._dataset_of(state.seed, state.epoch))
+        if state.length != length:
+            raise MismatchError(
+                f"The state is from other data: it had {state.length:,} samples, and this dataset has "
+                f"{length:,}. Load the same data, or start the loader afresh."
+            )
+        if state.fingerprint not in (None, self.fingerprint()):
+            raise MismatchError(
+                f"The state is from other data: its fingerprint is {state.fingerprint}, and this dataset's is "
+                f"{self.fingerprint()}. Load the same data. If the samples are the same, "
+                'set state["fingerprint"] = None.'
+            )
+        self.seed = state.seed
+        self._restores += 1
+        self._move(state.epoch, state.position)

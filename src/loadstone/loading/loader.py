@@ -1,0 +1,128 @@
+"""Batches of any indexable dataset, sharded over ranks and resumable at every step."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import closing
+from functools import partial
+from typing import Any
+
+from loadstone.errors import UsageError
+from loadstone.loading.batches import as_torch, fetch_batch, fetch_samples
+from loadstone.loading.cursor import Cursor
+from loadstone.loading.order import Indices, Uneven, whole_number
+from loadstone.loading.prefetch import ordered_map
+from loadstone.tensors.frameworks import Framework, check_framework, import_torch
+
+
+class Loader:
+    """Iterate over `dataset` in batches. The order depends on the seed, the epoch and the position alone.
+
+    A batch is fetched, joined by `collate`, converted to `framework`, and passed through `transform`.
+    With `threads`, that happens ahead of time and in the same order. `rank` and `world_size` come from
+    `torch.distributed` or the launcher unless given. Where the samples do not divide among the ranks,
+    `uneven` gives each sample "exact"ly once, or equal shards by "pad" or "drop". `drop_last` leaves
+    out a last step that is not full on every rank.
+
+    The loader moves to the next epoch when a pass ends. A pass that is left early starts again.
+    """
+
+    def __init__(
+        self,
+        dataset: Any,
+        *,
+        batch_size: int,
+        shuffle: bool = False,
+        seed: int = 0,
+        rank: int | None = None,
+        world_size: int | None = None,
+        uneven: Uneven = "exact",
+        drop_last: bool = False,
+        framework: Framework = "numpy",
+        collate: Callable[[list[Any]], Any] | None = None,
+        transform: Callable[[Any], Any] | None = None,
+        threads: int = 0,
+    ) -> None:
+        check_framework(framework)
+        if framework == "torch":
+            import_torch()
+        for name, function in (("collate", collate), ("transform", transform)):
+            if function is not None and not callable(function):
+                raise UsageError(f"{name} must be a function, not {function!r}.")
+        self._framework = framework
+        self._collate = collate
+        self._transform = transform
+        self._threads = whole_number("threads", threads, least=0)
+        self._cursor = Cursor(
+            dataset=dataset,
+            batch_size=batch_size,
+            shuffle=bool(shuffle),
+            seed=seed,
+            rank=rank,
+            world_size=world_size,
+            uneven=uneven,
+            drop_last=drop_last,
+            arranges=hasattr(dataset, "arranged"),
+        )
+        self._cursor.warn_of_unequal_steps()
+
+    @property
+    def dataset(self) -> Any:
+        return self._cursor.dataset
+
+    @property
+    def batch_size(self) -> int:
+        return self._cursor.batch_size
+
+    @property
+    def epoch(self) -> int:
+        """The epoch under way, or the one that the next pass begins."""
+        return self._cursor.epoch
+
+    @property
+    def rank(self) -> int:
+        return self._cursor.place()[0]
+
+    @property
+    def world_size(self) -> int:
+        return self._cursor.place()[1]
+
+    def __len__(self) -> int:
+        """This rank's steps in a whole epoch."""
+        return self._cursor.steps_in_epoch()
+
+    def __iter__(self) -> Iterator[Any]:
+        self._cursor.warn_of_repeats()
+        run = self._cursor.begin()
+        self._cursor.warn_of_unequal_steps()
+        size = self.batch_size
+        steps = (run.indices[at : at + size] for at in range(0, len(run.indices), size))
+        with closing(ordered_map(partial(self._batch, run.dataset), steps, self._threads)) as batches:
+            yield from self._cursor.deliver(run, batches)
+
+    def _batch(self, dataset: Any, indices: Indices) -> Any:
+        try:
+            if self._collate is None:
+                batch = fetch_batch(dataset, indices)
+            else:
+                batch = self._collate(fetch_samples(dataset, indices))
+            if self._framework == "torch":
+                batch = as_torch(batch)
+            return batch if self._transform is None else self._transform(batch)
+        except Exception as error:
+            shown = ", ".join(map(str, indices[:32])) + (", ..." if len(indices) > 32 else "")
+            error.add_note(f"Raised while loading the batch of samples {shown}.")
+            raise
+
+    def set_epoch(self, epoch: int) -> None:
+        """Make the next pass that of `epoch`. A position restored in that same epoch is kept."""
+        self._cursor.set_epoch(epoch)
+
+    def state_dict(self) -> dict[str, Any]:
+        """The place after the last batch handed over, as small JSON. It is the same on every rank."""
+        return self._cursor.state_dict()
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Make the next pass the rest of the saved epoch, with the saved seed.
+
+        The world size and the batch size may differ from those at the save. Other data is refused.
+        """
+        self._cursor.load_state_dict(state)
