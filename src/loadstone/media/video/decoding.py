@@ -1,0 +1,160 @@
+"""Decode the planned runs of a file, and hand over each chosen frame as RGB."""
+
+import time
+from collections import deque
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from loadstone.errors import FormatError
+from loadstone.media.orientation import turn_upright
+from loadstone.media.pixels import transform
+from loadstone.media.steps import Resize
+from loadstone.media.video.containers import Container
+from loadstone.media.video.file import VideoFile
+from loadstone.media.video.index import Index
+from loadstone.media.video.runs import Run, plan_runs
+from loadstone.media.video.stream import Stream, Undecodable
+from loadstone.media.video.values import Deliver
+from loadstone.tensors.frameworks import Array
+
+_WORTH_A_SEEK = 16
+"""Fewer packets than this are read and dropped instead."""
+
+
+@dataclass(frozen=True)
+class FileReader:
+    file: VideoFile
+    container: Container
+    index: Index
+    seconds_left: float
+    """What indexing left of the deadline. The time between indexing and decoding does not count."""
+
+    def __call__(self, indices: Sequence[int], deliver: Deliver, threads: int) -> None:
+        file = replace(self.file, deadline=time.monotonic() + self.seconds_left)
+        runs = plan_runs(self.index, indices)
+
+        def work(share: list[Run]) -> None:
+            with Stream(file, self.container) as stream:
+                decoder = _Decoder(stream, self.index, deliver)
+                for run in share:
+                    decoder.decode(run)
+
+        workers = min(threads, len(runs))
+        if workers == 1:
+            work(runs)
+            return
+        with ThreadPoolExecutor(workers) as pool:
+            list(pool.map(work, [runs[worker::workers] for worker in range(workers)]))
+
+
+class _Cursor:
+    """Fetches packets by rising number, and checks that they are the ones in the index."""
+
+    def __init__(self, stream: Stream, index: Index) -> None:
+        self._stream, self._table = stream, index.packets
+        self._keys = np.flatnonzero(index.packets["is_key"])
+        self._packets, self._number = stream.packets(), -1
+        self._packet: Any = None
+        self._seeking_works = True
+
+    def fetch(self, number: int, *, may_seek: bool = False) -> Any:
+        place = int(self._keys.searchsorted(number, "right")) - 1 if may_seek and self._seeking_works else -1
+        if place >= 0 and self._keys[place] - self._number > _WORTH_A_SEEK:
+            self._seek(int(self._keys[place]))
+        while self._number < number:
+            self._packet, self._number = next(self._packets, None), self._number + 1
+            if not self._matches(self._table[self._number]):
+                raise FormatError(f"{self._stream.file.name}: the file changed while it was read. Try again.")
+        return self._packet
+
+    def _seek(self, key: int) -> None:
+        self._stream.seek(int(self._table["stamp"][key]))
+        self._packets = self._stream.packets()
+        self._packet = next(self._packets, None)
+        landed = np.flatnonzero(self._matches(self._table[: key + 1]))
+        if len(landed):
+            self._number = int(landed[-1])
+            return
+        # The file's own index is wrong or missing. Reading packets is still far cheaper than decoding.
+        self._seeking_works = False
+        self._stream.rewind()
+        self._packets, self._number = self._stream.packets(), -1
+
+    def _matches(self, rows: Any) -> Any:
+        packet = self._packet
+        if packet is None:
+            return False
+        is_there = (rows["position"] == (packet.pos or 0)) & (rows["size"] == packet.size)
+        return is_there & (rows["stamp"] == self._stream.stamp(packet))
+
+
+class _Decoder:
+    def __init__(self, stream: Stream, index: Index, deliver: Deliver) -> None:
+        self._stream, self._index, self._deliver = stream, index, deliver
+        self._cursor = _Cursor(stream, index)
+        self._reformatter = stream.av.video.reformatter.VideoReformatter()
+        self._setups = deque(np.flatnonzero(index.packets["sets_up"]).tolist())
+
+    def decode(self, run: Run) -> None:
+        self._catch_up(run)
+        stream, due = self._stream, deque(run.frames)
+        try:
+            for number in run.packets:
+                packet = self._cursor.fetch(number, may_seek=number == run.packets[0])
+                self._take(self._decode(packet, number, run), due, run)
+            self._take(stream.drain(), due, run)
+            if due:
+                raise Undecodable
+        except Undecodable as error:
+            frame = due[0] if due else run.frames[-1]
+            where = f"frame {frame:,} at {self._index.times[frame]:.2f} s"
+            raise stream.file.damaged(f"it cannot be decoded near {where}") from error
+
+    def _catch_up(self, run: Run) -> None:
+        """Give the decoder the settings that the skipped packets would have given it."""
+        while self._setups and self._setups[0] <= run.packets[-1]:
+            if (number := self._setups.popleft()) < run.packets[0]:
+                self._stream.read_headers(self._cursor.fetch(number, may_seek=True))
+        if self._stream.codec == "h264":
+            # Left to guess how far frames are reordered, the decoder drops the first that surprise it.
+            self._stream.decoder.reorder_depth = max(self._stream.decoder.reorder_depth, run.reordering)
+
+    def _decode(self, packet: Any, number: int, run: Run) -> list[Any]:
+        try:
+            return self._stream.decode(packet, number)
+        except Undecodable:
+            if number in run.leading:
+                return []
+            raise
+
+    def _take(self, frames: list[Any], due: deque[int], run: Run) -> None:
+        """Every frame must be sound and come in its turn, because the chosen ones may rest on it."""
+        for frame in frames:
+            if frame.pts in run.leading:
+                continue
+            if frame.is_corrupt or frame.pts is None:
+                raise Undecodable
+            if due and frame.pts == self._index.packet_of_frame[due[0]]:
+                if due[0] in run.wanted:
+                    self._deliver(due[0], self._pixels(frame))
+                due.popleft()
+
+    def _pixels(self, frame: Any) -> Array:
+        stream = self._stream
+        stream.file.check_size(frame.width, frame.height)
+        try:
+            # The matrix and the range come from the frame.
+            rgb = self._reformatter.reformat(frame, format="rgb24", threads=1).to_ndarray()
+        except stream.av.FFmpegError as error:
+            raise FormatError(
+                f"{stream.file.name}: FFmpeg cannot turn its {frame.format.name} frames into RGB "
+                f"({error.strerror}). Convert it to H.264 with BT.709 colours."
+            ) from error
+        upright = turn_upright(rgb, stream.orientation)
+        if upright.shape[1::-1] == self._index.size:
+            return upright
+        return transform(upright, [Resize(*self._index.size)])  # the size changes within the video

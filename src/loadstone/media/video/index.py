@@ -1,0 +1,166 @@
+"""The table of a file's packets, and which frames they show. Made in one pass, without decoding."""
+
+from array import array
+from dataclasses import dataclass
+from fractions import Fraction
+from itertools import islice
+from typing import Any
+
+import numpy as np
+
+from loadstone.errors import FormatError
+from loadstone.media.orientation import turned_size
+from loadstone.media.video.bitstream import BrokenPacket
+from loadstone.media.video.stream import Stream, Undecodable
+from loadstone.tensors.frameworks import Array
+
+_COLUMNS = ("stamp", "position", "size", "duration", "is_key", "is_shown", "is_reference", "layer", "sets_up")
+_ONE_FRAME_A_PACKET = frozenset({"h264", "hevc", "vp8", "vp9", "av1", "gif", "mpeg4", "ffv1"})
+_EMPTY_MPEG4_BYTES = 19
+"""An MPEG-4 packet up to this size may be a placeholder that gives no frame."""
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Index:
+    """Packets are numbered in the order of decoding, and frames in the order of showing."""
+
+    packets: Array
+    """A record with the fields of `_COLUMNS` for each packet."""
+    packet_of_frame: Array
+    times: Array
+    duration: float
+    fps: float
+    size: tuple[int, int]
+    """Of upright frames."""
+
+
+def build_index(stream: Stream) -> Index:
+    packets = _list_packets(stream)
+    decoder = stream.decoder
+    size = turned_size((decoder.width, decoder.height), stream.orientation)
+    if min(size) < 1:
+        raise stream.file.damaged("its frames have no size")
+    stream.file.check_size(*size)
+    if _stamps_tell_all(stream, packets):
+        order = _order_by_stamps(stream, packets)
+    else:
+        order = _order_by_decoding(stream, packets, len(packets))
+    if not len(order):
+        raise stream.file.damaged("it shows no frames")
+    times, duration, fps = _timing(stream, packets[order])
+    return Index(packets=packets, packet_of_frame=order, times=times, duration=duration, fps=fps, size=size)
+
+
+def _list_packets(stream: Stream) -> Array:
+    table = array("q")
+    declared_size = stream.decoder.width, stream.decoder.height
+    parameters, has_size = b"", False
+    for number, packet in enumerate(stream.packets()):
+        try:
+            picture = stream.picture(packet)
+        except BrokenPacket:
+            raise stream.file.damaged(f"the frame at byte {packet.pos or 0:,} is not valid") from None
+        # Every picture of a GIF is painted over those before it.
+        is_key = packet.is_keyframe and picture.is_entry and (number == 0 or stream.codec != "gif")
+        sets_up = number == 0 or picture.parameters not in (b"", parameters)
+        sets_up |= packet.has_sidedata("new_extradata")
+        parameters = picture.parameters or parameters
+        if packet.is_keyframe and not has_size:
+            stream.read_headers(packet, of_picture=True)
+            has_size = True
+        is_shown = not (packet.is_discard or picture.is_hidden)
+        table.extend((stream.stamp(packet), packet.pos or 0, packet.size, packet.duration or 0))
+        table.extend((is_key, is_shown, picture.is_reference, picture.layer, sets_up))
+    if not (stream.decoder.width and stream.decoder.height):
+        stream.decoder.width, stream.decoder.height = declared_size
+    packets = np.frombuffer(table, [(column, np.int64) for column in _COLUMNS])
+    _check_complete(stream, len(packets))
+    return packets
+
+
+def _check_complete(stream: Stream, found: int) -> None:
+    if stream.container.demuxer != "matroska":  # whose index lists only keyframes
+        listed = sum(entry.size > 0 for entry in stream.track.index_entries)
+        if found < listed and stream.codec != "gif":
+            raise stream.file.cut_off(f"only {found:,} of its {listed:,} frames are there")
+    if not found:
+        raise FormatError(f"{stream.file.name}: its video track has no frames. Record or download it again.")
+
+
+def _stamps_tell_all(stream: Stream, packets: Array) -> bool:
+    """Whether each packet gives one frame, and the frames' order is that of their stamps."""
+    stamps = packets["stamp"][packets["is_shown"] == 1]
+    if stream.codec not in _ONE_FRAME_A_PACKET and not stream.decoder.codec.intra_only:
+        return False
+    if stream.codec == "mpeg4" and packets["size"].min() <= _EMPTY_MPEG4_BYTES:
+        return False
+    if stream.codec in ("h264", "hevc") and not stream.nal:
+        return False
+    # A raw stream that was copied into a container has B-frames, but stamps in the order of decoding.
+    may_reorder = stream.decoder.has_b_frames or (
+        stream.codec == "mpeg4" and stream.container.demuxer == "avi"
+    )
+    if may_reorder and (stamps[1:] > stamps[:-1]).all():
+        return False
+    return len(np.unique(stamps)) == len(stamps)
+
+
+def _order_by_stamps(stream: Stream, packets: Array) -> Array:
+    is_shown = packets["is_shown"] == 1
+    # A file that was cut from a longer one may start with frames whose references are gone.
+    first_key = int(packets["is_key"].argmax())
+    doubtful = packets["stamp"] < packets["stamp"][first_key]
+    doubtful[:first_key] = True
+    if not packets["is_key"].any():
+        doubtful[:] = True
+    if (doubtful := doubtful & is_shown).any():
+        decoded = _order_by_decoding(stream, packets, int(np.flatnonzero(doubtful)[-1]) + 1)
+        is_shown[doubtful] = False
+        is_shown[decoded] = True
+    shown = np.flatnonzero(is_shown)
+    return shown[packets["stamp"][shown].argsort()]
+
+
+def _order_by_decoding(stream: Stream, packets: Array, count: int) -> Array:
+    """The packets behind the frames that a plain decode of the first `count` packets shows."""
+    first_key = int(packets["is_key"].argmax())
+    order: list[int] = []
+
+    def note(frames: list[Any]) -> None:
+        for frame in frames:
+            if frame.is_corrupt or frame.pts is None:
+                raise Undecodable
+            order.append(frame.pts)
+
+    stream.rewind()
+    number = 0
+    try:
+        for number, packet in enumerate(islice(stream.packets(), count)):
+            try:
+                frames = stream.decode(packet, number)
+            except Undecodable:
+                if number >= first_key:
+                    raise
+            else:
+                note(frames)
+        note(stream.drain())
+    except Undecodable as error:
+        raise stream.file.damaged(f"it cannot be decoded near frame {number:,}") from error
+    return np.array([number for number in order if packets["is_shown"][number]], np.int64)
+
+
+def _timing(stream: Stream, frames: Array) -> tuple[Array, float, float]:
+    """Each frame's time from the first, the duration, and the average rate."""
+    tick: Fraction = stream.track.time_base
+    ticks = np.sort(frames["stamp"]).astype(float)
+    ticks -= ticks[0]
+    if not tick or ticks[-1] >= 2**53 or (len(ticks) > 1 and ticks[-1] == 0):
+        raise stream.file.damaged("its frames have no valid times")
+    last = max(int(frames["duration"][frames["stamp"].argmax()]), 0)
+    last = last or (round(ticks[-1] / (len(ticks) - 1)) if len(ticks) > 1 else 0) or 1
+    duration = (int(ticks[-1]) + last) * tick
+    # Matroska rounds to milliseconds. Where the header's rate agrees with that, it is the exact one.
+    declared = stream.track.average_rate
+    if declared and abs(len(ticks) / declared - duration) <= min(2 * tick, Fraction(1, 500), last * tick / 2):
+        duration = len(ticks) / declared
+    return ticks * tick.numerator / tick.denominator, float(duration), float(len(ticks) / duration)
