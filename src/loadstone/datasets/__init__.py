@@ -1,5 +1,8 @@
 """IDX files, and the MNIST family from verified files."""
 
+from loadstone.datasets.catalogue import File, register
+from loadstone.datasets.dataset import Dataset
 from loadstone.datasets.idx import read_idx, write_idx
+from loadstone.datasets.opening import load, open_idx
 
-__all__ = ["read_idx", "write_idx"]
+__all__ = ["Dataset", "File", "load", "open_idx", "read_idx", "register", "write_idx"]

@@ -39,8 +39,9 @@ def _like(model: Sequence[Any], items: list[Any]) -> Any:
 
 
 def _unlike(where: str, what: str) -> UsageError:
+    place = f" at {where}" if where else ""
     return UsageError(
-        f"The samples of a batch differ in {what}{f' at {where}' if where else ''}, so they cannot be stacked. "
+        f"The samples of a batch differ in {what}{place}, so they cannot be stacked. "
         "Pass collate= with a function that pads or joins them."
     )
 

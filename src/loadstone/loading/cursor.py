@@ -177,8 +177,8 @@ class Cursor:
             )
         if state.fingerprint not in (None, self.fingerprint()):
             raise MismatchError(
-                f"The state is from other data: its fingerprint is {state.fingerprint}, and this dataset's is "
-                f"{self.fingerprint()}. Load the same data. If the samples are the same, "
+                f"The state is from other data: its fingerprint is {state.fingerprint}, and this "
+                f"dataset's is {self.fingerprint()}. Load the same data. If the samples are the same, "
                 'set state["fingerprint"] = None.'
             )
         self.seed = state.seed

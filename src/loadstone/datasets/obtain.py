@@ -1,0 +1,173 @@
+"""From a dataset's files to arrays: use a good copy under the root, or else download one."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from itertools import count
+from pathlib import Path
+
+from loadstone.datasets import cache
+from loadstone.datasets.catalogue import Entry, File
+from loadstone.datasets.checks import OtherFileError, UnverifiableError, read_checked
+from loadstone.datasets.downloads import download_file
+from loadstone.datasets.idx import gather, unpack
+from loadstone.datasets.places import Copy, download_folder, find_copies
+from loadstone.errors import (
+    FileError,
+    FormatError,
+    LoadstoneError,
+    MismatchError,
+    MissingFileError,
+    file_error,
+    warn,
+)
+from loadstone.files.atomic import publish
+from loadstone.files.locks import locked
+from loadstone.limits import Limits
+from loadstone.tensors.frameworks import Array
+
+
+@dataclass(frozen=True)
+class Found:
+    copy: Copy
+    array: Array
+
+
+@dataclass
+class Search:
+    file: File
+    found: Found | None = None
+    faults: dict[Copy, LoadstoneError] = field(default_factory=dict)
+
+
+def _read_unchecked(copy: Copy) -> Array:
+    with copy.open() as (stream, size):
+        return gather(*unpack(stream, size, copy, Limits()))
+
+
+def _read_verified(copy: Copy, file: File) -> Array:
+    try:
+        return cache.store(copy, file)
+    except FileError as error:
+        # If the trouble is with the source and not with the cache, this raises it again.
+        with read_checked(copy, file) as reading:
+            array = gather(reading.info, reading.chunks)
+        warn(f"{error} Without its cache, loadstone verifies at every load. Set LOADSTONE_HOME to move it.")
+        return array
+
+
+def _search(root: Path, entry: Entry, file: File, verify: bool) -> Search:
+    search = Search(file)
+    # Packed copies can always be verified. Without verification, an unpacked one wins, as in torchvision.
+    copies = sorted(
+        find_copies(root, entry, file),
+        key=lambda copy: (not copy.in_own_folder, copy.looks_unpacked == verify),
+    )
+    for copy in copies if verify else copies[:1]:
+        if (array := cache.lookup(copy, file)) is not None:
+            return Search(file, Found(copy, array))
+    known = cache.with_learnt_hash(file)
+    for copy in copies:
+        try:
+            return Search(file, Found(copy, _read_verified(copy, known) if verify else _read_unchecked(copy)))
+        except LoadstoneError as error:
+            search.faults[copy] = error
+    return _settle_for_unverifiable(search)
+
+
+def _settle_for_unverifiable(search: Search) -> Search:
+    # A copy is not trusted if what it was presumably unpacked from is wrong.
+    tainted = {
+        copy.path.parent for copy, fault in search.faults.items() if not isinstance(fault, UnverifiableError)
+    }
+    for copy, fault in search.faults.items():
+        if isinstance(fault, UnverifiableError) and copy.path.parent not in tainted:
+            warn(f"{fault} verify=False silences this warning.")
+            return Search(search.file, Found(copy, _read_unchecked(copy)))
+    return search
+
+
+def _refuse_mixed_folder(searches: Sequence[Search]) -> None:
+    """Another dataset's file among this one's is a mix-up, which a download would only hide."""
+    used = {search.found.copy.path.parent for search in searches if search.found}
+    for search in searches:
+        for copy, fault in search.faults.items():
+            if isinstance(fault, OtherFileError) and (copy.in_own_folder or copy.path.parent in used):
+                raise MismatchError(str(fault))
+
+
+def _advice(root: Path, entry: Entry, lacking: Sequence[Search]) -> str:
+    lines = [f"Put {'these files' if len(lacking) > 1 else 'this file'} into {download_folder(root, entry)}:"]
+    lines += [f"  {each.file.name} ({each.file.algorithm} {each.file.digest})" for each in lacking]
+    if zips := dict.fromkeys(archive.file for archive in entry.archives):
+        lines += ["or put one of these zips there:"]
+        lines += [f"  {file.name} ({file.algorithm} {file.digest})" for file in zips]
+    return "\n".join(lines)
+
+
+def _faults(lacking: Sequence[Search]) -> list[str]:
+    return list(dict.fromkeys(str(fault) for search in lacking for fault in search.faults.values()))
+
+
+def _unavailable(root: Path, entry: Entry, lacking: Sequence[Search]) -> LoadstoneError:
+    advice = _advice(root, entry, lacking) + "\nOr pass download=True, or run `loadstone datasets fetch`."
+    first = next((fault for search in lacking for fault in search.faults.values()), None)
+    if first is None:
+        return MissingFileError(f"{root}: {entry.name} is not here. {advice}")
+    if isinstance(first, MismatchError):
+        unchecked = "To use the files as they are, pass verify=False."
+        return MismatchError("\n".join([*_faults(lacking), advice, unchecked]))
+    return type(first)("\n".join([*_faults(lacking), advice]))
+
+
+def _set_aside(path: Path, cause: object) -> None:
+    names = (path.with_name(f"{path.name}.damaged{number or ''}") for number in count())
+    aside = next(name for name in names if not os.path.lexists(name))
+    try:
+        path.rename(aside)
+    except OSError as error:
+        warn(f"{cause} A good copy was downloaded. This one could not be renamed ({error.strerror}).")
+    else:
+        warn(f"{cause} A good copy was downloaded, and this one is now {aside.name}.")
+
+
+def _replace(root: Path, entry: Entry, search: Search, advice: str) -> None:
+    """Download the file. Only then is anything moved, so that a failure leaves the folder as it was."""
+    partial, target = download_file(entry, search.file, download_folder(root, entry), advice)
+    for copy, fault in search.faults.items():
+        # Outside the dataset's own folder, a sound file with other content may well be another dataset's.
+        damaged = isinstance(fault, FormatError) or (copy.in_own_folder and type(fault) is MismatchError)
+        if damaged:
+            _set_aside(copy.path, str(fault).partition(". ")[0] + ".")
+    if os.path.lexists(target):
+        _set_aside(target, f"{target}: it cannot be used.")
+    publish(partial, target)
+
+
+def _download(root: Path, entry: Entry, lacking: Sequence[Search], verify: bool) -> Search:
+    """Get the first of the lacking files."""
+    folder, file = download_folder(root, entry), lacking[0].file
+    with locked(folder / ".download.lock"):
+        # Another process may have fetched it while this one waited.
+        search = _search(root, entry, file, verify)
+        if search.found:
+            return search
+        advice = [*_faults(lacking), _advice(root, entry, lacking)]
+        advice.append("Or name a mirror that has it, with mirrors=, --mirror or LOADSTONE_MIRRORS.")
+        try:
+            _replace(root, entry, search, "\n".join(advice))
+        except OSError as error:
+            raise file_error(folder, error, doing="write") from error
+    return _search(root, entry, file, verify)
+
+
+def obtain(root: Path, entry: Entry, files: Sequence[File], *, download: bool, verify: bool) -> list[Found]:
+    """The content of each file, as it is stored."""
+    searches = [_search(root, entry, file, verify) for file in files]
+    _refuse_mixed_folder(searches)
+    for at, search in enumerate(searches):
+        if download and not search.found:
+            searches[at] = _download(root, entry, [each for each in searches[at:] if not each.found], verify)
+    if lacking := [search for search in searches if not search.found]:
+        raise _unavailable(root, entry, lacking)
+    return [search.found for search in searches if search.found]
