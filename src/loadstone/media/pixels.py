@@ -10,23 +10,21 @@ from PIL import Image
 from loadstone.errors import UsageError
 from loadstone.media import kernel
 from loadstone.media.colors import array_of
-from loadstone.media.kernel.program import FILTERS, Normalization, Pass, Sink, resize_pass
+from loadstone.media.kernel.program import DTYPES, FILTERS, Normalization, Pass, Sink, resize_pass
 from loadstone.media.steps import Crop, Filter, Pad, Resize, Size, Step, size_after
-from loadstone.tensors.dtypes import BY_NAME
 from loadstone.tensors.frameworks import Array
 
 __all__ = ["Normalization", "pixel_dtype", "transform", "write_patches", "write_tiles"]
 
-_DTYPES = {name: BY_NAME[name].numpy for name in ("float32", "bfloat16", "float16", "uint8")}
 _UNCHANGED = Normalization((0, 0, 0), (1, 1, 1), 1).constants()
 
 
 def pixel_dtype(dtype: object) -> np.dtype[Any]:
     """The NumPy dtype for a name, or for a dtype of NumPy or torch."""
     name = str(getattr(dtype, "__name__", dtype)).removeprefix("torch.")
-    if name not in _DTYPES:
-        raise UsageError(f"Pixels cannot be made as {name}. Choose one of {', '.join(_DTYPES)}.")
-    return _DTYPES[name]
+    if name not in DTYPES:
+        raise UsageError(f"Pixels cannot be made as {name}. Choose one of {', '.join(DTYPES)}.")
+    return DTYPES[name]
 
 
 def transform(image: Array, steps: Sequence[Step], *, out: Array | None = None, threads: int = 1) -> Array:
@@ -164,7 +162,8 @@ def _crop(image: Array, passes: list[Pass], crop: Crop) -> Array:
 
 def _pad(image: Array, pad: Pad, threads: int) -> Array:
     width, height = _size_of(image)
-    padded = np.zeros((pad.height, pad.width, 3), np.uint8)
+    padded = np.empty((pad.height, pad.width, 3), np.uint8)
+    padded[:] = np.full((pad.width, 3), pad.color, np.uint8)  # By whole rows, which NumPy copies fast.
     rows = (np.arange(height) + pad.top) * (3 * pad.width)
     sink = Sink(0, padded.reshape(-1), 1, width, rows, np.array([3 * pad.left]), 0, interleaved=True)
     kernel.run(image, [], [sink], _UNCHANGED, threads)
@@ -203,8 +202,8 @@ def _check_divides(unit: Size, size: Size) -> None:
 
 
 def _flatten(out: Array, shape: tuple[int, ...]) -> Array:
-    if out.dtype not in _DTYPES.values():
-        raise UsageError(f"out is {out.dtype}. Give an array of {', '.join(_DTYPES)}.")
+    if out.dtype not in DTYPES.values():
+        raise UsageError(f"out is {out.dtype}. Give an array of {', '.join(DTYPES)}.")
     if out.shape != shape or not (out.flags.c_contiguous and out.flags.writeable and out.flags.aligned):
         raise UsageError(f"out has the shape {out.shape}. Give a writable, contiguous array of {shape}.")
     return out.reshape(-1)

@@ -27,12 +27,13 @@ class Crop:
 
 @dataclass(frozen=True)
 class Pad:
-    """Place the image at (left, top) on a black canvas of this width and height."""
+    """Place the image at (left, top) on a canvas of this width, height and colour."""
 
     left: int
     top: int
     width: int
     height: int
+    color: tuple[int, int, int] = (0, 0, 0)
 
 
 Step = Resize | Crop | Pad

@@ -1,18 +1,65 @@
 """The pixel kernel: resize, normalise and lay out an image in one pass."""
 
+import os
 from collections.abc import Sequence
+from functools import cache
 
+import numpy as np
+
+from loadstone.errors import UsageError, warn
 from loadstone.media.kernel import reference
-from loadstone.media.kernel.program import Pass, Sink
+from loadstone.media.kernel.program import DTYPES, Pass, Sink
+from loadstone.media.workers import run_parts
 from loadstone.tensors.frameworks import Array
 
-Job = tuple[Array, Sequence[Pass], Sequence[Sink]]
+try:
+    from loadstone.media.kernel import _native
+except ImportError:
+    PATHS: tuple[str, ...] = ("numpy",)
+else:
+    PATHS = (*_native.paths(), "numpy")
+
+_TYPE_CODES = {dtype: code for code, dtype in enumerate(DTYPES.values())}
+# Below this, waking a thread costs more than the pixels that it would take.
+_PIXELS_A_THREAD = 1 << 17
+# An output this large would only push other data out of the cache, so it is written past the cache.
+_STREAMING_BYTES = 4 << 20
 
 
 def kernel_path() -> str:
-    """The code in use: "avx512", "avx2", "portable" or "numpy"."""
-    return "numpy"
+    """The code in use: "avx512", "avx2", "portable" or "numpy". LOADSTONE_KERNEL picks another."""
+    path = os.environ.get("LOADSTONE_KERNEL") or PATHS[0]
+    if path not in PATHS:
+        raise UsageError(f"LOADSTONE_KERNEL is {path!r}, which cannot run here. Use {' or '.join(PATHS)}.")
+    return path
 
 
 def run(image: Array, passes: Sequence[Pass], sinks: Sequence[Sink], constants: Array, threads: int) -> None:
-    reference.run(image, passes, sinks, constants)
+    """Take an image of (height, width, 3) through `passes`, and fill `sinks`."""
+    if threads < 1:
+        raise UsageError(f"threads must be 1 or more, not {threads}.")
+    path = kernel_path()
+    if path == "numpy":
+        if "LOADSTONE_KERNEL" not in os.environ:
+            _warn_of_fallback()
+        reference.run(image, passes, sinks, constants)
+        return
+    pixels = max(image.size // 3, *(sink.pixels for sink in sinks))
+    parts = max(min(threads, pixels // _PIXELS_A_THREAD), 1)
+    arguments = path, image, tuple(passes), tuple(map(_native_sink, sinks)), constants
+    run_parts(lambda part: _native.run(*arguments, part, parts), parts)
+
+
+def _native_sink(sink: Sink) -> tuple[object, ...]:
+    streaming = sink.out.nbytes >= _STREAMING_BYTES
+    # As bytes, because the buffer protocol has no name for bfloat16.
+    return (*sink._replace(out=sink.out.view(np.uint8)), _TYPE_CODES[sink.out.dtype], streaming)
+
+
+@cache
+def _warn_of_fallback() -> None:
+    warn(
+        "loadstone was installed without its C kernel, so images take a much slower NumPy path. The pixels "
+        "are the same. Install a C compiler and then loadstone again, or set LOADSTONE_KERNEL=numpy to "
+        "keep it this way."
+    )

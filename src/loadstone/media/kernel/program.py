@@ -6,8 +6,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from loadstone.errors import UsageError
+from loadstone.tensors.dtypes import BY_NAME
 from loadstone.tensors.frameworks import Array
 
+DTYPES = {name: BY_NAME[name].numpy for name in ("float32", "bfloat16", "float16", "uint8")}
+"""What the kernel can write, in the order of `Type` in kernel.h."""
 _MOST_PRECISION = 22
 
 
@@ -46,6 +50,10 @@ class Sink(NamedTuple):
     copy_stride: int = 0
     interleaved: bool = False
 
+    @property
+    def pixels(self) -> int:
+        return len(self.band_offsets) * self.run_height * len(self.column_offsets) * self.run_width
+
 
 @dataclass(frozen=True)
 class Normalization:
@@ -58,8 +66,14 @@ class Normalization:
     def constants(self) -> Array:
         """The three offsets and the three divisors, rounded as transformers rounds them."""
         values = np.empty((2, 3), np.float32)
-        values[0], values[1] = self.mean, self.std
-        return values * np.float32(1 / self.rescale)
+        try:
+            values[0], values[1] = self.mean, self.std
+            values *= np.float32(1 / self.rescale)
+        except (TypeError, ValueError, ZeroDivisionError):
+            values[:] = np.nan
+        if not (np.isfinite(values).all() and values[1].all()):
+            raise UsageError(f"{self} cannot be used. Give three finite means and three non-zero stds.")
+        return values
 
 
 def _bicubic(x: Array) -> Array:

@@ -1,0 +1,50 @@
+/* Which instruction sets the processor has and the operating system saves. */
+#include "kernel.h"
+
+#if defined(X86_64) && !defined(EMULATE_SIMD)
+#ifdef _MSC_VER
+#include <intrin.h>
+static void identify(int leaf, unsigned registers[4]) { __cpuidex((int *)registers, leaf, 0); }
+static uint64_t saved_state(void) { return _xgetbv(0); }
+#else
+#include <cpuid.h>
+static void identify(int leaf, unsigned registers[4]) {
+    __cpuid_count(leaf, 0, registers[0], registers[1], registers[2], registers[3]);
+}
+static uint64_t saved_state(void) {
+    uint32_t low, high;
+    __asm__ volatile("xgetbv" : "=a"(low), "=d"(high) : "c"(0));
+    return (uint64_t)high << 32 | low;
+}
+#endif
+
+static int has_all(uint64_t bits, uint64_t wanted) { return (bits & wanted) == wanted; }
+
+static int vector_bits(void) {
+    enum { EAX, EBX, ECX };
+    const unsigned osxsave = 1u << 27, avx = 1u << 28, f16c = 1u << 29;
+    const unsigned avx2 = 1u << 5, avx512f = 1u << 16, avx512bw = 1u << 30;
+    const unsigned ymm_state = 0x06, zmm_state = 0xE6;
+    unsigned highest[4], basic[4], extended[4];
+    identify(0, highest);
+    if (highest[EAX] < 7) return 0;
+    identify(1, basic);
+    identify(7, extended);
+    if (!has_all(basic[ECX], osxsave | avx | f16c)) return 0;
+    if (!has_all(saved_state(), ymm_state) || !has_all(extended[EBX], avx2)) return 0;
+    return has_all(saved_state(), zmm_state) && has_all(extended[EBX], avx512f | avx512bw) ? 512 : 256;
+}
+#elif defined(X86_64)
+static int vector_bits(void) { return 512; }
+#endif
+
+int usable_loops(const Loops *found[3]) {
+    int count = 0;
+#ifdef X86_64
+    const int bits = vector_bits();
+    if (bits >= 512) found[count++] = &avx512_loops;
+    if (bits >= 256) found[count++] = &avx2_loops;
+#endif
+    found[count++] = &portable_loops;
+    return count;
+}

@@ -1,0 +1,111 @@
+/* The pixel kernel. program.py says what a pass and a sink mean, and reference.py does the same in NumPy.
+ *
+ *   module.c    checks every size that comes from Python
+ *   pipeline.c  streams rows through the passes, so that they stay in the cache
+ *   portable.c, avx2.c, avx512.c  the loops over one row
+ */
+#ifndef LOADSTONE_KERNEL_H
+#define LOADSTONE_KERNEL_H
+
+#include <stddef.h>
+#include <stdint.h>
+
+#if defined(__x86_64__) || (defined(_M_X64) && !defined(_M_ARM64EC))
+#define X86_64
+#endif
+
+#if defined(__SANITIZE_ADDRESS__) /* Every unrolled loop, instrumented, would take a minute to compile. */
+#define INLINE static inline
+#elif defined(_MSC_VER) && !defined(__clang__)
+#define INLINE static __forceinline
+#else
+#define INLINE static inline __attribute__((always_inline))
+#endif
+
+#define MAX_PASSES 16
+#define VECTOR_BYTES 64 /* The widest vector. Working rows are aligned to it and have that much to spare. */
+#define TURNED_BYTES 128 /* How much of each stored line is transposed at a time in a turned image. */
+
+typedef ptrdiff_t Index;
+typedef enum { FLOAT32, BFLOAT16, FLOAT16, UINT8, TYPE_COUNT } Type;
+
+typedef struct {
+    const uint8_t *pixels;
+    Index width, height;
+    Index row_stride, pixel_stride, channel_stride;
+} Image;
+
+typedef struct {
+    int vertical, precision;
+    Index outputs, taps;
+    const int32_t *starts;
+    const int16_t *weights;
+} Pass;
+
+typedef struct {
+    uint8_t *out; /* NULL where a stage has no sink. */
+    Type type;
+    int interleaved, streaming;
+    Index run_height, run_width, bands, columns;
+    const int64_t *band_offsets, *column_offsets;
+    Index channel_stride, copies, copy_stride;
+} Sink;
+
+typedef struct {
+    Image image;
+    int pass_count;
+    Pass passes[MAX_PASSES];
+    Sink sinks[MAX_PASSES + 1]; /* By the number of passes before them. */
+    float offsets[3], divisors[3];
+} Program;
+
+/* How the levels of one channel become output values. */
+typedef struct {
+    Type type;
+    int streaming;
+    float offset, divisor;
+    union {
+        float wide[256];
+        uint16_t narrow[256];
+    } table;
+} Scale;
+
+/* A working row is three planes, `pitch` bytes apart. Loops may overrun its width into the spare bytes,
+ * but touch no byte of the caller's beyond those asked for. */
+typedef struct {
+    const char *name;
+    /* Planes from pixels of `step` bytes, 3 or 4. */
+    void (*split)(const uint8_t *pixels, Index step, Index width, uint8_t *row, Index pitch);
+    void (*join)(const uint8_t *row, Index pitch, Index width, uint8_t *pixels);
+    /* to[j * pitch + i] = from[i * stride + j], for i below `lines` and j below `bytes`. */
+    void (*transpose)(const uint8_t *from, Index stride, Index lines, Index bytes, uint8_t *to, Index pitch);
+    /* The size of a pass's weights as `horizontal` wants them, and filling that in. NULL if it needs none. */
+    size_t (*table_size)(const Pass *pass);
+    void (*fill_table)(const Pass *pass, void *table);
+    void (*horizontal)(const Pass *pass, const void *table, const uint8_t *from, Index from_pitch,
+                       uint8_t *to, Index to_pitch);
+    /* `taps` is even, and `bytes` a multiple of VECTOR_BYTES. */
+    void (*vertical)(const uint8_t *const *rows, const int16_t *weights, Index taps, int precision,
+                     uint8_t *to, Index bytes);
+    /* Write floats to `out`, and to `twin` too unless that is NULL. */
+    void (*convert)(const uint8_t *levels, Index count, const Scale *scale, uint8_t *out, uint8_t *twin);
+    /* Make streamed stores visible to other threads. NULL if there are none. */
+    void (*flush)(void);
+} Loops;
+
+extern const Loops portable_loops, avx2_loops, avx512_loops;
+
+INLINE Index size_of_type(Type type) { return type == FLOAT32 ? 4 : type == UINT8 ? 1 : 2; }
+INLINE Index round_up(Index value, Index unit) { return (value + unit - 1) / unit * unit; }
+INLINE Index lesser(Index a, Index b) { return a < b ? a : b; }
+INLINE Index greater(Index a, Index b) { return a > b ? a : b; }
+
+/* Fill `found` with the loops that this processor can run, best first, and return how many. */
+int usable_loops(const Loops *found[3]);
+
+void init_scale(Scale *scale, Type type, float offset, float divisor);
+
+/* Fill share number `part`, of `parts`, of each sink. Returns 0 if memory ran out. */
+int run_program(const Program *program, const Loops *loops, Index part, Index parts);
+
+#endif

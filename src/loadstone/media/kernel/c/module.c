@@ -1,0 +1,212 @@
+/* The boundary with Python. Nothing is read or written until every size and offset has been checked. */
+#include <Python.h>
+#include <math.h>
+#include <string.h>
+
+#include "kernel.h"
+
+#define MAX_SIDE ((Index)1 << 28) /* Keeps the arithmetic on sides far from overflow. */
+#define MAX_BUFFERS (2 + 2 * MAX_PASSES + 3 * (MAX_PASSES + 1))
+
+/* One call's arguments. Tables of offsets are copied, so no other thread can change them once checked. */
+typedef struct {
+    Program program;
+    Index widths[MAX_PASSES + 1], heights[MAX_PASSES + 1];
+    Py_buffer buffers[MAX_BUFFERS];
+    void *copies[MAX_BUFFERS];
+    int buffer_count;
+} Call;
+
+static int refuse(const char *reason) {
+    PyErr_SetString(PyExc_ValueError, reason);
+    return 0;
+}
+
+static Py_buffer *hold(Call *call, PyObject *object, int flags) {
+    Py_buffer *buffer = &call->buffers[call->buffer_count];
+    if (PyObject_GetBuffer(object, buffer, flags) < 0) return NULL;
+    call->buffer_count++;
+    return buffer;
+}
+
+/* A private copy of a contiguous array of `dimensions` axes, whose lengths go to `shape`. */
+static const void *copy_array(Call *call, PyObject *object, Index item_size, int dimensions, Index *shape) {
+    const Py_buffer *buffer = hold(call, object, PyBUF_C_CONTIGUOUS);
+    if (!buffer) return NULL;
+    if (buffer->itemsize != item_size || buffer->ndim != dimensions || buffer->len < 1) {
+        refuse("a table is empty, or has the wrong dtype or number of axes");
+        return NULL;
+    }
+    for (int axis = 0; axis < dimensions; axis++) shape[axis] = buffer->shape[axis];
+    void *copy = call->copies[call->buffer_count - 1] = PyMem_Malloc((size_t)buffer->len);
+    if (!copy) return PyErr_NoMemory();
+    return memcpy(copy, buffer->buf, (size_t)buffer->len);
+}
+
+static int read_image(Call *call, PyObject *object) {
+    const Py_buffer *buffer = hold(call, object, PyBUF_STRIDES);
+    if (!buffer) return 0;
+    if (buffer->itemsize != 1 || buffer->ndim != 3 || buffer->shape[2] != 3)
+        return refuse("the image is not uint8 of (height, width, 3)");
+    const Index height = call->heights[0] = buffer->shape[0], width = call->widths[0] = buffer->shape[1];
+    if (lesser(width, height) < 1 || greater(width, height) > MAX_SIDE) return refuse("the image is empty or too large");
+    const Py_ssize_t *strides = buffer->strides;
+    call->program.image = (Image){buffer->buf, width, height, strides[0], strides[1], strides[2]};
+    return 1;
+}
+
+static int read_constants(Call *call, PyObject *object) {
+    Index shape[2];
+    const float *values = copy_array(call, object, sizeof(float), 2, shape);
+    if (!values) return 0;
+    if (shape[0] != 2 || shape[1] != 3) return refuse("the constants are not of the shape (2, 3)");
+    for (int channel = 0; channel < 3; channel++) {
+        const float offset = call->program.offsets[channel] = values[channel];
+        const float divisor = call->program.divisors[channel] = values[3 + channel];
+        if (!isfinite(offset) || !isfinite(divisor) || divisor == 0) return refuse("the constants give no number");
+    }
+    return 1;
+}
+
+static int read_pass(Call *call, PyObject *fields) {
+    const int at = call->program.pass_count++;
+    Pass *pass = &call->program.passes[at];
+    PyObject *starts, *weights;
+    Index shape[2];
+    if (!PyArg_ParseTuple(fields, "pOOi", &pass->vertical, &starts, &weights, &pass->precision)) return 0;
+    if (!(pass->starts = copy_array(call, starts, sizeof(int32_t), 1, &pass->outputs))) return 0;
+    if (!(pass->weights = copy_array(call, weights, sizeof(int16_t), 2, shape))) return 0;
+    if (shape[0] != pass->outputs || pass->outputs > MAX_SIDE) return refuse("a pass's weights do not match its starts");
+    if (pass->precision < 1 || pass->precision > 30) return refuse("a pass's precision is not from 1 to 30");
+    pass->taps = shape[1];
+    const Index inputs = pass->vertical ? call->heights[at] : call->widths[at];
+    for (Index i = 0; i < pass->outputs; i++)
+        if (pass->starts[i] < (i ? pass->starts[i - 1] : 0) || pass->starts[i] > inputs - pass->taps)
+            return refuse("a pass's windows go backwards or leave the image");
+    call->widths[at + 1] = pass->vertical ? call->widths[at] : pass->outputs;
+    call->heights[at + 1] = pass->vertical ? pass->outputs : call->heights[at];
+    return 1;
+}
+
+/* Take `count` times `each` elements from `room`, if they are there. */
+static int take(int64_t *room, int64_t count, int64_t each) {
+    if (count < 0 || each < 0 || (count && each > *room / count)) return 0;
+    *room -= count * each;
+    return 1;
+}
+
+static int take_largest(int64_t *room, const int64_t *offsets, Index count) {
+    int64_t largest = 0;
+    for (Index i = 0; i < count; i++) {
+        if (offsets[i] < 0) return 0;
+        if (offsets[i] > largest) largest = offsets[i];
+    }
+    return take(room, 1, largest);
+}
+
+static int check_sink(const Sink *sink, Index width, Index height, int64_t room) {
+    if (width % sink->columns || width / sink->columns != sink->run_width || height % sink->bands ||
+        height / sink->bands != sink->run_height)
+        return refuse("a sink's runs do not cover the image");
+    if (sink->copies < 1 || sink->copies > MAX_SIDE) return refuse("a sink has no copies, or too many");
+    if (sink->interleaved && (sink->type != UINT8 || sink->run_height != 1 || sink->copies != 1))
+        return refuse("an interleaved sink takes one copy of single uint8 rows");
+    if (!take_largest(&room, sink->band_offsets, sink->bands) ||
+        !take_largest(&room, sink->column_offsets, sink->columns) || !take(&room, sink->interleaved ? 0 : 2, sink->channel_stride) ||
+        !take(&room, sink->copies - 1, sink->copy_stride) ||
+        !take(&room, sink->interleaved ? 3 : sink->run_height, sink->run_width))
+        return refuse("a sink reaches outside its array");
+    return 1;
+}
+
+static int read_sink(Call *call, PyObject *fields) {
+    Sink sink = {0};
+    PyObject *out, *bands, *columns;
+    int after, type;
+    if (!PyArg_ParseTuple(fields, "iOnnOOnnnpip", &after, &out, &sink.run_height, &sink.run_width, &bands, &columns,
+                          &sink.channel_stride, &sink.copies, &sink.copy_stride, &sink.interleaved, &type,
+                          &sink.streaming))
+        return 0;
+    if (after < 0 || after > call->program.pass_count || call->program.sinks[after].out)
+        return refuse("a sink follows no pass, or one that has a sink already");
+    if (type < 0 || type >= TYPE_COUNT) return refuse("a sink has an unknown type");
+    sink.type = (Type)type;
+    const Py_buffer *buffer = hold(call, out, PyBUF_C_CONTIGUOUS | PyBUF_WRITABLE);
+    if (!buffer) return 0;
+    if (!(sink.band_offsets = copy_array(call, bands, sizeof(int64_t), 1, &sink.bands))) return 0;
+    if (!(sink.column_offsets = copy_array(call, columns, sizeof(int64_t), 1, &sink.columns))) return 0;
+    if (!check_sink(&sink, call->widths[after], call->heights[after], buffer->len / size_of_type(sink.type))) return 0;
+    sink.out = buffer->buf;
+    call->program.sinks[after] = sink;
+    return 1;
+}
+
+static int read_each(Call *call, PyObject *tuple, Index most, int (*read_one)(Call *, PyObject *)) {
+    if (PyTuple_Size(tuple) > most) return refuse("there are too many passes or sinks");
+    for (Index i = 0; i < PyTuple_Size(tuple); i++) {
+        PyObject *fields = PyTuple_GetItem(tuple, i);
+        if (!PyTuple_Check(fields)) return refuse("a pass or a sink is not a tuple");
+        if (!read_one(call, fields)) return 0;
+    }
+    return 1;
+}
+
+/* Asking the processor is slow in a virtual machine, so it is done once, on import. */
+static const Loops *usable[3];
+static int usable_count;
+
+static int run_call(Call *call, PyObject *arguments) {
+    PyObject *image, *passes, *sinks, *constants;
+    const char *path;
+    int part, parts, done, at = 0;
+    if (!PyArg_ParseTuple(arguments, "sOO!O!Oii", &path, &image, &PyTuple_Type, &passes, &PyTuple_Type, &sinks,
+                          &constants, &part, &parts))
+        return 0;
+    while (at < usable_count && strcmp(usable[at]->name, path)) at++;
+    if (at == usable_count) return refuse("this processor cannot run that path");
+    if (part < 0 || part >= parts) return refuse("the part is not one of the parts");
+    if (!read_image(call, image) || !read_constants(call, constants) ||
+        !read_each(call, passes, MAX_PASSES, read_pass) || !read_each(call, sinks, MAX_PASSES + 1, read_sink))
+        return 0;
+    Py_BEGIN_ALLOW_THREADS
+    done = run_program(&call->program, usable[at], part, parts);
+    Py_END_ALLOW_THREADS
+    if (!done) PyErr_NoMemory();
+    return done;
+}
+
+static PyObject *run(PyObject *module, PyObject *arguments) {
+    (void)module;
+    Call *call = PyMem_Calloc(1, sizeof *call);
+    if (!call) return PyErr_NoMemory();
+    const int done = run_call(call, arguments);
+    for (int i = 0; i < call->buffer_count; i++) {
+        PyBuffer_Release(&call->buffers[i]);
+        PyMem_Free(call->copies[i]);
+    }
+    PyMem_Free(call);
+    return done ? Py_NewRef(Py_None) : NULL;
+}
+
+static PyObject *paths(PyObject *module, PyObject *unused) {
+    (void)module, (void)unused;
+    PyObject *names = PyTuple_New(usable_count);
+    for (int i = 0; names && i < usable_count; i++) {
+        PyObject *name = PyUnicode_FromString(usable[i]->name);
+        if (!name || PyTuple_SetItem(names, i, name) < 0) Py_CLEAR(names);
+    }
+    return names;
+}
+
+static PyMethodDef methods[] = {
+    {"run", run, METH_VARARGS, "run(path, image, passes, sinks, constants, part, parts): fill a share of the sinks."},
+    {"paths", paths, METH_NOARGS, "The paths that this processor can run, best first."},
+    {NULL, NULL, 0, NULL},
+};
+
+static struct PyModuleDef definition = {.m_base = PyModuleDef_HEAD_INIT, .m_name = "_native", .m_methods = methods};
+
+PyMODINIT_FUNC PyInit__native(void) {
+    usable_count = usable_loops(usable);
+    return PyModuleDef_Init(&definition);
+}

@@ -1,0 +1,255 @@
+/* Each stage holds a ring of its newest rows, and makes a row when the next stage or its sink asks for it.
+ * No image between the source and the sinks ever exists as a whole. */
+#include <stdlib.h>
+#include <string.h>
+
+#include "kernel.h"
+
+#define SHORT_ROW 16 /* Rows of patches up to this wide are moved as one vector. */
+
+typedef struct {
+    Index width, height, pitch;
+    uint8_t *ring;
+    Index capacity, next_row;
+    Index sink_first, sink_end; /* The rows that this part owes its sink. */
+    void *table;                /* Of a horizontal pass. */
+    int16_t *weights;           /* Of a vertical pass, with the rows that they apply to. */
+    const uint8_t **window;
+    const uint8_t **band; /* Of a sink, with one run gathered from it. */
+    uint8_t *run;
+    Scale scales[3];
+} Stage;
+
+typedef struct {
+    const Program *program;
+    const Loops *loops;
+    Stage stages[MAX_PASSES + 1];
+    uint8_t *turned;
+    Index turned_end, turned_origin;
+    void *blocks[6 * (MAX_PASSES + 1)];
+    int block_count, out_of_memory;
+} Pipeline;
+
+static void *allocate(Pipeline *pipeline, Index count, size_t each) {
+    uint8_t *block = NULL;
+    if (!each || (size_t)count <= (size_t)PTRDIFF_MAX / 2 / each) block = calloc((size_t)count * each + VECTOR_BYTES, 1);
+    if (!block) {
+        pipeline->out_of_memory = 1;
+        return NULL;
+    }
+    pipeline->blocks[pipeline->block_count++] = block;
+    return block + (VECTOR_BYTES - (uintptr_t)block % VECTOR_BYTES);
+}
+
+INLINE uint8_t *row_of(const Stage *stage, Index y) {
+    return stage->ring + (Index)((uint32_t)y % (uint32_t)stage->capacity) * 3 * stage->pitch;
+}
+
+INLINE Index magnitude(Index value) { return value < 0 ? -value : value; }
+
+/* Whether the rows of the image lie down the columns of its memory, as in a portrait photo. */
+static int is_turned(const Image *image) {
+    return magnitude(image->row_stride) <= 4 && image->row_stride && magnitude(image->channel_stride) <= 1 &&
+           magnitude(image->pixel_stride) > 4;
+}
+
+static void load_turned(Pipeline *pipeline, Index y, uint8_t *row, Index pitch) {
+    const Image *image = &pipeline->program->image;
+    const Index down = image->row_stride, across = image->channel_stride;
+    if (y >= pipeline->turned_end) {
+        const Index end = lesser(y + 1 + (TURNED_BYTES - 3) / magnitude(down), image->height);
+        const Index bytes = (end - 1 - y) * magnitude(down) + 2 * magnitude(across) + 1;
+        pipeline->turned_origin = lesser(y * down, (end - 1) * down) + lesser(0, 2 * across);
+        pipeline->turned_end = end;
+        pipeline->loops->transpose(image->pixels + pipeline->turned_origin, image->pixel_stride, image->width,
+                                   bytes, pipeline->turned, pitch);
+    }
+    for (int channel = 0; channel < 3; channel++) {
+        const Index line = y * down + channel * across - pipeline->turned_origin;
+        memcpy(row + channel * pitch, pipeline->turned + line * pitch, (size_t)image->width);
+    }
+}
+
+INLINE uint64_t swap_bytes(uint64_t word) {
+    word = (word & 0x00FF00FF00FF00FFu) << 8 | (word >> 8 & 0x00FF00FF00FF00FFu);
+    word = (word & 0x0000FFFF0000FFFFu) << 16 | (word >> 16 & 0x0000FFFF0000FFFFu);
+    return word << 32 | word >> 32;
+}
+
+static void mirror(uint8_t *left, Index width) {
+    uint8_t *right = left + width;
+    for (; right - left >= 16; left += 8, right -= 8) {
+        uint64_t first, last;
+        memcpy(&first, left, 8);
+        memcpy(&last, right - 8, 8);
+        first = swap_bytes(first);
+        last = swap_bytes(last);
+        memcpy(left, &last, 8);
+        memcpy(right - 8, &first, 8);
+    }
+    while (right - left >= 2) {
+        const uint8_t first = *left;
+        *left++ = *--right;
+        *right = first;
+    }
+}
+
+static void load_row(Pipeline *pipeline, Index y, uint8_t *row, Index pitch) {
+    const Image *image = &pipeline->program->image;
+    const Index width = image->width, step = magnitude(image->pixel_stride), across = image->channel_stride;
+    const uint8_t *lowest = image->pixels + y * image->row_stride + lesser(0, (width - 1) * image->pixel_stride);
+    if (pipeline->turned) {
+        load_turned(pipeline, y, row, pitch);
+        return;
+    }
+    if ((step == 3 || step == 4) && across == 1) {
+        pipeline->loops->split(lowest, step, width, row, pitch);
+    } else if ((step == 3 || step == 4) && across == -1) { /* A reversed view of OpenCV's BGR. */
+        pipeline->loops->split(lowest - 2, step, width, row + 2 * pitch, -pitch);
+    } else {
+        for (int channel = 0; channel < 3; channel++) {
+            const uint8_t *from = lowest + channel * across;
+            if (step == 1) memcpy(row + channel * pitch, from, (size_t)width);
+            else for (Index x = 0; x < width; x++) row[channel * pitch + x] = from[x * step];
+        }
+    }
+    if (image->pixel_stride < 0)
+        for (int channel = 0; channel < 3; channel++) mirror(row + channel * pitch, width);
+}
+
+/* The pixels of one run, next to each other. */
+INLINE const uint8_t *gather_run(const Stage *stage, Index height, Index width, Index start) {
+    const uint8_t *const *band = stage->band;
+    uint8_t *run = stage->run;
+    if (height == 1) return band[0] + start;
+    if (width <= SHORT_ROW) for (Index y = 0; y < height; y++) memcpy(run + y * width, band[y] + start, SHORT_ROW);
+    else for (Index y = 0; y < height; y++) memcpy(run + y * width, band[y] + start, (size_t)width);
+    return run;
+}
+
+INLINE void store_run(const Loops *loops, const Sink *sink, const uint8_t *run, const Scale *scale, uint8_t *out) {
+    const Index count = sink->run_height * sink->run_width, size = size_of_type(sink->type);
+    for (Index copy = 0; copy < sink->copies; copy += sink->type == UINT8 ? 1 : 2) {
+        uint8_t *to = out + copy * sink->copy_stride * size;
+        if (sink->type == UINT8) memcpy(to, run, (size_t)count);
+        else loops->convert(run, count, scale, to, copy + 1 < sink->copies ? to + sink->copy_stride * size : NULL);
+    }
+}
+
+static void store_band(const Loops *loops, const Stage *stage, const Sink *sink, Index band) {
+    const Index height = sink->run_height, width = sink->run_width, size = size_of_type(sink->type);
+    for (Index y = 0; y < height; y++) stage->band[y] = row_of(stage, band * height + y);
+    for (Index column = 0; column < sink->columns; column++) {
+        uint8_t *out = sink->out + (Index)(sink->band_offsets[band] + sink->column_offsets[column]) * size;
+        if (sink->interleaved) {
+            loops->join(stage->band[0] + column * width, stage->pitch, width, out);
+            continue;
+        }
+        for (int channel = 0; channel < 3; channel++) {
+            const uint8_t *run = gather_run(stage, height, width, channel * stage->pitch + column * width);
+            store_run(loops, sink, run, &stage->scales[channel], out + channel * sink->channel_stride * size);
+        }
+    }
+}
+
+static void make_rows(Pipeline *pipeline, int at, Index first, Index end);
+
+static void blend_rows(Pipeline *pipeline, int at, Index y, uint8_t *row) {
+    const Pass *pass = &pipeline->program->passes[at - 1];
+    const Stage *stage = &pipeline->stages[at];
+    const int16_t *weights = pass->weights + y * pass->taps;
+    const Index start = pass->starts[y];
+    Index used = 0;
+    make_rows(pipeline, at - 1, start, start + pass->taps);
+    for (Index tap = 0; tap < pass->taps; tap++) {
+        stage->window[used] = row_of(stage - 1, start + tap);
+        stage->weights[used] = weights[tap];
+        used += weights[tap] != 0;
+    }
+    if (used % 2) {
+        stage->window[used] = stage->window[0];
+        stage->weights[used++] = 0;
+    }
+    pipeline->loops->vertical(stage->window, stage->weights, used, pass->precision, row, 3 * stage->pitch);
+}
+
+static void make_row(Pipeline *pipeline, int at, Index y) {
+    const Stage *stage = &pipeline->stages[at];
+    uint8_t *row = row_of(stage, y);
+    if (at == 0) {
+        load_row(pipeline, y, row, stage->pitch);
+    } else if (pipeline->program->passes[at - 1].vertical) {
+        blend_rows(pipeline, at, y, row);
+    } else {
+        make_rows(pipeline, at - 1, y, y + 1);
+        pipeline->loops->horizontal(&pipeline->program->passes[at - 1], stage->table, row_of(stage - 1, y),
+                                    stage[-1].pitch, row, stage->pitch);
+    }
+}
+
+/* Bring a stage up to row `end`. Rows before `first` are skipped, unless its sink needs them. */
+static void make_rows(Pipeline *pipeline, int at, Index first, Index end) {
+    Stage *stage = &pipeline->stages[at];
+    const Sink *sink = &pipeline->program->sinks[at];
+    for (; stage->next_row < end; stage->next_row++) {
+        const Index y = stage->next_row;
+        const int owed = y >= stage->sink_first && y < stage->sink_end;
+        if (owed || y >= first) make_row(pipeline, at, y);
+        if (owed && (y + 1) % sink->run_height == 0) store_band(pipeline->loops, stage, sink, y / sink->run_height);
+    }
+}
+
+static void prepare_pass(Pipeline *pipeline, Stage *stage, const Pass *pass) {
+    stage->width = pass->vertical ? stage[-1].width : pass->outputs;
+    stage->height = pass->vertical ? pass->outputs : stage[-1].height;
+    if (pass->vertical) {
+        stage->window = allocate(pipeline, pass->taps + 1, sizeof *stage->window);
+        stage->weights = allocate(pipeline, pass->taps + 1, sizeof *stage->weights);
+    } else if (pipeline->loops->table_size) {
+        stage->table = allocate(pipeline, 1, pipeline->loops->table_size(pass));
+        if (stage->table) pipeline->loops->fill_table(pass, stage->table);
+    }
+}
+
+static void prepare_sink(Pipeline *pipeline, Stage *stage, const Sink *sink, Index part, Index parts) {
+    stage->sink_first = (Index)((int64_t)sink->bands * part / parts) * sink->run_height;
+    stage->sink_end = (Index)((int64_t)sink->bands * (part + 1) / parts) * sink->run_height;
+    stage->capacity = greater(stage->capacity, sink->run_height);
+    stage->band = allocate(pipeline, sink->run_height, sizeof *stage->band);
+    if (sink->run_height > 1) stage->run = allocate(pipeline, sink->run_height, (size_t)sink->run_width + SHORT_ROW);
+    for (int channel = 0; channel < 3 && sink->type != UINT8; channel++) {
+        const Program *program = pipeline->program;
+        init_scale(&stage->scales[channel], sink->type, program->offsets[channel], program->divisors[channel]);
+        stage->scales[channel].streaming = sink->streaming;
+    }
+}
+
+static void prepare_stage(Pipeline *pipeline, int at, Index part, Index parts) {
+    const Program *program = pipeline->program;
+    Stage *stage = &pipeline->stages[at];
+    stage->width = program->image.width;
+    stage->height = program->image.height;
+    stage->capacity = at < program->pass_count && program->passes[at].vertical ? program->passes[at].taps : 1;
+    if (at > 0) prepare_pass(pipeline, stage, &program->passes[at - 1]);
+    if (program->sinks[at].out) prepare_sink(pipeline, stage, &program->sinks[at], part, parts);
+    stage->pitch = round_up(stage->width + VECTOR_BYTES, VECTOR_BYTES);
+    stage->ring = allocate(pipeline, stage->capacity, 3 * (size_t)stage->pitch);
+    if (at == 0 && is_turned(&program->image))
+        pipeline->turned = allocate(pipeline, TURNED_BYTES, (size_t)stage->pitch);
+}
+
+int run_program(const Program *program, const Loops *loops, Index part, Index parts) {
+    Pipeline *pipeline = calloc(1, sizeof *pipeline);
+    if (!pipeline) return 0;
+    pipeline->program = program;
+    pipeline->loops = loops;
+    for (int at = 0; at <= program->pass_count; at++) prepare_stage(pipeline, at, part, parts);
+    const int has_memory = !pipeline->out_of_memory;
+    /* The last sink goes first: its rows pull most of what the earlier sinks are owed. */
+    for (int at = program->pass_count; at >= 0 && has_memory; at--)
+        make_rows(pipeline, at, pipeline->stages[at].sink_end, pipeline->stages[at].sink_end);
+    if (loops->flush) loops->flush();
+    while (pipeline->block_count) free(pipeline->blocks[--pipeline->block_count]);
+    free(pipeline);
+    return has_memory;
+}

@@ -1,0 +1,112 @@
+/* The loops in plain C, written so that compilers can vectorise most of them. */
+#include <string.h>
+
+#include "kernel.h"
+
+/* Sums are unsigned so that any weights wrap as they do in vector code, with no undefined behaviour. */
+INLINE uint8_t level_of(uint32_t sum, int precision) {
+    const int32_t value = (int32_t)sum >> precision;
+    return (uint8_t)(value < 0 ? 0 : value > 255 ? 255 : value);
+}
+
+INLINE void split_by(const uint8_t *restrict pixels, Index step, Index width, uint8_t *restrict red,
+                     uint8_t *restrict green, uint8_t *restrict blue) {
+    for (Index x = 0; x < width; x++) {
+        red[x] = pixels[x * step];
+        green[x] = pixels[x * step + 1];
+        blue[x] = pixels[x * step + 2];
+    }
+}
+
+static void split(const uint8_t *pixels, Index step, Index width, uint8_t *row, Index pitch) {
+    if (step == 3) split_by(pixels, 3, width, row, row + pitch, row + 2 * pitch);
+    else split_by(pixels, 4, width, row, row + pitch, row + 2 * pitch);
+}
+
+static void join(const uint8_t *restrict row, Index pitch, Index width, uint8_t *restrict pixels) {
+    for (Index x = 0; x < width; x++)
+        for (int channel = 0; channel < 3; channel++) pixels[3 * x + channel] = row[channel * pitch + x];
+}
+
+static void transpose(const uint8_t *from, Index stride, Index lines, Index bytes, uint8_t *to, Index pitch) {
+    for (Index block = 0; block < lines; block += 8)
+        for (Index j = 0; j < bytes; j++)
+            for (Index i = block; i < lesser(block + 8, lines); i++) to[j * pitch + i] = from[i * stride + j];
+}
+
+INLINE void horizontal_by(Index taps, Pass pass, const uint8_t *from, Index from_pitch, uint8_t *to,
+                          Index to_pitch) {
+    const uint32_t half = 1u << (pass.precision - 1);
+    for (Index x = 0; x < pass.outputs; x++) {
+        const uint8_t *window = from + pass.starts[x];
+        const int16_t *weights = pass.weights + x * taps;
+        uint32_t red = half, green = half, blue = half;
+        for (Index tap = 0; tap < taps; tap++) {
+            red += (uint32_t)(weights[tap] * window[tap]);
+            green += (uint32_t)(weights[tap] * window[from_pitch + tap]);
+            blue += (uint32_t)(weights[tap] * window[2 * from_pitch + tap]);
+        }
+        to[x] = level_of(red, pass.precision);
+        to[to_pitch + x] = level_of(green, pass.precision);
+        to[2 * to_pitch + x] = level_of(blue, pass.precision);
+    }
+}
+
+static void horizontal(const Pass *pass, const void *table, const uint8_t *from, Index from_pitch,
+                       uint8_t *to, Index to_pitch) {
+    (void)table;
+    if (pass->taps == 4) horizontal_by(4, *pass, from, from_pitch, to, to_pitch);
+    else if (pass->taps == 6) horizontal_by(6, *pass, from, from_pitch, to, to_pitch);
+    else horizontal_by(pass->taps, *pass, from, from_pitch, to, to_pitch);
+}
+
+static void vertical(const uint8_t *const *rows, const int16_t *weights, Index taps, int precision,
+                     uint8_t *to, Index bytes) {
+    for (Index x = 0; x < bytes; x += VECTOR_BYTES) {
+        uint32_t sums[VECTOR_BYTES];
+        for (int i = 0; i < VECTOR_BYTES; i++) sums[i] = 1u << (precision - 1);
+        for (Index tap = 0; tap < taps; tap += 2) {
+            const uint8_t *upper = rows[tap] + x, *lower = rows[tap + 1] + x;
+            for (int i = 0; i < VECTOR_BYTES; i++)
+                sums[i] += (uint32_t)(weights[tap] * upper[i] + weights[tap + 1] * lower[i]);
+        }
+        for (int i = 0; i < VECTOR_BYTES; i++) to[x + i] = level_of(sums[i], precision);
+    }
+}
+
+static void convert(const uint8_t *restrict levels, Index count, const Scale *scale, uint8_t *out, uint8_t *twin) {
+    if (scale->type == FLOAT32)
+        for (Index i = 0; i < count; i++) memcpy(out + 4 * i, &scale->table.wide[levels[i]], 4);
+    else
+        for (Index i = 0; i < count; i++) memcpy(out + 2 * i, &scale->table.narrow[levels[i]], 2);
+    if (twin) memmove(twin, out, (size_t)(count * size_of_type(scale->type)));
+}
+
+const Loops portable_loops = {"portable", split, join, transpose, NULL, NULL, horizontal, vertical, convert, NULL};
+
+/* bits >> shift, to the nearest, ties to even. */
+static uint32_t shift_rounded(uint32_t bits, int shift) {
+    return (bits + (1u << (shift - 1)) - 1 + (bits >> shift & 1)) >> shift;
+}
+
+static uint16_t float16_of(uint32_t bits) {
+    const uint32_t sign = bits >> 16 & 0x8000, magnitude = bits & 0x7FFFFFFF;
+    const int exponent = (int)(magnitude >> 23) - 127;
+    if (exponent > 15) return (uint16_t)(sign | 0x7C00);
+    if (exponent >= -14) return (uint16_t)(sign | shift_rounded(magnitude - ((127u - 15) << 23), 13));
+    if (exponent < -25) return (uint16_t)sign;
+    return (uint16_t)(sign | shift_rounded((magnitude & 0x7FFFFF) | 0x800000, -1 - exponent));
+}
+
+void init_scale(Scale *scale, Type type, float offset, float divisor) {
+    scale->type = type;
+    scale->offset = offset;
+    scale->divisor = divisor;
+    for (int level = 0; level < 256; level++) {
+        const float value = ((float)level - offset) / divisor;
+        uint32_t bits;
+        memcpy(&bits, &value, 4);
+        if (type == FLOAT32) scale->table.wide[level] = value;
+        else scale->table.narrow[level] = type == FLOAT16 ? float16_of(bits) : (uint16_t)shift_rounded(bits, 16);
+    }
+}

@@ -1,0 +1,18 @@
+/* The x86 intrinsics in plain C, from SIMDe, so that the tests can run a path that the processor lacks. */
+#define SIMDE_ENABLE_NATIVE_ALIASES
+#include <simde/x86/avx512.h>
+#include <simde/x86/f16c.h>
+
+/* SIMDe 0.7 gives the first of these the wrong arguments, and lacks the second. */
+#undef _mm512_madd_epi16
+#define _mm512_madd_epi16 simde_mm512_madd_epi16
+#undef _mm512_srav_epi32
+#define _mm512_srav_epi32 shift_each_right
+
+static inline simde__m512i shift_each_right(simde__m512i values, simde__m512i counts) {
+    int32_t lanes[16], shifts[16];
+    simde_mm512_storeu_si512(lanes, values);
+    simde_mm512_storeu_si512(shifts, counts);
+    for (int i = 0; i < 16; i++) lanes[i] >>= shifts[i];
+    return simde_mm512_loadu_si512(lanes);
+}
