@@ -9,6 +9,7 @@ _EXTRA_OF = {
     "av": "vlm",
     "huggingface_hub": "vlm",
     "jinja2": "vlm",
+    "loky": "vlm",
     "pyarrow": "vlm",
     "tokenizers": "vlm",
     "matplotlib": "plot",

@@ -1,5 +1,6 @@
 """The bounds that every part holds its input to."""
 
+import re
 from dataclasses import dataclass, fields
 
 from loadstone.errors import LimitError, UsageError
@@ -14,7 +15,7 @@ class Limits:
     max_depth: int = 1000
     """Nesting of objects in a pickle."""
     max_objects: int | None = None
-    """Objects in a pickle. By default 1,000,000 plus two for each byte of the file."""
+    """Objects in a pickle. Each opcode and each copied item counts as one. By default 2,000,000 plus 32 a byte."""
     max_tensor_bytes: int | None = None
     """One tensor with its strides expanded. By default 256 MiB plus 16 times the file."""
     max_int_bits: int = 65_536
@@ -41,7 +42,7 @@ class Limits:
                 raise UsageError(f"Limits: {field.name} must be a positive number, not {value!r}.")
 
     def objects_for(self, input_bytes: int) -> int:
-        return self.max_objects or 1_000_000 + 2 * input_bytes
+        return self.max_objects or 2_000_000 + 32 * input_bytes
 
     def tensor_bytes_for(self, input_bytes: int) -> int:
         return self.max_tensor_bytes or 256 * MIB + 16 * input_bytes
@@ -55,5 +56,17 @@ def past_limit(where: object, what: str, field: str, limit: float) -> LimitError
     prefix = f"{where}: " if where else ""
     return LimitError(
         f"{prefix}{what}, past the limit of {limit:,}. "
-        f"If the input is honest, pass limits=loadstone.Limits({field}=...) with a larger value."
+        f"If the input is honest, raise it with limits=loadstone.Limits({field}=N), or --limit {field}=N."
     )
+
+
+def parse_size(size: int | str) -> int:
+    """A count such as 5000, "500MB" or "2GiB". As in transformers, GB is 10^9 and GiB is 2^30."""
+    found = re.fullmatch(r"(\d{1,30}(?:\.\d{1,30})?) ?(?:([kmgt])(i?))?b?", str(size).strip().lower())
+    count = 0
+    if found:
+        number, prefix, binary = found.groups()
+        count = int(float(number) * (1024 if binary else 1000) ** (" kmgt".index(prefix or " ")))
+    if count <= 0:
+        raise UsageError(f"{size!r} is not a size. Write it like 5000, 500MB or 2GiB.")
+    return count

@@ -3,7 +3,7 @@
 import bz2
 import lzma
 from collections.abc import Iterator
-from typing import IO, Any
+from typing import Any, Protocol
 
 from isal import igzip_lib
 
@@ -20,6 +20,10 @@ _ISAL_FLAGS = {
 }
 
 
+class Readable(Protocol):
+    def read(self, size: int, /) -> bytes: ...
+
+
 def _decompressor(kind: str) -> Any:
     if kind in _ISAL_FLAGS:
         return igzip_lib.IgzipDecompressor(flag=_ISAL_FLAGS[kind])
@@ -30,7 +34,7 @@ def _decompressor(kind: str) -> Any:
     return lzma.LZMADecompressor(memlimit=_LZMA_MEMORY)
 
 
-def decompress_chunks(stream: IO[bytes], kind: str, *, name: object, max_bytes: int) -> Iterator[bytes]:
+def decompress_chunks(stream: Readable, kind: str, *, name: object, max_bytes: int) -> Iterator[bytes]:
     """Yield the content of `stream` in pieces. Streams joined end to end count as one.
 
     `kind` is one of `sniff.COMPRESSIONS`, or "deflate" for a bare stream.
@@ -65,7 +69,7 @@ def decompress_chunks(stream: IO[bytes], kind: str, *, name: object, max_bytes: 
             pending = more.lstrip(b"\0")
 
 
-def decompress(stream: IO[bytes], kind: str, *, name: object, max_bytes: int) -> bytearray:
+def decompress(stream: Readable, kind: str, *, name: object, max_bytes: int) -> bytearray:
     """The whole content of `stream`."""
     content = bytearray()
     for chunk in decompress_chunks(stream, kind, name=name, max_bytes=max_bytes):

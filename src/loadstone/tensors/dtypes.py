@@ -63,3 +63,8 @@ BY_NAME = {name: DType(name, np.dtype(held), code, storage) for name, held, code
 BY_SAFETENSORS = {dtype.safetensors: dtype for dtype in BY_NAME.values() if dtype.safetensors}
 # Reversed, so that a NumPy dtype maps to the first row that uses it, which is the exact one.
 BY_NUMPY = {dtype.numpy: dtype for dtype in reversed(BY_NAME.values())}
+
+
+def number_width(dtype: np.dtype[Any]) -> int:
+    """The bytes that a change of byte order reverses at a time: a complex value is two numbers."""
+    return dtype.itemsize // 2 if dtype.kind == "c" or dtype.names else dtype.itemsize

@@ -1,0 +1,1 @@
+"""Containers, weights, scanning and conversion."""

@@ -1,0 +1,110 @@
+"""An open checkpoint: its structure is read, and its tensors are not."""
+
+import json
+from collections.abc import Mapping
+from contextlib import suppress
+from functools import cached_property
+from types import MappingProxyType
+from typing import Any, Self
+
+from loadstone.checkpoints.metadata import to_metadata
+from loadstone.checkpoints.paths import TensorGraph
+from loadstone.checkpoints.reading import Reading, Source, collector_paused
+from loadstone.checkpoints.weights import Weights
+from loadstone.errors import FormatError, LoadstoneError
+from loadstone.limits import Limits
+from loadstone.pickles.graph import Edge
+from loadstone.tensors.composite import Composite
+from loadstone.tensors.frameworks import Framework, check_framework
+from loadstone.tensors.maker import NumpyMaker
+from loadstone.tensors.memory import Memory
+from loadstone.tensors.tensor import Tensor
+from loadstone.tensors.torch_maker import TorchMaker
+
+CONVERTED_METADATA = "loadstone.metadata"
+"""The safetensors header entry in which `convert` keeps a checkpoint's other values."""
+
+
+class Checkpoint:
+    """What `loadstone.open` gives. Use it in a `with` block, or call `close`."""
+
+    format: str
+    """The container, such as "torch-zip", "torch-legacy", "pickle" or "safetensors"."""
+    tree: Any
+    """The object graph, with unread `Tensor`s and `Stub` stand-ins."""
+
+    def __init__(self, reading: Reading) -> None:
+        self._reading = reading
+        try:
+            self.tree = reading.describe()
+            reading.finish()
+        except BaseException:
+            self.close()
+            raise
+        self.format = reading.container.format
+
+    @cached_property
+    def _graph(self) -> TensorGraph:
+        with collector_paused():
+            return TensorGraph(self._reading.name, self.tree, self._reading.container.constants)
+
+    @property
+    def _starts(self) -> list[Edge]:
+        return list(zip(("", "constants"), self._graph.roots, strict=True))
+
+    @cached_property
+    def _weights(self) -> Weights:
+        script = self._reading.container.script_weights()
+        return Weights(self._reading.name, self._graph, self._starts, script)
+
+    @cached_property
+    def tensors(self) -> Mapping[str, Tensor]:
+        """Every tensor and numeric array in the file, by path. A sparse tensor appears as its parts."""
+        with collector_paused():
+            return MappingProxyType(self._graph.flatten(self._starts))
+
+    def state_dict(self, select: str | None = None, *, framework: Framework = "numpy") -> dict[str, Any]:
+        """Read the weights, or the tensors under the path `select`."""
+        check_framework(framework)
+        chosen = self._weights.select(select)
+        memory = Memory()
+        memory.preload(v._storage for v in chosen.values() if isinstance(v, Tensor) and v._storage)
+        maker = TorchMaker(memory) if framework == "torch" else NumpyMaker(memory)
+        made: dict[int, Any] = {}
+        for key, value in chosen.items():
+            try:
+                if id(value) not in made:
+                    made[id(value)] = (
+                        maker.composite(value) if type(value) is Composite else maker.dense(value)
+                    )
+            except LoadstoneError:
+                raise
+            except (RuntimeError, ValueError, TypeError) as error:
+                raise FormatError(
+                    f"{self._reading.name}: the tensor {key} is not valid ({error}). Save the file again."
+                ) from error
+        return {key: made[id(value)] for key, value in chosen.items()}
+
+    def metadata(self) -> dict[str, Any]:
+        """Everything that is not a tensor, as JSON-ready data."""
+        header = self._reading.container.header
+        with suppress(KeyError, ValueError, RecursionError):
+            return to_metadata(json.loads(header[CONVERTED_METADATA]))
+        return {**header, **to_metadata(self.tree)}
+
+    def close(self) -> None:
+        self._reading.container.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<Checkpoint {self._reading.name!r}, {self.format}>"
+
+
+def open(source: Source, *, rename: Mapping[str, str] | None = None, limits: Limits = Limits()) -> Checkpoint:
+    """Read the structure of a checkpoint or pickle, without running anything that it names."""
+    return Checkpoint(Reading(source, rename, limits))

@@ -1,0 +1,98 @@
+"""Loading: describe the file, check it against the caller's trust, then build it."""
+
+from collections.abc import Mapping
+from contextlib import closing
+from typing import Any
+
+from loadstone.checkpoints.policy import Policy, Resolver, Trust, refuse_untrusted
+from loadstone.checkpoints.reading import BUILDERS, Reading, Source
+from loadstone.checkpoints.trusted import TrustedObjects, ask_resolver
+from loadstone.errors import UsageError, warn
+from loadstone.limits import Limits
+from loadstone.tensors.frameworks import Framework, check_framework, import_torch
+from loadstone.tensors.maker import NumpyMaker
+from loadstone.tensors.memory import Memory
+from loadstone.tensors.torch_maker import Place, TorchMaker
+
+
+def load(
+    source: Source,
+    *,
+    framework: Framework = "numpy",
+    device: Any = None,
+    mmap: bool = False,
+    verify: bool = True,
+    rename: Mapping[str, str] | None = None,
+    trust: Trust = (),
+    resolve: Resolver | None = None,
+    strict: bool = False,
+    limits: Limits = Limits(),
+) -> Any:
+    """Read a checkpoint or pickle without running anything that it names.
+
+    Tensors come as NumPy arrays, or as torch tensors on `device` with `framework="torch"`. An object of
+    any other class comes as an inert `Stub`, unless `trust` lists its name, or `resolve(module, name)`
+    gives it. With `strict`, a file that would give a stand-in is refused before anything is built.
+
+    `mmap` maps the file copy-on-write instead of reading it. `verify` checks zip checksums, which a
+    mapped file skips. `rename` maps old dotted names to new ones, before trust applies.
+    """
+    check_framework(framework)
+    place = _place_on(device, framework)
+    policy = Policy(trust)
+    reading = Reading(source, rename, limits)
+    memory = Memory(mmap=mmap, verify=verify)
+    return build(reading, memory, policy, resolve, strict=strict, framework=framework, place=place)
+
+
+def build(
+    reading: Reading,
+    memory: Memory,
+    policy: Policy,
+    resolve: Resolver | None,
+    *,
+    strict: bool,
+    framework: str,
+    place: Place | None,
+) -> Any:
+    with closing(reading.container) as container:
+        tree = reading.describe()
+        context = reading.context
+        resolved = ask_resolver(resolve, policy, context.uses.mentions)
+        if strict:
+            refuse_untrusted(reading.name, context.uses, lambda n: policy.covers(n) or n in resolved)
+        built = context.names_built()
+        names = [*context.uses.mentions, *(name for name in built if BUILDERS[name].yields_to_trust)]
+        covered = [name for name in names if policy.covers(name)]
+        trusted = TrustedObjects(reading.name, policy, covered, resolved, framework)
+        names_torch = any(name.startswith("torch.") for name in built)
+        # A pickle of plain values and NumPy arrays is already whole.
+        if context.tensors or container.storages or trusted.objects or names_torch:
+            keys = context.tensors_as_keys
+            serials = {serial for serial, tensor in enumerate(context.tensors) if tensor in keys}
+            maker = TorchMaker(memory, place) if framework == "torch" else NumpyMaker(memory, serials)
+            del tree
+            memory.preload(container.storages.values())
+            tree = reading.build(maker, trusted if trusted.objects else None)
+        reading.finish()
+    for message in trusted.warnings.values():
+        warn(message)
+    return tree
+
+
+def _place_on(device: Any, framework: str) -> Place | None:
+    if device is None or str(device) == "cpu":
+        return None
+    if framework != "torch":
+        raise UsageError(f'device={device!r} needs framework="torch", because NumPy arrays live on the CPU.')
+    torch = import_torch()
+    try:
+        target = torch.empty(0, device=device).device
+    except Exception as error:  # torch has no one error for a device that is absent
+        raise UsageError(f"Cannot use device={device!r} ({error}). Leave it out for the CPU.") from error
+    return lambda storage, _: move_storage(storage, target)
+
+
+def move_storage(storage: Any, device: Any) -> Any:
+    torch = import_torch()
+    return torch.empty(0, dtype=torch.uint8).set_(storage).to(device).untyped_storage()

@@ -1,0 +1,1 @@
+"""The pickle machine, stand-ins, renames, and builders for well-known names."""

@@ -1,0 +1,409 @@
+"""What names, calls and states mean during one pass over a file.
+
+Nothing here imports or calls what a file names. A name becomes one of our builders, a stand-in, or an
+object that the caller trusted, and the last kind is only ever handed back to `trusted`.
+"""
+
+from __future__ import annotations
+
+from argparse import Namespace
+from collections import Counter, OrderedDict, defaultdict, deque
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from types import SimpleNamespace
+from typing import TYPE_CHECKING, Any, Protocol
+
+from loadstone.errors import LimitError, UntrustedError
+from loadstone.limits import Limits, past_limit
+from loadstone.pickles.nesting import FragileValues, key_members
+from loadstone.pickles.python2 import modern_name
+from loadstone.pickles.renames import Renames
+from loadstone.pickles.stub import Description, Stub, describe, state_attributes
+from loadstone.tensors.maker import Maker, add_attributes
+from loadstone.tensors.tensor import Tensor
+
+if TYPE_CHECKING:
+    from loadstone.pickles.machine import Machine
+
+# The names of stand-ins that stand for no dotted name.
+COMPUTED_NAME = "<computed name>"
+PERSISTENT_ID = "<persistent id>"
+INDIRECT_CALL = "<call>"
+
+_MAX_NAME_LENGTH = 1000
+_MAX_NESTED_PICKLES = 16
+_SIMPLE_KEYS = frozenset({str, int, bytes, float, bool, type(None)})
+
+
+class Declined(Exception):
+    """A builder does not know these arguments, so the value becomes a stand-in."""
+
+
+@dataclass(frozen=True)
+class Builder:
+    """Our own version of a well-known name."""
+
+    call: Callable[..., Any] | None = None
+    """Takes the context and the arguments."""
+    value: Callable[[Context], Any] | None = None
+    """What the bare name gives. By default a stand-in."""
+    yields_to_trust: bool = False
+    """The result only approximates the real class, which a caller may therefore trust."""
+
+
+class Trusted(Protocol):
+    """The objects that the caller trusts, and the only code that runs them."""
+
+    objects: Mapping[str, Any]
+
+    def is_name(self, value: object) -> bool: ...
+    def is_instance(self, value: object) -> bool: ...
+    def call(self, function: Any, args: tuple[Any, ...]) -> Any: ...
+    def new(self, cls: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any: ...
+    def from_base(self, cls: Any, base: type, args: tuple[Any, ...]) -> Any: ...
+    def as_subclass(self, tensor: Any, cls: Any, state: Any) -> Any: ...
+    def wrapper_subclass(self, cls: Any, shape: Any, options: dict[str, Any]) -> Any: ...
+    def set_state(self, target: Any, state: Any) -> None: ...
+    def insert(self, target: Any, method: str, items: Iterable[tuple[Any, ...]]) -> None: ...
+
+
+@dataclass(frozen=True, slots=True)
+class Mention:
+    module: str
+    name: str
+    as_stored: tuple[str, str]
+    where: str
+
+
+@dataclass
+class Uses:
+    """What a file does with names that we do not build."""
+
+    mentions: dict[str, Mention] = field(default_factory=dict)
+    calls: list[tuple[Stub, str]] = field(default_factory=list)
+    """Each stand-in that a call made, and where."""
+    indirect: list[tuple[Any, Stub, str]] = field(default_factory=list)
+    """Calls of something that is itself a result: that, the stand-in made, and where."""
+    changed: dict[str, str] = field(default_factory=dict)
+    """Classes, functions and other globals that the file would alter, and where."""
+    declined: dict[str, str] = field(default_factory=dict)
+    """Well-known names used in a way that we do not build, and where."""
+
+    def nameless(self) -> set[str]:
+        """The kinds of stand-in that no name accounts for, such as an unknown persistent id."""
+        return {describe(stub).name for stub, _ in self.calls} & {COMPUTED_NAME, PERSISTENT_ID}
+
+
+class Context:
+    machine: Machine
+
+    def __init__(
+        self,
+        builders: Mapping[str, Builder],
+        *,
+        name: str,
+        input_bytes: int,
+        limits: Limits,
+        renames: Renames,
+        maker: Maker,
+        trusted: Trusted | None = None,
+        python2_encoding: str = "utf-8",
+    ) -> None:
+        self.name = name
+        self.limits = limits
+        self.maker = maker
+        self.trusted = trusted
+        self.python2_encoding = python2_encoding
+        self.uses = Uses()
+        self.fragile = FragileValues()
+        self.replaced: dict[int, Any] = {}
+        """Values that BUILD had to make anew, by the id of the one that the memo still holds."""
+        self.tensors: list[Tensor] = []
+        self.tensors_as_keys: set[Tensor] = set()
+        self.input_bytes = input_bytes
+        self.objects_left = limits.objects_for(input_bytes)
+        self._bytes_left = limits.decompressed_bytes_for(input_bytes)
+        self._builders = builders
+        self._renames = renames
+        self._depth = 0
+        self._values: dict[tuple[str, str], Any] = {}
+        self._known: dict[int, tuple[str, Builder]] = {}
+        # These keep their objects alive, so that an id is never reused.
+        self._finishers: dict[int, tuple[Any, str, Callable[[Any], Any] | None]] = {}
+        self._origins: dict[int, tuple[Any, Tensor]] = {}
+
+    @contextmanager
+    def reading(self, machine: Machine) -> Iterator[None]:
+        if self._depth >= (limit := min(_MAX_NESTED_PICKLES, self.limits.max_depth)):
+            raise LimitError(f"{self.name}: pickles are nested in more than {limit} others. Do not use it.")
+        outer = self.machine if self._depth else machine
+        self.machine = machine
+        self._depth += 1
+        try:
+            yield
+        finally:
+            self._depth -= 1
+            self.machine = outer
+
+    # Budgets. A few bytes can ask for the same large value to be copied again and again.
+
+    def too_many_objects(self) -> LimitError:
+        limit = self.limits.objects_for(self.input_bytes)
+        return past_limit(self.name, "it makes too many objects", "max_objects", limit)
+
+    def spend(self, objects: int) -> None:
+        self.objects_left -= objects
+        if self.objects_left < 0:
+            raise self.too_many_objects()
+
+    def spend_bytes(self, count: int) -> None:
+        self._bytes_left -= count
+        if self._bytes_left < 0:
+            limit = self.limits.decompressed_bytes_for(self.input_bytes)
+            raise past_limit(self.name, "it unpacks to too many bytes", "max_decompressed_bytes", limit)
+
+    def check_keys(self, keys: Iterable[Any]) -> None:
+        for key in keys:
+            if type(key) not in _SIMPLE_KEYS:
+                for member in key_members(key, self.limits.max_depth, self.name):
+                    self.spend(1)
+                    if type(member) is Tensor:
+                        self.tensors_as_keys.add(member)
+
+    # Python 2 has one type for text and bytes.
+
+    def python2_string(self, content: bytes) -> str | bytes:
+        try:
+            return content.decode(self.python2_encoding)
+        except UnicodeDecodeError:
+            return content
+
+    def raw_bytes(self, value: object) -> bytes:
+        """The bytes behind a value that may have been a Python 2 string."""
+        if not isinstance(value, str | bytes | bytearray):
+            raise Declined
+        self.spend_bytes(len(value))
+        return value.encode(self.python2_encoding) if isinstance(value, str) else bytes(value)
+
+    # Tensors
+
+    def make_tensor(self, tensor: Tensor, requires_grad: bool = False) -> Any:
+        made = self.maker.dense(tensor, requires_grad, len(self.tensors))
+        self.tensors.append(tensor)
+        if made is not tensor:
+            self._origins[id(made)] = (made, tensor)
+        return made
+
+    def make_storage(self, flat: Tensor) -> Any:
+        made = self.maker.storage(flat)
+        if made is not flat:
+            self._origins[id(made)] = (made, flat)
+        return made
+
+    def described(self, value: object) -> Tensor:
+        """The description that `make_tensor` made `value` from."""
+        if type(value) is Tensor:
+            return value
+        if id(value) not in self._origins:
+            raise ValueError("a tensor or storage was expected")
+        return self._origins[id(value)][1]
+
+    # Names
+
+    def lookup(self, module: Any, name: Any) -> Any:
+        if type(module) is not str or type(name) is not str:
+            return self._stand_in(COMPUTED_NAME, (module, name))
+        if (module, name) not in self._values:
+            if len(module) + len(name) > _MAX_NAME_LENGTH:
+                raise ValueError(f"a name is longer than {_MAX_NAME_LENGTH} characters")
+            self._values[module, name] = self._first_lookup(module, name)
+        return self._values[module, name]
+
+    def _first_lookup(self, stored_module: str, stored_name: str) -> Any:
+        module, name = modern_name(*self._renames.apply(stored_module, stored_name))
+        dotted = f"{module}.{name}"
+        builder = self._builders.get(dotted) if "." not in name else None
+        if self.trusted and dotted in self.trusted.objects and (not builder or builder.yields_to_trust):
+            return self.trusted.objects[dotted]
+        as_stored = modern_name(stored_module, stored_name)
+        if builder is None:
+            self.uses.mentions.setdefault(dotted, Mention(module, name, as_stored, self.machine.where))
+            return Stub(Description(dotted))
+        value = builder.value(self) if builder.value else Stub(Description(dotted))
+        self._known[id(value)] = (dotted, builder)
+        return value
+
+    def name_of(self, value: object) -> str | None:
+        """The dotted name, if `value` came from a name that we build or stand in for."""
+        if id(value) in self._known:
+            return self._known[id(value)][0]
+        if type(value) is Stub and not describe(value).called:
+            return describe(value).name
+        return None
+
+    def names_built(self) -> set[str]:
+        return {name for name, _ in self._known.values()}
+
+    def is_trusted(self, value: object) -> bool:
+        return self.trusted is not None and self.trusted.is_name(value)
+
+    def unknown_persistent_id(self, identifier: object) -> Stub:
+        return self._stand_in(PERSISTENT_ID, (identifier,))
+
+    # Calls
+
+    def call(self, function: Any, args: Any) -> Any:
+        if type(args) is not tuple:
+            if not isinstance(args, tuple | list | Stub):
+                raise ValueError("the arguments of a call are not a tuple")
+            args = (args,) if isinstance(args, Stub) else tuple(args)
+            self.spend(len(args))
+        known = self._known.get(id(function))
+        if known and (build := known[1].call):
+            try:
+                return build(self, *args)
+            except Declined:
+                pass
+        elif self.trusted and self.trusted.is_name(function):
+            return self.trusted.call(function, args)
+        return self.stand_in_for_call(function, args)
+
+    def new(self, cls: Any, args: Any, kwargs: Any) -> Any:
+        if not isinstance(args, tuple) or not isinstance(kwargs, dict):
+            raise ValueError("the arguments of a constructor are not a tuple and a dict")
+        if self.trusted and self.trusted.is_name(cls):
+            return self.trusted.new(cls, args, kwargs)
+        return self.stand_in_for_call(cls, args, kwargs) if kwargs else self.call(cls, args)
+
+    def instantiate(self, cls: Any, args: tuple[Any, ...]) -> Any:
+        """INST and OBJ, which skip `__init__` when they have no arguments for it."""
+        skips_init = not args and isinstance(cls, type) and not hasattr(cls, "__getinitargs__")
+        return self.new(cls, (), {}) if skips_init else self.call(cls, args)
+
+    def stand_in_for_call(self, function: Any, args: tuple[Any, ...], kwargs: Any = None) -> Stub:
+        name = self.name_of(function)
+        if name is not None:
+            # With a stand-in among the arguments, that one is the reason, and is already on record.
+            if id(function) in self._known and not any(type(arg) is Stub for arg in args):
+                self.uses.declined.setdefault(name, self.machine.where)
+            return self._stand_in(name, args, kwargs)
+        if type(function) is not Stub and self.trusted and callable(function):
+            raise UntrustedError(
+                f"{self.name}: at {self.machine.where} the file calls an object that a trusted call "
+                "returned. Trust covers the named objects only. Load without trust for stand-ins."
+            )
+        stub = self._stand_in(INDIRECT_CALL, (function, *args), kwargs)
+        self.uses.indirect.append((function, stub, self.machine.where))
+        return stub
+
+    def _stand_in(self, name: str, args: tuple[Any, ...], kwargs: Any = None) -> Stub:
+        self.spend(len(args) + 2)
+        stub = Stub(Description(name, True, args, kwargs or {}))
+        self.uses.calls.append((stub, self.machine.where))
+        return stub
+
+    # State and items
+
+    def on_state(self, value: Any, name: str, finish: Callable[[Any], Any]) -> Any:
+        """Have the one BUILD of `value` go to `finish`, which may give another value in its place."""
+        self._finishers[id(value)] = (value, name, finish)
+        return value
+
+    def set_state(self, target: Any, state: Any) -> Any:
+        if id(target) in self._finishers:
+            return self._finish(target, state)
+        if self._is_live(target):
+            assert self.trusted
+            self.trusted.set_state(target, state)
+        elif type(target) is Stub:
+            describe(target).state = state
+        elif type(target) in (OrderedDict, Counter, Namespace, SimpleNamespace):
+            stored = self.attributes_in(state)
+            add_attributes(target, stored)
+        elif state is not None:
+            raise ValueError(f"it sets state on a {type(target).__name__}")
+        return target
+
+    def attributes_in(self, state: Any) -> dict[str, Any]:
+        stored = state_attributes(state)
+        if stored is None or not all(type(key) is str for key in stored):
+            raise ValueError("a state is not a dict of attributes")
+        self.spend(len(stored))
+        return stored
+
+    def _finish(self, target: Any, state: Any) -> Any:
+        _, name, finish = self._finishers[id(target)]
+        if finish is None:
+            raise ValueError(f"it sets the state of a {name} twice")
+        self._finishers[id(target)] = (target, name, None)
+        try:
+            finished = finish(state)
+        except Declined:
+            if not (isinstance(state, tuple) and any(type(part) is Stub for part in state)):
+                self.uses.declined.setdefault(name, self.machine.where)
+            finished = self._stand_in(name, ())
+            describe(finished).state = state
+        if finished is not target:
+            self.replaced[id(target)] = finished
+        return finished
+
+    def _is_live(self, target: object) -> bool:
+        """Whether trusted code made `target`. Refuses to alter anything that came from a name."""
+        name = self.name_of(target)
+        if name is not None or self.is_trusted(target):
+            self.uses.changed.setdefault(name or "a trusted name", self.machine.where)
+            if type(target) is not Stub or id(target) in self._known:
+                raise UntrustedError(
+                    f"{self.name}: at {self.machine.where} the file would set state on "
+                    f"{name or 'a trusted class or function'} itself, which honest files never do. "
+                    "Do not open it with another tool."
+                )
+        return self.trusted is not None and self.trusted.is_instance(target)
+
+    def set_items(self, target: Any, items: list[Any]) -> None:
+        if len(items) % 2:
+            raise ValueError("a key has no value")
+        keys = items[::2]
+        self.check_keys(keys)
+        pairs = zip(keys, items[1::2], strict=True)
+        if type(target) is dict and not self.trusted:
+            target.update(pairs)
+        elif self._is_live(target):
+            assert self.trusted
+            self.trusted.insert(target, "__setitem__", pairs)
+        elif type(target) is Stub:
+            facts = describe(target)
+            if isinstance(facts.items, list):
+                facts.items.extend(pairs)
+            else:
+                facts.items = facts.items or {}
+                facts.items.update(pairs)
+        elif type(target) is OrderedDict:
+            target.update(pairs)
+        elif type(target) in (dict, defaultdict, Counter):
+            dict.update(target, pairs)
+        else:
+            raise ValueError(f"it sets an item of a {type(target).__name__}")
+
+    def append(self, target: Any, items: list[Any], method: str = "append") -> None:
+        if type(target) is list and not self.trusted:
+            target.extend(items)
+        elif self._is_live(target):
+            assert self.trusted
+            self.trusted.insert(target, method, zip(items))
+        elif type(target) is Stub:
+            facts = describe(target)
+            if not isinstance(facts.items, list):
+                facts.items = list(dict(facts.items).items())
+            facts.items.extend(items)
+        elif type(target) in (list, deque):
+            target.extend(items)
+        elif type(target) is set and method == "add":
+            target.update(items)
+        else:
+            raise ValueError(f"it adds an item to a {type(target).__name__}")
+
+    def add(self, target: Any, items: list[Any]) -> None:
+        self.check_keys(items)
+        self.append(target, items, "add")

@@ -1,0 +1,101 @@
+"""The edges of a parsed object graph, and the names that paths give them."""
+
+from argparse import Namespace
+from collections import OrderedDict, deque
+from collections.abc import Iterable, Iterator
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+
+from loadstone.pickles.preview import preview
+from loadstone.pickles.stub import MODULE_TABLES, Stub, describe, is_module, state_attributes
+from loadstone.tensors.composite import Composite
+from loadstone.tensors.tensor import Tensor
+
+ATOMS = frozenset({str, int, float, bool, bytes, type(None)})
+Edge = tuple[str, Any]
+
+
+def key_text(key: object, position: int) -> str:
+    """A dict key as a path component. A key with no short text goes by its position."""
+    if isinstance(key, str):
+        return str(key)
+    if isinstance(key, bytes):
+        return key.decode("utf-8", "backslashreplace")
+    if isinstance(key, np.number | np.bool_):
+        return str(key)
+    if isinstance(key, Stub) and len(args := describe(key).args) == 1 and type(args[0]) in ATOMS:
+        return key_text(args[0], position)
+    if isinstance(key, Tensor | Stub | Composite | np.ndarray):
+        return f"#{position}"
+    return preview(key)
+
+
+def children(value: Any) -> Iterable[Edge]:
+    if isinstance(value, Tensor):
+        return _entries(value._attributes) if value._attributes else ()
+    if isinstance(value, dict):
+        return _entries(value)
+    if isinstance(value, list | tuple | deque | set | frozenset):
+        return _elements(value)
+    if isinstance(value, Stub):
+        return _stub_edges(value)
+    if isinstance(value, Namespace | SimpleNamespace):
+        return _entries(vars(value))
+    if isinstance(value, Composite):
+        return value.parts.items()
+    if isinstance(value, np.ma.MaskedArray):
+        return [("data", value.data), ("mask", value.mask)]
+    if isinstance(value, np.ndarray) and value.dtype.hasobject:
+        if value.dtype.names:
+            return [(name, value[name]) for name in value.dtype.names]
+        return _elements(np.asarray(value).flat)
+    return ()
+
+
+def values_in(value: Any) -> Iterable[Any]:
+    """What `children` gives, without the cost of naming it."""
+    kind = type(value)
+    if kind is list or kind is tuple:
+        return value  # type: ignore[no-any-return]
+    if kind is dict:
+        return [*value, *value.values()]
+    if kind is OrderedDict:
+        return [*value, *dict.values(value), *vars(value).values()]
+    return [child for _, child in children(value)]
+
+
+def _elements(values: Iterable[Any]) -> Iterator[Edge]:
+    return ((str(index), item) for index, item in enumerate(values))
+
+
+def _entries(mapping: dict[Any, Any]) -> Iterator[Edge]:
+    for position, (key, item) in enumerate(dict.items(mapping)):
+        if type(key) is str:
+            yield key, item
+            continue
+        yield key_text(key, position), item
+        if type(key) not in ATOMS:
+            yield f"#key{position}", key
+    if type(mapping) is OrderedDict:
+        yield from ((name, item) for name, item in vars(mapping).items() if name != "_metadata")
+
+
+def _stub_edges(stub: Stub) -> Iterator[Edge]:
+    facts = describe(stub)
+    stored = state_attributes(facts.state)
+    if stored is None:
+        yield "state", facts.state
+    elif is_module(stub):
+        # As on the live module, where `fc.weight` is really `_modules["fc"]._parameters["weight"]`.
+        for table in MODULE_TABLES:
+            yield from _entries(stored[table])
+        yield from (edge for edge in _entries(stored) if edge[0] not in MODULE_TABLES)
+    else:
+        yield from _entries(stored)
+    yield from children(facts.items)
+    if facts.args:
+        yield "args", facts.args
+    if facts.kwargs:
+        yield "kwargs", facts.kwargs

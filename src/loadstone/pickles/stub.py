@@ -1,0 +1,127 @@
+"""The inert stand-in for anything that loadstone does not build."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any, NoReturn
+
+from loadstone.errors import StubError, UsageError, printable
+
+MODULE_TABLES = ("_parameters", "_buffers", "_modules")
+
+
+@dataclass(eq=False, repr=False, slots=True)
+class Description:
+    """What a file says about one stand-in."""
+
+    name: str
+    """The dotted name of the class or function, after renames."""
+    called: bool = False
+    """False for the class or function itself, True for the result of calling it."""
+    args: tuple[Any, ...] = ()
+    kwargs: dict[str, Any] = field(default_factory=dict)
+    state: Any = None
+    """As stored: usually a dict of attributes."""
+    items: Any = ()
+    """A list for a list-like object, a dict for a dict-like one."""
+
+    def __repr__(self) -> str:
+        from loadstone.pickles.preview import preview
+
+        fields = ", ".join(f"{key}={preview(getattr(self, key))}" for key in self.__slots__)
+        return f"Description({fields})"
+
+
+class _NoSuchAttribute(StubError, AttributeError):
+    pass
+
+
+class Stub:
+    """Stands in for an object whose class was not built. Stored attributes and items read as its own."""
+
+    __slots__ = ("_loadstone_facts",)
+
+    def __init__(self, facts: Description) -> None:
+        self._loadstone_facts = facts
+
+    def __getattr__(self, name: str) -> Any:
+        # Copying and NumPy probe for special names, and a file must not answer for them.
+        if name == "_loadstone_facts" or (name.startswith("__") and name.endswith("__")):
+            raise AttributeError(name)
+        stored = attributes(self)
+        for table in (stored, *map(stored.get, MODULE_TABLES), self._loadstone_facts.items):
+            if isinstance(table, dict) and name in table:
+                return table[name]
+        raise _NoSuchAttribute(_advice(self, f"has no stored attribute {name!r}, and no methods"))
+
+    def __dir__(self) -> list[str]:
+        return [name for name in attributes(self) if isinstance(name, str)]
+
+    def __call__(self, *args: object, **kwargs: object) -> NoReturn:
+        raise StubError(_advice(self, "cannot be called"))
+
+    def __getitem__(self, key: Any) -> Any:
+        return _items(self)[key]
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(_items(self))
+
+    def __len__(self) -> int:
+        return len(_items(self))
+
+    def __bool__(self) -> bool:
+        return True
+
+    def _refuse(self, *args: object) -> NoReturn:
+        raise StubError(_advice(self, "cannot be used as a number or a class"))
+
+    __int__ = __float__ = __neg__ = __instancecheck__ = __subclasscheck__ = _refuse
+    __add__ = __sub__ = __mul__ = __truediv__ = __matmul__ = _refuse
+    __radd__ = __rsub__ = __rmul__ = __rtruediv__ = __rmatmul__ = _refuse
+
+    def __repr__(self) -> str:
+        facts = self._loadstone_facts
+        return f"<Stub {'of' if facts.called else 'for the name'} {printable(facts.name[:200])}>"
+
+
+def _advice(stub: Stub, problem: str) -> str:
+    name = describe(stub).name
+    return (
+        f"This is a stand-in for {name}, so it {problem}. For the real object, load with "
+        f"trust=[{name!r}], adding rename= if the class has moved. For the weights, use "
+        "loadstone.open(...).state_dict(). loadstone.describe() shows what is stored."
+    )
+
+
+def _items(stub: Stub) -> Any:
+    facts = describe(stub)
+    if facts.items == ():
+        raise StubError(_advice(stub, "has no stored items"))
+    return facts.items
+
+
+def describe(stub: Stub) -> Description:
+    """The name, arguments, raw state and items of a stand-in."""
+    if not isinstance(stub, Stub):
+        raise UsageError(f"describe() takes a loadstone.Stub, not a {type(stub).__name__}.")
+    return stub._loadstone_facts
+
+
+def state_attributes(state: Any) -> dict[Any, Any] | None:
+    """The attributes in a state of the standard form: a dict, or a dict and slots pair."""
+    if isinstance(state, dict):
+        return state
+    if type(state) is tuple and len(state) == 2 and all(p is None or isinstance(p, dict) for p in state):
+        return {**(state[0] or {}), **(state[1] or {})}
+    return {} if state is None else None
+
+
+def attributes(stub: Stub) -> dict[Any, Any]:
+    return state_attributes(describe(stub).state) or {}
+
+
+def is_module(value: object) -> bool:
+    """Whether `value` stands in for a `torch.nn.Module`."""
+    if not isinstance(value, Stub):
+        return False
+    stored = attributes(value)
+    return all(isinstance(stored.get(table), dict) for table in MODULE_TABLES)

@@ -1,0 +1,193 @@
+"""A tensor as a description: dtype, shape, strides and a range of bytes."""
+
+import copy
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from loadstone.errors import UsageError
+from loadstone.tensors.dtypes import BY_NUMPY, DType
+from loadstone.tensors.frameworks import Array, to_torch
+from loadstone.tensors.storage import STREAM_PIECE, ArraySource, Storage
+
+
+@dataclass(frozen=True, eq=False)
+class Quantization:
+    """The real values are (stored - zero_point) * scale, along `axis` if there is one."""
+
+    scale: "float | Tensor"
+    zero_point: "int | Tensor"
+    axis: int | None
+    shape: tuple[int, ...]
+    """Differs from the tensor's shape where several values are packed into a byte."""
+
+
+class Tensor:
+    """A tensor in a file. `numpy()` and `torch()` read it."""
+
+    # Few tensors have these, so the class holds the defaults.
+    quantization: Quantization | None = None
+    _conjugated = False
+    _negated = False
+    _attributes: dict[str, Any] | None = None
+
+    def __init__(
+        self,
+        storage: Storage | None,
+        dtype: np.dtype[Any],
+        element: DType | None,
+        shape: tuple[int, ...],
+        strides: tuple[int, ...],
+        offset: int,
+    ) -> None:
+        """Strides count elements and the offset counts bytes. A meta tensor has no storage."""
+        self.shape = shape
+        self.dtype = dtype
+        self._storage = storage
+        self._element = element
+        self._strides = strides
+        self._offset = offset
+
+    @property
+    def dtype_name(self) -> str:
+        """torch's name for the dtype, which also tells apart those that NumPy holds as raw bits."""
+        if self._element:
+            return self._element.name
+        return "record" if self.dtype.names else self.dtype.name
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return 0 if self.is_meta else self.size * self.dtype.itemsize
+
+    @property
+    def is_meta(self) -> bool:
+        """Whether the file holds a shape only, and no values."""
+        return self._storage is None
+
+    def numpy(self) -> Array:
+        """Read the values into a new array in C order. A quantized tensor gives its integers."""
+        span = storage_of(self).read(self._offset, _span(self))
+        return np.asarray(view_of(self, span, 0), order="C")
+
+    def torch(self) -> Any:
+        """Read the values into a new torch tensor on the CPU."""
+        from loadstone.tensors.memory import Memory
+        from loadstone.tensors.torch_maker import TorchMaker
+
+        if self._element is None:
+            return to_torch(self.numpy())
+        if self.is_meta:
+            return TorchMaker(Memory()).dense(self)
+        compact = from_array(self.numpy(), self._element)
+        compact.quantization = self.quantization
+        return TorchMaker(Memory()).dense(compact)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        return np.asarray(self.numpy(), dtype)
+
+    def __repr__(self) -> str:
+        return f"Tensor({self.dtype_name}, shape={self.shape}{', meta' if self.is_meta else ''})"
+
+
+def c_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
+    strides = [1] * len(shape)
+    for axis in range(len(shape) - 1, 0, -1):
+        strides[axis - 1] = strides[axis] * max(shape[axis], 1)
+    return tuple(strides)
+
+
+def holds_numbers(dtype: np.dtype[Any]) -> bool:
+    """Whether arrays of `dtype` count as tensors. Text, dates and objects are metadata."""
+    return not dtype.hasobject and dtype.kind not in "SUMmT" and dtype.itemsize > 0
+
+
+def from_array(array: Array, element: DType | None = None) -> Tensor:
+    dtype = array.dtype if array.dtype.isnative else array.dtype.newbyteorder("=")
+    storage = Storage(array.nbytes, lambda: (ArraySource(np.asarray(array, dtype)), 0))
+    return Tensor(storage, dtype, element or BY_NUMPY.get(dtype), array.shape, c_strides(array.shape), 0)
+
+
+def converted(tensor: Tensor, element: DType) -> Tensor:
+    """`tensor` in another dtype, still unread."""
+    if tensor._element is element:
+        return copy.copy(tensor)
+    nbytes = tensor.size * element.numpy.itemsize
+    storage = Storage(nbytes, lambda: (ArraySource(tensor.numpy().astype(element.numpy)), 0))
+    return Tensor(storage, element.numpy, element, tensor.shape, c_strides(tensor.shape), 0)
+
+
+def identity(tensor: Tensor) -> object:
+    """Equal for tensors that are the same view of the same bytes, as tied weights are."""
+    if tensor._storage is None or not tensor.size:
+        return tensor
+    flags = (tensor._conjugated, tensor._negated)
+    return tensor._storage, tensor._offset, tensor.shape, tensor._strides, tensor.dtype_name, flags
+
+
+def storage_of(tensor: Tensor) -> Storage:
+    if tensor._storage is None:
+        raise UsageError(
+            f"{tensor!r} was saved from the meta device, so the file holds no values for it. "
+            "Check `is_meta` before reading, or use torch() for an empty meta tensor."
+        )
+    return tensor._storage
+
+
+def _span(tensor: Tensor) -> int:
+    """The bytes from the first element to the end of the last."""
+    if not tensor.size:
+        return 0
+    last = sum((length - 1) * stride for length, stride in zip(tensor.shape, tensor._strides, strict=True))
+    return (last + 1) * tensor.dtype.itemsize
+
+
+def view_of(tensor: Tensor, data: Array, offset: int) -> Array:
+    """The values of `tensor`, whose first element is at `offset` in `data`."""
+    if not tensor.size:
+        return np.empty(tensor.shape, tensor.dtype)
+    strides = tuple(stride * tensor.dtype.itemsize for stride in tensor._strides)
+    array: Array = np.ndarray(tensor.shape, tensor.dtype, data, offset, strides)
+    if not (tensor._conjugated or tensor._negated):
+        return array
+    # The stored bytes lack these operations, and NumPy has no lazy form of them.
+    array = array.copy()
+    real, imaginary = (array["real"], array["imag"]) if array.dtype.names else (array.real, array.imag)
+    if tensor._negated:
+        np.negative(real, out=real)
+    if tensor._negated != tensor._conjugated and (array.dtype.names or array.dtype.kind == "c"):
+        np.negative(imaginary, out=imaginary)
+    return array
+
+
+def stream(tensor: Tensor) -> Iterator[Array]:
+    """The values in C order, as flat pieces. Each must be used before the next is asked for."""
+    if not tensor.size:
+        return
+    storage = storage_of(tensor)
+    in_order = all(
+        length == 1 or stride == wanted
+        for length, stride, wanted in zip(tensor.shape, tensor._strides, c_strides(tensor.shape), strict=True)
+    )
+    if in_order and not (tensor._conjugated or tensor._negated):
+        for piece in storage.pieces(tensor._offset, tensor.nbytes):
+            yield piece.view(tensor.dtype)
+    else:
+        yield from _flat_pieces(view_of(tensor, storage.read(tensor._offset, _span(tensor)), 0))
+
+
+def _flat_pieces(array: Array) -> Iterator[Array]:
+    if array.nbytes <= STREAM_PIECE:
+        yield np.ascontiguousarray(array).reshape(-1)
+    elif rows := STREAM_PIECE // array[:1].nbytes:
+        for start in range(0, len(array), rows):
+            yield from _flat_pieces(array[start : start + rows])
+    else:
+        for row in array:
+            yield from _flat_pieces(row)
