@@ -1,0 +1,1 @@
+"""Conversations with images and video, as the inputs of vision-language models."""

@@ -1,0 +1,88 @@
+"""Tarsier and Tarsier2: frames are fitted to a range of areas, and then go to the tower's own processor."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from loadstone.chat.families import base, llava, qwen2
+from loadstone.chat.families.base import Bounds, Layout, Overrides, Sampling, Shot, Traits
+from loadstone.chat.options import TARSIER_PIXEL_BUDGET
+from loadstone.chat.pretrained import Pretrained
+from loadstone.media.steps import Resize
+from loadstone.media.video import sample
+
+_RANGE = 0, 460_800
+_FRAMES_PER_SAMPLE = 16
+_MOST_FRAMES = 256
+
+
+@dataclass(frozen=True)
+class Tarsier2:
+    """The Qwen2-VL tower. Videos go through the image tensors and the image token."""
+
+    traits: Traits
+    tower_range: tuple[int, int]
+
+    def lay_out(self, shot: Shot, bounds: Bounds) -> Layout:
+        fitted = _fit(shot, bounds, self.traits, squeezed=True)
+        still = qwen2.lay_out_still(self.traits, (fitted.width, fitted.height), Bounds(), self.tower_range)
+        steps = math.ceil(len(shot.times) / self.traits.tower.temporal) if shot.times else 1
+        return Layout((fitted, *still.steps), still.text, (steps * still.tokens,))
+
+    def choose_frames(self, sampling: Sampling) -> Sequence[int]:
+        return _choose_frames(sampling)
+
+
+@dataclass(frozen=True)
+class Tarsier:
+    """The CLIP-style tower. The model fills a slot after each row, and one after each frame."""
+
+    traits: Traits
+    fixed: llava.FixedSize
+
+    def lay_out(self, shot: Shot, bounds: Bounds) -> Layout:
+        fitted = _fit(shot, bounds, self.traits, squeezed=False)
+        across, down = self.fixed.tokens
+        tokens = (down * (across + 1) + 1) * (len(shot.times) if shot.times else 1)
+        steps = fitted, *self.fixed.steps((fitted.width, fitted.height))
+        return Layout(steps, self.traits.image_token, (tokens,))
+
+    def choose_frames(self, sampling: Sampling) -> Sequence[int]:
+        return _choose_frames(sampling)
+
+
+def _fit(shot: Shot, bounds: Bounds, traits: Traits, *, squeezed: bool) -> Resize:
+    low, high = bounds.within(*_RANGE, squeezed=squeezed)
+    if shot.times and bounds.total_pixels:
+        high = min(high, max(bounds.total_pixels * traits.tower.temporal // len(shot.times), 1))
+    return Resize(*base.fit_area(shot.size, 1, min(low, high), high), "pillow-bicubic")
+
+
+def _choose_frames(sampling: Sampling) -> Sequence[int]:
+    wanted = int(sampling.seconds * sampling.fps) if sampling.fps else _FRAMES_PER_SAMPLE // sampling.videos
+    count = min(max(wanted, sampling.min_frames or 1), sampling.max_frames or _MOST_FRAMES)
+    return sample(sampling.window, count)
+
+
+def load_tarsier2(model: Pretrained, overrides: Overrides) -> Tarsier2:
+    traits = qwen2.read_traits("tarsier2", model, overrides, base.CLIP, 14)
+    traits = replace(_as_tarsier(traits, model), double_frames=True)
+    return Tarsier2(traits, qwen2.read_range(model.image, qwen2.IMAGE_RANGE))
+
+
+def load_tarsier(model: Pretrained, overrides: Overrides) -> Tarsier:
+    fixed = llava.read_fixed_size(model, overrides)
+    traits = llava.read_traits("tarsier", model, overrides, fixed)
+    return Tarsier(replace(_as_tarsier(traits, model), tarsier_model=True), fixed)
+
+
+def _as_tarsier(traits: Traits, model: Pretrained) -> Traits:
+    return replace(
+        traits,
+        video_tower=traits.tower,
+        video_token=traits.image_token,
+        videos="image",
+        counts_frames=True,
+        tarsier_model=model.config.text("model_type") != "qwen2_vl",
+        pixel_budget=TARSIER_PIXEL_BUDGET,
+    )

@@ -1,0 +1,226 @@
+"""Check the caller's messages and copy them into values of our own."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from difflib import get_close_matches
+from functools import lru_cache
+from typing import Any, Literal
+
+from loadstone.chat.errors import locate
+from loadstone.chat.options import flag, positive_number, whole_number
+from loadstone.errors import UsageError
+
+Kind = Literal["image", "video"]
+
+_ROLE = re.compile(r"[A-Za-z][\w -]*")
+_ROLE_MEANT = {
+    **{role: role for role in ("system", "user", "assistant", "tool")},
+    "human": "user",
+    "gpt": "assistant",
+}
+_TYPES = {
+    **dict.fromkeys(("text", "input_text", "output_text"), "text"),
+    **dict.fromkeys(("image", "image_url", "input_image"), "image"),
+    **dict.fromkeys(("video", "video_url"), "video"),
+}
+_SOURCE_KEYS = {
+    "image": ("image", "image_url", "url", "path", "base64"),
+    "video": ("video", "video_url", "url", "path"),
+}
+_IMAGE_OPTIONS = ("max_pixels", "min_pixels", "crop", "pad", "stretch")
+_VIDEO_OPTIONS = (
+    *_IMAGE_OPTIONS,
+    *("num_frames", "fps", "indices", "times", "start", "end", "start_frame", "end_frame"),
+    *("sampler", "seed", "keyframes", "min_frames", "max_frames", "total_pixels"),
+)
+# The same options as qwen-vl-utils and Tarsier spell them.
+_VIDEO_SPELLINGS = {
+    "nframes": "num_frames",
+    "n_frames": "num_frames",
+    "sample_fps": "fps",
+    "frame_indices": "indices",
+    "time_indices": "times",
+    "video_start": "start",
+    "start_time": "start",
+    "video_end": "end",
+    "end_time": "end",
+}
+_OPTIONS = {
+    "image": {name: name for name in _IMAGE_OPTIONS},
+    "video": {name: name for name in _VIDEO_OPTIONS} | _VIDEO_SPELLINGS,
+    "message": {name: name for name in ("weight", "tool_calls")},
+}
+# Keys that records often carry, and that only look like misspelt options.
+_HARMLESS = ("height", "tool_call_id", "time", "frame", "frame_index", "num_pixels", "sample", "speed")
+
+
+@dataclass(frozen=True, eq=False)
+class Medium:
+    kind: Kind
+    where: str
+    source: Any
+    options: Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class Message:
+    role: str
+    parts: tuple[str | Medium, ...]
+    where: str
+    is_string: bool = False
+    """Whether the content came as a string and not as a list of parts."""
+    learn: bool = True
+    others: tuple[tuple[str, Any], ...] = ()
+    """The remaining keys, such as tool_calls, which are the template's business."""
+
+    @property
+    def tool_calls(self) -> Sequence[Any]:
+        return next((value for key, value in self.others if key == "tool_calls"), ())
+
+
+def media_of(messages: Sequence[Message]) -> list[Medium]:
+    return [part for message in messages for part in message.parts if isinstance(part, Medium)]
+
+
+def parse_messages(messages: Any) -> list[Message]:
+    if not isinstance(messages, list | tuple) or not messages:
+        found = "an empty list" if isinstance(messages, list | tuple) else f"a {type(messages).__name__}"
+        raise UsageError(f'messages is {found}. Give a list such as [{{"role": "user", "content": "Hi"}}].')
+    return [_parse_message(message, f"messages[{at}]") for at, message in enumerate(messages)]
+
+
+def parse_tools(tools: Any) -> Sequence[Mapping[str, Any]]:
+    return () if tools is None else _dicts(tools, "tools")
+
+
+def _dicts(value: Any, where: str) -> Sequence[Mapping[str, Any]]:
+    if not isinstance(value, list | tuple) or not all(isinstance(item, Mapping) for item in value):
+        raise UsageError(f"{where} must be a list of dicts. Parse JSON text, and give functions as schemas.")
+    return value
+
+
+def _parse_message(message: Any, where: str) -> Message:
+    if not isinstance(message, Mapping):
+        raise UsageError(
+            f"{where} is a {type(message).__name__}, not a dict with a role and content. "
+            "Give one conversation to each call, and join the samples with collate."
+        )
+    role = _parse_role(message.get("role"), where)
+    content, weight = message.get("content"), message.get("weight")
+    others = {
+        key: value
+        for key, value in message.items()
+        if key not in ("role", "content", "weight") and value is not None
+    }
+    for key in others:
+        _refuse_misspelling(key, "message", where)
+    if "tool_calls" in others and not _dicts(others["tool_calls"], f"{where}.tool_calls"):
+        del others["tool_calls"]
+    if weight is not None and (isinstance(weight, str) or weight not in (0, 1)):
+        raise UsageError(f"{where}: weight is {weight!r}. Give 0 to leave an answer out of the labels, or 1.")
+    if content is None and "tool_calls" not in others:
+        raise UsageError(f"{where} has no content. Give a string or a list of parts.")
+    parts = _parse_content(content, where)
+    is_string = not parts or isinstance(content, str)
+    return Message(role, parts or ("",), where, is_string, weight != 0, tuple(others.items()))
+
+
+def _parse_role(role: Any, where: str) -> str:
+    if not isinstance(role, str) or not _ROLE.fullmatch(role):
+        raise UsageError(f'{where}: the role is {role!r}. Give "system", "user", "assistant" or "tool".')
+    meant = _ROLE_MEANT.get(role.strip().lower(), role)
+    if meant != role:
+        raise UsageError(f"{where}: chat templates do not know the role {role!r}. Write {meant!r}.")
+    return role
+
+
+def _parse_content(content: Any, where: str) -> tuple[str | Medium, ...]:
+    if content is None:
+        return ()
+    if isinstance(content, str):
+        return (content,)
+    if not isinstance(content, list | tuple):
+        raise UsageError(f"{where}: the content is a {type(content).__name__}. Give a string or a list.")
+    return tuple(_parse_part(part, f"{where}.content[{at}]") for at, part in enumerate(content))
+
+
+def _parse_part(part: Any, where: str) -> str | Medium:
+    if isinstance(part, str):
+        return part
+    if not isinstance(part, Mapping):
+        raise UsageError(f'{where} is a {type(part).__name__}. Give a dict with a "type".')
+    # A table gives every part every key, with null or an empty string where it does not apply.
+    keys = {k: v for k, v in part.items() if v is not None and not (isinstance(v, str) and not v)}
+    kind = _kind_of(keys, where)
+    for key in ("image", "image_url", "video", "video_url"):
+        if key in keys and _TYPES[key] != kind:
+            raise UsageError(f"{where}: a {kind} part also has {key!r}. Give that a part of its own.")
+    if kind != "text":
+        return _parse_medium("image" if kind == "image" else "video", keys, where)
+    text = keys.get("text", "")
+    if not isinstance(text, str) or "text" not in part:
+        raise UsageError(f'{where}: a text part needs a string under "text". Add one.')
+    return text
+
+
+def _kind_of(keys: Mapping[str, Any], where: str) -> str:
+    given = keys.get("type")
+    if given is None:
+        given = next(
+            (key for key in ("image", "image_url", "video", "video_url", "text") if key in keys), None
+        )
+    if not isinstance(given, str) or given not in _TYPES:
+        raise UsageError(f'{where}: the type is {given!r}. Give "text", "image" or "video".')
+    return _TYPES[given]
+
+
+def _parse_medium(kind: Kind, keys: Mapping[str, Any], where: str) -> Medium:
+    key = next((key for key in _SOURCE_KEYS[kind] if key in keys), None)
+    source = None if key is None else keys[key]
+    if isinstance(source, Mapping) and source.get("url") is not None:
+        source = source["url"]
+    if source is None:
+        raise UsageError(f"{where}: the part has no {kind}. Put a path, bytes or an array under {kind!r}.")
+    if key == "base64" and isinstance(source, str) and not source.startswith("data:"):
+        source = f"data:image;base64,{source}"
+    known, options = _OPTIONS[kind], {}
+    for key, value in keys.items():
+        if key in known:
+            try:
+                options[known[key]] = _check_option(known[key], value)
+            except UsageError as error:
+                locate(error, where)
+                raise
+        elif key != "type" and key not in _SOURCE_KEYS[kind]:
+            _refuse_misspelling(key, kind, where)
+    return Medium(kind, where, source, options)
+
+
+def _check_option(name: str, value: Any) -> Any:
+    if name in ("crop", "pad", "stretch", "keyframes"):
+        return flag(name, value)
+    if name in ("min_pixels", "start_frame", "end_frame", "seed"):
+        return whole_number(name, value, least=0)
+    if name.endswith(("_pixels", "_frames")):
+        return whole_number(name, value)
+    return positive_number(name, value) if name == "fps" else value
+
+
+def _refuse_misspelling(key: object, kind: str, where: str) -> None:
+    if key in ("resized_width", "resized_height"):
+        raise UsageError(f"{where}: {key} is not supported. Bound the size with max_pixels and min_pixels.")
+    if meant := _option_meant(str(key), kind):
+        raise UsageError(f"{where}: there is no option {key!r}. Did you mean {meant!r}?")
+
+
+@lru_cache(maxsize=1024)
+def _option_meant(key: str, kind: str) -> str | None:
+    """The option that `key` misspells. Keys that resemble none are the caller's own, and are accepted."""
+    known = _OPTIONS[kind]
+    if key in known or key in _HARMLESS or key.endswith("_id"):
+        return None
+    lowered = key.lower()
+    shuffled = [name for name in known if sorted(name) == sorted(lowered)]
+    close = shuffled or get_close_matches(lowered, known, 1, cutoff=0.8)
+    return known[close[0]] if close else None

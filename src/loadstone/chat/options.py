@@ -1,0 +1,120 @@
+"""The options of a processor that a single call may change, and the checks on option values."""
+
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, fields, replace
+from difflib import get_close_matches
+from numbers import Real
+from typing import Any, Literal, TypedDict, get_args
+
+import numpy as np
+
+from loadstone.errors import UsageError
+
+Overflow = Literal["error", "truncate", "shrink", "drop_turns"]
+
+TARSIER_PIXEL_BUDGET = 128 * 384 * 384
+
+
+class CallOptions(TypedDict, total=False):
+    """What one call may set. None keeps the processor's value."""
+
+    max_pixels: int | None
+    min_pixels: int | None
+    crop: bool | None
+    pad: bool | None
+    stretch: bool | None
+    pixel_budget: int | bool | None
+    double_frames: bool | None
+    max_length: int | None
+    overflow: Overflow | None
+    last_turn_only: bool | None
+    template_variables: Mapping[str, Any] | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    max_pixels: int | None = None
+    min_pixels: int | None = None
+    crop: bool = False
+    pad: bool = False
+    stretch: bool = False
+    pixel_budget: int = 0
+    """The pixels that all frames of a sample share, or 0 for no bound."""
+    double_frames: bool = False
+    max_length: int | None = None
+    overflow: Overflow = "error"
+    last_turn_only: bool = False
+    template_variables: Mapping[str, Any] | None = None
+
+    def changed(self, changes: Mapping[str, Any]) -> "Options":
+        """These options with the checked `changes`."""
+        if not changes:
+            return self
+        known = [field.name for field in fields(self)]
+        for name in changes:
+            if name not in known:
+                raise UsageError(f"There is no option {name!r}. {suggest(name, known)}")
+        given = {name: _checked(name, value) for name, value in changes.items() if value is not None}
+        low, high = pixel_range(given, self.min_pixels, self.max_pixels)
+        return replace(self, **{**given, "min_pixels": low, "max_pixels": high})
+
+
+def pixel_range(given: Mapping[str, Any], low: int | None, high: int | None) -> tuple[int | None, int | None]:
+    """The bounds that `given` sets, and for the others `low` and `high`, which yield where they clash."""
+    new_low, new_high = given.get("min_pixels"), given.get("max_pixels")
+    if new_low is not None and new_high is not None:
+        if new_low > new_high:
+            raise UsageError(f"min_pixels ({new_low:,}) is above max_pixels ({new_high:,}). Change one.")
+        return new_low, new_high
+    if new_low is not None:
+        return new_low, high and max(high, new_low)
+    if new_high is not None:
+        return low and min(low, new_high), new_high
+    return low, high
+
+
+def _checked(name: str, value: Any) -> Any:
+    if name == "overflow":
+        if value not in get_args(Overflow):
+            raise UsageError(f"overflow cannot be {value!r}. {suggest(value, get_args(Overflow))}")
+        return value
+    if name == "template_variables":
+        if not isinstance(value, Mapping) or not all(isinstance(key, str) for key in value):
+            raise UsageError(f"template_variables must be a dict with names as keys, not {value!r}.")
+        return dict(value)
+    if name == "pixel_budget" and isinstance(value, bool):
+        return TARSIER_PIXEL_BUDGET * value
+    if name in ("min_pixels", "pixel_budget"):
+        return whole_number(name, value, least=0)
+    return whole_number(name, value) if name.startswith("max_") else flag(name, value)
+
+
+def whole_number(name: str, value: Any, *, least: int = 1) -> int:
+    """Accept 16.0 too, which is what a table with gaps makes of 16."""
+    if not _is_number(value) or value != int(value) or value < least:
+        raise UsageError(f"{name} must be a whole number of at least {least}, not {value!r}.")
+    return int(value)
+
+
+def positive_number(name: str, value: Any) -> float:
+    if not _is_number(value) or value <= 0:
+        raise UsageError(f"{name} must be a number above 0, not {value!r}.")
+    return float(value)
+
+
+def flag(name: str, value: Any) -> bool:
+    if not isinstance(value, bool | np.bool_):
+        raise UsageError(f"{name} must be True or False, not {value!r}.")
+    return bool(value)
+
+
+def suggest(name: object, known: Iterable[str]) -> str:
+    """The next step after a wrong name."""
+    choices = list(known)
+    close = get_close_matches(str(name), choices, 1)
+    return f"Did you mean {close[0]!r}?" if close else f"Choose from {', '.join(choices)}."
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, Real) and not isinstance(value, bool) and abs(value) < math.inf

@@ -1,0 +1,131 @@
+"""What a conversation will become, known before any pixel is decoded."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from loadstone.chat.families.base import Layout
+from loadstone.chat.footage import Probed
+from loadstone.chat.messages import Kind
+from loadstone.chat.prompt import IGNORED
+from loadstone.errors import UsageError
+from loadstone.media.steps import Crop, Resize, Size, size_after
+from loadstone.tensors.frameworks import Array
+
+__all__ = ["MediumPlan", "Plan"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class MediumPlan:
+    """One image or video. Sizes are (width, height)."""
+
+    kind: Kind
+    where: str
+    """Its place in the conversation, such as "messages[0].content[1]"."""
+    source_size: Size
+    """Upright, before any resize."""
+    size: Size
+    """As the model sees it. For SmolVLM, that is all tiles side by side."""
+    tokens: int
+    indices: tuple[int, ...] = field(default=(), repr=False)
+    """The frames taken of a video."""
+    times: tuple[float, ...] = field(default=(), repr=False)
+    """The seconds at which those frames appear."""
+    _layout: Layout = field(repr=False)
+    _source: Probed = field(repr=False, compare=False)
+    _copies: int = field(default=1, repr=False)
+    """2 where each frame is doubled."""
+
+    @property
+    def frames(self) -> int:
+        """How many frames are taken, or 1 for an image. A doubled frame counts once."""
+        return len(self.indices) or 1
+
+    def to_resized(self, box: ArrayLike) -> Array:
+        """Map pixel coordinates from the upright source to what the model sees.
+
+        `box` is (left, top, right, bottom), a point (x, y), or an array of either. Nothing is clipped.
+        """
+        scale, shift = self._mapping()
+        points, shape = _points_of(box)
+        mapped: Array = points * scale + shift
+        return mapped.reshape(shape)
+
+    def from_resized(self, box: ArrayLike) -> Array:
+        """The inverse of `to_resized`."""
+        scale, shift = self._mapping()
+        points, shape = _points_of(box)
+        mapped: Array = (points - shift) / scale
+        return mapped.reshape(shape)
+
+    def _mapping(self) -> tuple[Array, Array]:
+        scale, shift, size = np.ones(2), np.zeros(2), self.source_size
+        for step in self._layout.steps:
+            if isinstance(step, Resize):
+                factor = np.divide((step.width, step.height), size)
+                scale, shift = scale * factor, shift * factor
+            else:
+                shift = shift + np.multiply((step.left, step.top), -1 if isinstance(step, Crop) else 1)
+            size = size_after(size, [step])
+        return scale, shift
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Plan:
+    """The exact tokens of a sample, and the sizes of its media."""
+
+    input_ids: Array = field(repr=False)
+    labels: Array | None = field(repr=False)
+    """-100 where nothing is learnt, or None without `train`."""
+    length: int
+    media: tuple[MediumPlan, ...]
+    """In the order of the prompt."""
+    cut_tokens: int = 0
+    """How many tokens overflow="truncate" took away."""
+    dropped_messages: int = 0
+    """How many messages overflow="drop_turns" took away."""
+    shrunk: bool = False
+    """Whether overflow="shrink" lowered a resolution or a frame count."""
+
+    @property
+    def vision_tokens(self) -> int:
+        return sum(medium.tokens for medium in self.media)
+
+    @property
+    def text_tokens(self) -> int:
+        return self.length - self.vision_tokens
+
+    @property
+    def supervised_tokens(self) -> int:
+        return 0 if self.labels is None else int(np.count_nonzero(self.labels != IGNORED))
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Plan) and self._key() == other._key()
+
+    def __hash__(self) -> int:
+        return hash(self._key())
+
+    def _key(self) -> tuple[Any, ...]:
+        labels = None if self.labels is None else self.labels.tobytes()
+        return (
+            self.input_ids.tobytes(),
+            labels,
+            self.media,
+            self.cut_tokens,
+            self.dropped_messages,
+            self.shrunk,
+        )
+
+
+def _points_of(box: ArrayLike) -> tuple[Array, tuple[int, ...]]:
+    try:
+        values = np.asarray(box, np.float64)
+    except (TypeError, ValueError):
+        values = np.zeros(())
+    if values.shape[-1:] not in ((2,), (4,), (0,)):
+        raise UsageError(
+            f"{box!r:.80} is not a box. Give (left, top, right, bottom), (x, y), or rows of those."
+        )
+    return values.reshape(-1, 2), values.shape

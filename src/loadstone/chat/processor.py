@@ -1,0 +1,311 @@
+"""The processor: validate, plan, decode, fill."""
+
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import Any, Unpack
+
+import numpy as np
+
+from loadstone.chat import batches
+from loadstone.chat.assembly import Parts, assemble
+from loadstone.chat.batches import Sample, Side
+from loadstone.chat.blocks import Block, allocate, block_of
+from loadstone.chat.draft import Drafter
+from loadstone.chat.families.base import Overrides
+from loadstone.chat.fill import Filler
+from loadstone.chat.footage import probe_media
+from loadstone.chat.messages import media_of, parse_messages, parse_tools
+from loadstone.chat.options import CallOptions, Options, Overflow, flag, suggest, whole_number
+from loadstone.chat.overflow import fit
+from loadstone.chat.plan import Plan
+from loadstone.chat.positions import mrope_positions
+from loadstone.chat.pretrained import open_pretrained
+from loadstone.chat.renderer import Chat
+from loadstone.chat.resized import Resized, describe_blocks, read_blocks
+from loadstone.errors import UsageError
+from loadstone.limits import Limits
+from loadstone.media import pixels
+from loadstone.tensors.frameworks import Array, Framework, check_framework, to_framework
+
+__all__ = ["Processor"]
+
+Messages = Sequence[Mapping[str, Any]]
+Tools = Sequence[Mapping[str, Any]] | None
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Processor:
+    """Turns a conversation into the inputs of a vision-language model. Make one with `from_pretrained`.
+
+    It never changes, so threads can share it. It can be pickled.
+    """
+
+    _parts: Parts
+    _options: Options
+    _filler: Filler
+    _dtype: np.dtype[Any]
+    _allow_urls: bool
+    limits: Limits
+
+    @classmethod
+    def from_pretrained(
+        cls,
+        name_or_folder: str | os.PathLike[str],
+        *,
+        family: str | None = None,
+        max_pixels: int | None = None,
+        min_pixels: int | None = None,
+        crop: bool = False,
+        pad: bool = False,
+        stretch: bool = False,
+        pixel_budget: int | bool | None = None,
+        double_frames: bool | None = None,
+        max_length: int | None = None,
+        overflow: Overflow = "error",
+        last_turn_only: bool = False,
+        template_variables: Mapping[str, Any] | None = None,
+        chat_template: str | os.PathLike[str] | None = None,
+        image_token: str | None = None,
+        patch_size: int | None = None,
+        merge_size: int | None = None,
+        temporal_patch_size: int | None = None,
+        split_images: bool | None = None,
+        pixel_dtype: object = "float32",
+        fast_jpeg: bool = False,
+        allow_urls: bool = False,
+        threads: int | None = None,
+        revision: str | None = None,
+        limits: Limits = Limits(),
+    ) -> "Processor":
+        """Read the tokenizer, chat template and settings of a model, from a folder or from the hub.
+
+        No code of the repository runs, and no weights are fetched. The options from `max_pixels` to
+        `template_variables` can also be given to a single call. docs/chats.md describes them all.
+        """
+        chosen = {
+            "max_pixels": max_pixels,
+            "min_pixels": min_pixels,
+            "pixel_budget": pixel_budget,
+            "crop": crop,
+            "pad": pad,
+            "stretch": stretch,
+            "double_frames": double_frames,
+            "max_length": max_length,
+            "overflow": overflow,
+            "last_turn_only": last_turn_only,
+            "template_variables": template_variables,
+        }
+        Options().changed(chosen)  # A wrong option is refused before anything is downloaded.
+        dtype = pixels.pixel_dtype(pixel_dtype)
+        threads = 1 if threads is None else whole_number("threads", threads)
+        if not isinstance(limits, Limits):
+            raise UsageError(f"limits must be a loadstone.Limits, not {limits!r:.80}.")
+        overrides = Overrides(image_token, patch_size, merge_size, temporal_patch_size, split_images)
+        parts = assemble(open_pretrained(name_or_folder, revision), family, chat_template, overrides)
+        traits = parts.family.traits
+        options = Options(pixel_budget=traits.pixel_budget, double_frames=traits.double_frames).changed(
+            chosen
+        )
+        filler = Filler(traits, flag("fast_jpeg", fast_jpeg), threads)
+        return cls(parts, options, filler, dtype, flag("allow_urls", allow_urls), limits)
+
+    def __repr__(self) -> str:
+        return f"Processor({self._parts.name!r}, family={self.family!r})"
+
+    @property
+    def family(self) -> str:
+        return self._filler.traits.name
+
+    @property
+    def max_length(self) -> int | None:
+        return self._options.max_length
+
+    @property
+    def overflow(self) -> Overflow:
+        return self._options.overflow
+
+    @property
+    def pad_token_id(self) -> int:
+        return self._parts.batcher.pad_id
+
+    @property
+    def packable(self) -> bool:
+        """Whether the model takes its positions from the caller, which keeping packed samples apart needs."""
+        return not self._filler.traits.counts_frames
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """A hash of all that decides the ids, the labels and the resized pixels."""
+        return self._parts.fingerprint(self._options, self._filler.fast_jpeg)
+
+    @property
+    def model_input_names(self) -> list[str]:
+        """The keys that a batch can have, apart from labels and position_ids."""
+        traits = self._filler.traits
+        optional = {
+            "mm_token_type_ids": traits.has_token_types,
+            "pixel_attention_mask": traits.pads_tiles,
+            "image_grid_thw": traits.tower.patch,
+            "pixel_values_videos": traits.videos == "video",
+            "video_grid_thw": traits.videos == "video",
+            "second_per_grid_ts": traits.tokens_per_second,
+            "num_images": traits.tarsier_model,
+        }
+        return ["input_ids", "attention_mask", "pixel_values", *(key for key, has in optional.items() if has)]
+
+    def __call__(
+        self, messages: Messages, *, train: bool = False, tools: Tools = None, **options: Unpack[CallOptions]
+    ) -> Sample:
+        """One sample of NumPy arrays: input_ids of (length,), pixels, grids, and with `train`, labels."""
+        return self.build(self.plan(messages, train=train, tools=tools, **options))
+
+    def plan(
+        self, messages: Messages, *, train: bool = False, tools: Tools = None, **options: Unpack[CallOptions]
+    ) -> Plan:
+        """The exact tokens and sizes that a call would give, from the media's headers alone."""
+        parts, chosen = self._parts, self._options.changed(options)
+        chat = Chat(parse_messages(messages), parse_tools(tools), chosen.template_variables)
+        probed = probe_media(media_of(chat.messages), parts.family, self._allow_urls, self.limits)
+        return fit(
+            Drafter(parts.family, parts.prompter, chosen, self.limits, probed, flag("train", train)), chat
+        )
+
+    def build(self, plan: Plan) -> Sample:
+        """Decode the media of a plan of this processor, and give its sample."""
+        blocks = [block_of(medium) for medium in plan.media]
+        sample, slices = self._empty_sample(plan.input_ids, plan.labels, blocks)
+        for medium, block, out in zip(plan.media, blocks, slices, strict=True):
+            self._filler.fill(medium, block, out)
+        return sample
+
+    def resize(self, plan: Plan) -> Resized:
+        """The first half of `build`: the media as the model will see them, in uint8."""
+        blocks = [block_of(medium) for medium in plan.media]
+        pictures = tuple(map(self._filler.resize, plan.media, blocks))
+        return Resized(plan.input_ids, plan.labels, pictures, describe_blocks(blocks))
+
+    def finish(self, resized: Resized) -> Sample:
+        """The second half of `build`."""
+        blocks, pictures = read_blocks(resized)
+        sample, slices = self._empty_sample(resized.input_ids, resized.labels, blocks)
+        for frames, block, out in zip(pictures, blocks, slices, strict=True):
+            self._filler.write(list(frames), (), block, out)
+        return sample
+
+    def collate(
+        self,
+        samples: Iterable[Mapping[str, Any]],
+        *,
+        framework: Framework = "numpy",
+        padding_side: Side | None = None,
+        pad_to_multiple_of: int | None = None,
+        positions: bool = False,
+        dummy_image: bool = False,
+    ) -> dict[str, Any]:
+        """Pad samples into a batch for `model(**batch)`: on the right if they have labels, else on the left.
+
+        `positions` adds position_ids. `dummy_image` gives a batch without media one small image that no
+        token attends to, so that the vision tower runs on every rank.
+        """
+        check_framework(framework)
+        multiple = _check_padding(padding_side, pad_to_multiple_of)
+        rows = self._samples(samples)
+        text_only = not any(key.startswith("pixel_values") for row in rows for key in row)
+        dummy = self._dummy_image() if dummy_image and text_only else None
+        batch = self._parts.batcher.collate(
+            rows, padding_side, multiple, self.positions if positions else None, dummy
+        )
+        return {key: to_framework(array, framework) for key, array in batch.items()}
+
+    def collator(
+        self,
+        *,
+        train: bool = True,
+        padding_side: Side | None = None,
+        pad_to_multiple_of: int | None = None,
+        positions: bool = False,
+        dummy_image: bool = False,
+    ) -> Callable[[Sequence[Any]], dict[str, Any]]:
+        """A picklable function that gives torch batches, for the Trainer and for DataLoader.
+
+        It takes samples, and also conversations or rows with "messages", which it processes with `train`.
+        """
+        _check_padding(padding_side, pad_to_multiple_of)
+        padding: dict[str, Any] = {"padding_side": padding_side, "pad_to_multiple_of": pad_to_multiple_of}
+        return partial(
+            self._collate_rows, train=train, positions=positions, dummy_image=dummy_image, **padding
+        )
+
+    def join_media(self, samples: Iterable[Mapping[str, Any]]) -> Sample:
+        """The media arrays of `collate` alone, for those who arrange the tokens themselves."""
+        return batches.join_media(self._samples(samples), self._filler.traits)
+
+    def positions(self, sample: Mapping[str, Any]) -> Array:
+        """The position ids of one sample: (3, length) for M-RoPE models, else (length,)."""
+        arrays, batcher = batches.as_sample(sample, self._dtype, "The sample"), self._parts.batcher
+        if not batcher.traits.mrope:
+            return np.arange(len(arrays["input_ids"]), dtype=np.int64)
+        return mrope_positions(arrays, batcher.traits, batcher.image_id, batcher.video_id)
+
+    def finish_pixels(self, batch: Mapping[str, Any], *, dtype: object = "float32") -> dict[str, Any]:
+        """Normalise a batch or sample made with pixel_dtype="uint8", on the device where its pixels are."""
+        return batches.finish_batch(batch, self._filler.traits, dtype)
+
+    def decode(self, ids: Any, *, skip_special_tokens: bool = False) -> str:
+        """The text of one row of ids. The -100 of labels gives no text."""
+        row = np.atleast_1d(ids.tolist() if hasattr(ids, "tolist") else ids)
+        if row.ndim != 1 or (row.size and (row.dtype.kind not in "iu" or row.max() >= 2**32)):
+            raise UsageError("decode takes one row of token ids. For several rows, call batch_decode.")
+        return self._parts.tokenizer.decode(row, skip_special_tokens)
+
+    def batch_decode(self, rows: Iterable[Any], *, skip_special_tokens: bool = False) -> list[str]:
+        return [self.decode(row, skip_special_tokens=skip_special_tokens) for row in rows]
+
+    def _empty_sample(
+        self, ids: Array, labels: Array | None, blocks: Sequence[Block]
+    ) -> tuple[Sample, list[Array]]:
+        sample = {"input_ids": np.array(ids, np.int64)}
+        if labels is not None:
+            sample["labels"] = np.array(labels, np.int64)
+        if self._filler.traits.has_token_types:
+            sample["mm_token_type_ids"] = self._parts.batcher.token_types(sample["input_ids"])
+        arrays, slices = allocate(blocks, self._filler.traits, self._dtype)
+        return sample | arrays, slices
+
+    def _samples(self, samples: Iterable[Mapping[str, Any]]) -> list[Sample]:
+        rows = [batches.as_sample(sample, self._dtype, f"samples[{at}]") for at, sample in enumerate(samples)]
+        if not rows:
+            raise UsageError("There are no samples to collate. Give at least one.")
+        return rows
+
+    def _collate_rows(self, rows: Sequence[Any], *, train: bool, **options: Any) -> dict[str, Any]:
+        def sample_of(row: Any) -> Any:
+            if isinstance(row, list | tuple):
+                return self(row, train=train)
+            if isinstance(row, Mapping) and "messages" in row and "input_ids" not in row:
+                return self(row["messages"], train=train, tools=row.get("tools"))
+            return row
+
+        return self.collate(map(sample_of, rows), framework="torch", **options)
+
+    def _dummy_image(self) -> Sample:
+        """A sample that holds only the tokens of a small black image."""
+        side = 336 if self._filler.traits.counts_frames else 64
+        image = {"type": "image", "image": np.zeros((side, side, 3), np.uint8)}
+        chat = Chat(
+            parse_messages([{"role": "user", "content": [image]}]), (), self._options.template_variables
+        )
+        parts, probed = self._parts, probe_media(media_of(chat.messages), self._parts.family, False, Limits())
+        draft = Drafter(parts.family, parts.prompter, Options(), Limits(), probed, False).draft(
+            chat, most_pixels=side**2
+        )
+        [(start, end)] = draft.prompt.media.values()
+        return self.build(draft.to_plan()) | {"input_ids": draft.prompt.ids[start:end]}
+
+
+def _check_padding(side: object, multiple: object) -> int:
+    if side not in (None, "left", "right"):
+        raise UsageError(f"padding_side cannot be {side!r}. {suggest(side, ('left', 'right'))}")
+    return 1 if multiple is None else whole_number("pad_to_multiple_of", multiple)
