@@ -58,12 +58,13 @@ def _on_white(image: Image.Image) -> Array:
 
 def _rgb_of_deep_gray(image: Image.Image, name: str) -> Array:
     values = np.asarray(image)[..., None]
-    if image.mode == "I":  # How Pillow holds 16-bit PGM and signed TIFF files.
+    if image.mode == "I":
         _check_range(values, 0, 65_535, name, "Scale them to 16 or 8 bits.")
-        values = values.astype(np.uint16)
+        # This mode holds either depth. Read as 16 bits, an image that stays below 256 would be all black.
+        values = values.astype(np.uint16 if values.max() > 255 or image.format == "PPM" else np.uint8)
     clear = image.info.get("transparency")
-    if isinstance(clear, int):
-        values = np.where(values == clear, np.uint16(65_535), values)
+    if isinstance(clear, int) and image.mode != "F":
+        values = np.where(values == clear, np.iinfo(values.dtype).max, values)
     return rgb_of_array(values, name)
 
 
@@ -82,7 +83,7 @@ def _to_8_bits(array: Array, name: str) -> Array:
     if kind != "f" and array.dtype.name != "bfloat16":
         raise UsageError(f"{name}: {array.dtype} values are not pixels. Give uint8, uint16 or floats.")
     values = array.astype(np.float32)
-    advice = "Give floats from 0 to 1 that are not normalised yet, or uint8."
+    advice = "Give floats from 0 to 1 that are not normalised yet, or round levels up to 255 to uint8."
     _check_range(values, -_FLOAT_SLACK, 1 + _FLOAT_SLACK, name, advice)
     levels: Array = np.rint(values.clip(0, 1) * 255).astype(np.uint8)
     return levels

@@ -7,7 +7,7 @@ import numpy as np
 from loadstone.errors import UsageError
 from loadstone.media import kernel
 from loadstone.media.kernel.program import Normalization, Sink
-from loadstone.media.pixels import _flatten, pixel_dtype
+from loadstone.media.pixels import flatten_out, pixel_dtype
 from loadstone.tensors.frameworks import Array, import_torch, is_torch_tensor
 
 
@@ -35,7 +35,7 @@ def finish_pixels(
         )
     if out is None:
         out = np.empty(shape, target)
-    flat = _flatten(out, shape)
+    flat = flatten_out(out, shape)
     if flat.size:
         # To the kernel, each run is one row of an image whose channels lie apart.
         image = pixels.reshape(-1, 3, run).swapaxes(1, 2)

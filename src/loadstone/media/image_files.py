@@ -6,12 +6,12 @@ import struct
 import threading
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import BinaryIO
 
 from PIL import Image
 
-from loadstone.errors import FormatError, LimitError, LoadstoneError
+from loadstone.errors import FormatError, LimitError, LoadstoneError, UsageError
 from loadstone.files.sniff import HEAD_BYTES, explain_impostor, sniff
 from loadstone.media import jpeg
 from loadstone.media.colors import rgb_of_pillow
@@ -25,7 +25,7 @@ _FORMATS = ("JPEG", "PNG", "GIF", "BMP", "PPM", "WEBP", "TIFF", "AVIF", "JPEG200
 _PNG_TAIL_BYTES = 1 << 16
 
 # Pillow loads lazily and without a lock, and callers share one image among threads.
-_shared_lock = threading.Lock()
+_locks: dict[tuple[int, int], threading.Lock] = {}
 
 
 def probe(source: Source) -> tuple[Size, int]:
@@ -42,7 +42,8 @@ def decode(source: Source, size: Size, at_least: Size | None) -> Array:
     with source.open() as file, pillow_errors(source.name):
         if header := jpeg.read_header(file):
             _check_unchanged(source, size, header.size)
-            return jpeg.decode(source.read(), header, at_least)
+            file.seek(0)
+            return jpeg.decode(file.read(), header, at_least)
         image = _open(file, source.name)
         _check_unchanged(source, size, image.size)
         image.load()
@@ -52,17 +53,19 @@ def decode(source: Source, size: Size, at_least: Size | None) -> Array:
 
 def shared_orientation(image: Image.Image) -> int:
     """The orientation of a caller's PIL image, without decoding it."""
-    with _shared_lock:
+    with _lock_of(image):
         # Only an edit through getexif() fills this cache, and such an edit overrides the stored tag.
         if getattr(image, "_exif", None) and image.format != "TIFF":
             return checked_orientation(Image.Image.getexif(image).get(TAG))
         return _orientation(image)
 
 
-def load_shared(image: Image.Image) -> None:
-    with _shared_lock:
+def load_shared(image: Image.Image, name: str) -> None:
+    with _lock_of(image):
         if getattr(image, "tile", None) and getattr(image, "fp", None) is None:
-            raise ValueError("its file was closed before the pixels were loaded")
+            raise UsageError(
+                f"{name}: its file was closed before it was read. Give the path, or call load()."
+            )
         image.load()
 
 
@@ -116,6 +119,9 @@ def _orientation(image: Image.Image) -> int:
     if image.format == "TIFF":  # Pillow turns these itself.
         return 1
     exif, xmp = image.info.get("exif") or b"", image.info.get("xmp") or b""
+    if not exif and (text := image.info.get("Raw profile type exif")):  # As ImageMagick writes it in PNG.
+        with suppress(ValueError):
+            exif = bytes.fromhex(text.split("\n", 3)[-1])
     if not exif and image.format == "PNG" and (file := getattr(image, "fp", None)):
         exif = _trailing_png_exif(file)
     return find_orientation(exif, xmp.encode() if isinstance(xmp, str) else xmp)
@@ -143,10 +149,6 @@ def _check_unchanged(source: Source, expected: Size, found: Size) -> None:
         )
 
 
-def _renew_lock() -> None:
-    global _shared_lock
-    _shared_lock = threading.Lock()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_renew_lock)
+def _lock_of(image: Image.Image) -> threading.Lock:
+    """One of a few, and never one that was inherited through a fork, which may be held for ever."""
+    return _locks.setdefault((os.getpid(), id(image) % 61), threading.Lock())

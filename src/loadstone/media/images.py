@@ -53,7 +53,7 @@ def probe_image(image: object, *, allow_urls: bool = False, limits: Limits = Lim
 def decode_image(info: ImageInfo, *, at_least: Size | None = None) -> Array:
     """Upright uint8 RGB pixels with any strides, which may be the caller's own memory.
 
-    With `at_least`, a JPEG file may be decoded at a reduced size that still covers that one.
+    With `at_least`, a JPEG file may be decoded at a reduced size that still has 95% of each side.
     """
     content = info.content
     if isinstance(content, Source):
@@ -62,7 +62,7 @@ def decode_image(info: ImageInfo, *, at_least: Size | None = None) -> Array:
         pixels = image_files.decode(content, size, needed)
     elif isinstance(content, Image.Image):
         with image_files.pillow_errors(info.name):
-            image_files.load_shared(content)
+            image_files.load_shared(content, info.name)
             pixels = rgb_of_pillow(content, info.name)
     else:
         pixels = rgb_of_array(to_numpy(content) if is_torch_tensor(content) else content, info.name)

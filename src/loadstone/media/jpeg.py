@@ -14,6 +14,8 @@ SIGNATURE = b"\xff\xd8\xff"
 _FRAMES = (0xC0, 0xC1, 0xC2)  # Baseline, extended and progressive.
 _APP1, _SCAN = 0xE1, 0xDA
 _SKIPPED = frozenset({0xC4, 0xDB, 0xDD, 0xFE, *range(0xE0, 0xF0)})
+# Half of a 4032-pixel photo is 2016, which should still serve a model that wants 2048.
+_LEAST_SHARE = 0.95
 _XMP = b"http://ns.adobe.com/xap/1.0/\0"
 
 
@@ -51,6 +53,9 @@ def read_header(file: BinaryIO) -> Header | None:
 
 def decode(data: bytes, header: Header, at_least: Size | None) -> Array:
     """Decode in one call, straight into an array, with the pixels that `Image.open` gives."""
+    # The decoder trusts the size that it is given, so that must come from these very bytes.
+    if read_header(io.BytesIO(data)) != header:
+        raise ValueError("it changed while it was read")
     width, height = header.size
     scale = reduction(header.size, at_least)
     mode, raw_mode = ("L", "L") if header.components == 1 else ("RGBX", "RGB")
@@ -60,10 +65,10 @@ def decode(data: bytes, header: Header, at_least: Size | None) -> Array:
 
 
 def reduction(size: Size, at_least: Size | None) -> int:
-    """The largest divisor that the decoder offers and that leaves `at_least` pixels on each side."""
+    """The largest divisor that the decoder offers and that leaves about `at_least` pixels on each side."""
     if at_least is None:
         return 1
-    most = min(size[0] // at_least[0], size[1] // at_least[1])
+    most = min(size[0] / at_least[0], size[1] / at_least[1]) / _LEAST_SHARE
     return next((scale for scale in (8, 4, 2) if scale <= most), 1)
 
 

@@ -14,7 +14,7 @@ from loadstone.media.kernel.program import DTYPES, FILTERS, Normalization, Pass,
 from loadstone.media.steps import Crop, Filter, Pad, Resize, Size, Step, size_after
 from loadstone.tensors.frameworks import Array
 
-__all__ = ["Normalization", "pixel_dtype", "transform", "write_patches", "write_tiles"]
+__all__ = ["Normalization", "flatten_out", "pixel_dtype", "transform", "write_patches", "write_tiles"]
 
 _UNCHANGED = Normalization((0, 0, 0), (1, 1, 1), 1).constants()
 
@@ -35,7 +35,7 @@ def transform(image: Array, steps: Sequence[Step], *, out: Array | None = None, 
         out = np.empty((height, width, 3), np.uint8)
     if out.dtype != np.uint8:
         raise UsageError(f"out is {out.dtype}, but an image is uint8. Give a uint8 array.")
-    flat = _flatten(out, (height, width, 3))
+    flat = flatten_out(out, (height, width, 3))
     rows = np.arange(height) * (3 * width)
     sink = Sink(len(passes), flat, 1, width, rows, np.arange(1), 0, interleaved=True)
     kernel.run(image, passes, [sink], _UNCHANGED, threads)
@@ -66,7 +66,7 @@ def write_patches(
     temporal = max(out.shape[-1] // (3 * area), 1)
     frames += frames[-1:] * (-len(frames) % temporal)
     row = 3 * temporal * area
-    flat = _flatten(out, (len(frames) // temporal * down * across, row))
+    flat = flatten_out(out, (len(frames) // temporal * down * across, row))
     y, x = np.arange(down), np.arange(across)
     bands = (y // merge * across + y % merge) * (merge * row)
     columns = (x // merge * merge * merge + x % merge) * row
@@ -100,10 +100,12 @@ def write_tiles(
     tile = width, height = out.shape[3], out.shape[2]
     _check_divides(tile, size)
     count = size[0] // width * (size[1] // height)
-    flat = _flatten(out, (count + bool(overview), 3, height, width))
+    flat = flatten_out(out, (count + bool(overview), 3, height, width))
     image, passes = _compile(image, steps, threads)
     sinks = [_tile_sink(len(passes), flat, size, tile)]
-    if overview:
+    if overview and count == 1:
+        sinks = [sinks[0]._replace(copies=2, copy_stride=3 * height * width)]
+    elif overview:
         passes += _resize_passes(size, Resize(width, height, overview))
         sinks.append(_tile_sink(len(passes), flat[count * 3 * height * width :], tile, tile))
     kernel.run(image, passes, sinks, normalization.constants(), threads)
@@ -201,7 +203,8 @@ def _check_divides(unit: Size, size: Size) -> None:
         )
 
 
-def _flatten(out: Array, shape: tuple[int, ...]) -> Array:
+def flatten_out(out: Array, shape: tuple[int, ...]) -> Array:
+    """`out` as one axis on the same memory, if the kernel can fill it as `shape`."""
     if out.dtype not in DTYPES.values():
         raise UsageError(f"out is {out.dtype}. Give an array of {', '.join(DTYPES)}.")
     if out.shape != shape or not (out.flags.c_contiguous and out.flags.writeable and out.flags.aligned):

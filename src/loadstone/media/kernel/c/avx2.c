@@ -47,7 +47,8 @@ TARGET void avx2_split(const uint8_t *pixels, Index step, Index width, uint8_t *
     /* The last load reaches up to two pixels past the 32 that it is for. */
     for (; x + 34 <= width; x += 32, pixels += 32 * step) {
         const Vector a = load_sorted(pixels, step, sort), b = load_sorted(pixels + 4 * step, step, sort);
-        const Vector c = load_sorted(pixels + 8 * step, step, sort), d = load_sorted(pixels + 12 * step, step, sort);
+        const Vector c = load_sorted(pixels + 8 * step, step, sort),
+                     d = load_sorted(pixels + 12 * step, step, sort);
         const Vector left = _mm256_unpacklo_epi32(a, b), right = _mm256_unpacklo_epi32(c, d);
         const Vector blue = _mm256_unpacklo_epi64(_mm256_unpackhi_epi32(a, b), _mm256_unpackhi_epi32(c, d));
         *(Vector *)(row + x) = _mm256_unpacklo_epi64(left, right);
@@ -62,7 +63,8 @@ TARGET void avx2_join(const uint8_t *row, Index pitch, Index width, uint8_t *pix
     Index x = 0;
     /* The last store reaches up to two pixels past the 16 that it is for. */
     for (; x + 18 <= width; x += 16, pixels += 48) {
-        const __m128i red = load_16(row + x), green = load_16(row + pitch + x), blue = load_16(row + 2 * pitch + x);
+        const __m128i red = load_16(row + x), green = load_16(row + pitch + x),
+                      blue = load_16(row + 2 * pitch + x);
         const __m128i left = _mm_unpacklo_epi8(red, green), left_blue = _mm_unpacklo_epi8(blue, blue);
         const __m128i right = _mm_unpackhi_epi8(red, green), right_blue = _mm_unpackhi_epi8(blue, blue);
         store_16(pixels, _mm_shuffle_epi8(_mm_unpacklo_epi16(left, left_blue), drop_fourth));
@@ -94,14 +96,16 @@ TARGET INLINE void transpose_block(const uint8_t *from, Index stride, uint8_t *t
     for (int i = 0; i < 16; i++) *(Vector *)(to + i * pitch) = a[i];
 }
 
-TARGET void avx2_transpose(const uint8_t *from, Index stride, Index lines, Index bytes, uint8_t *to, Index pitch) {
+TARGET void avx2_transpose(const uint8_t *from, Index stride, Index lines, Index bytes, uint8_t *to,
+                           Index pitch) {
     /* Lines a power of two apart evict each other from the cache, so each is read once, into this. */
     uint8_t nearby[32][TURNED_BYTES];
     Index line = 0;
     for (; bytes >= 32 && line + 32 <= lines; line += 32) {
         for (Index i = 0; i < 32; i++) {
             const char *ahead = (const char *)from + lesser(line + i + 24, lines - 1) * stride;
-            for (Index byte = 0; byte < bytes + 63; byte += 64) _mm_prefetch(ahead + lesser(byte, bytes - 1), _MM_HINT_T1);
+            for (Index byte = 0; byte < bytes + 63; byte += 64)
+                _mm_prefetch(ahead + lesser(byte, bytes - 1), _MM_HINT_T1);
             for (Index byte = 0; byte < bytes; byte += 32) {
                 const Index start = lesser(byte, bytes - 32);
                 memcpy(nearby[i] + start, from + (line + i) * stride + start, 32);
@@ -112,7 +116,8 @@ TARGET void avx2_transpose(const uint8_t *from, Index stride, Index lines, Index
             transpose_block(nearby[0] + start, TURNED_BYTES, to + start * pitch + line, pitch);
         }
     }
-    if (line < lines) portable_loops.transpose(from + line * stride, stride, lines - line, bytes, to + line, pitch);
+    if (line < lines)
+        portable_loops.transpose(from + line * stride, stride, lines - line, bytes, to + line, pitch);
 }
 
 /* Rounded to the nearest, ties to even, in the low half of each 32 bits. */
@@ -131,9 +136,10 @@ TARGET INLINE __m256 normalized(const uint8_t *levels, __m256 offset, __m256 div
 /* The next 32 bytes of output. */
 TARGET INLINE Vector converted(Type type, const uint8_t *levels, __m256 offset, __m256 divisor) {
     const __m256 a = normalized(levels, offset, divisor);
-    if (type == FLOAT32) return _mm256_castps_si256(a);
+    if (type == AS_FLOAT32) return _mm256_castps_si256(a);
     const __m256 b = normalized(levels + 8, offset, divisor);
-    if (type == BFLOAT16) return _mm256_permute4x64_epi64(_mm256_packus_epi32(bfloat16_of(a), bfloat16_of(b)), 0xD8);
+    if (type == AS_BFLOAT16)
+        return _mm256_permute4x64_epi64(_mm256_packus_epi32(bfloat16_of(a), bfloat16_of(b)), 0xD8);
     return _mm256_inserti128_si256(_mm256_castsi128_si256(_mm256_cvtps_ph(a, 0)), _mm256_cvtps_ph(b, 0), 1);
 }
 
@@ -161,11 +167,12 @@ TARGET INLINE void convert_as(Type type, const uint8_t *levels, Index count, con
     }
 }
 
-TARGET void avx2_convert(const uint8_t *levels, Index count, const Scale *scale, uint8_t *out, uint8_t *twin) {
+TARGET void avx2_convert(const uint8_t *levels, Index count, const Scale *scale, uint8_t *out,
+                         uint8_t *twin) {
     if (count < 16) portable_loops.convert(levels, count, scale, out, twin);
-    else if (scale->type == FLOAT32) convert_as(FLOAT32, levels, count, scale, out, twin);
-    else if (scale->type == BFLOAT16) convert_as(BFLOAT16, levels, count, scale, out, twin);
-    else convert_as(FLOAT16, levels, count, scale, out, twin);
+    else if (scale->type == AS_FLOAT32) convert_as(AS_FLOAT32, levels, count, scale, out, twin);
+    else if (scale->type == AS_BFLOAT16) convert_as(AS_BFLOAT16, levels, count, scale, out, twin);
+    else convert_as(AS_FLOAT16, levels, count, scale, out, twin);
 }
 
 TARGET void avx2_flush(void) { _mm_sfence(); }

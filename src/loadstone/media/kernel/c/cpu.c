@@ -2,7 +2,7 @@
 #include "kernel.h"
 
 #if defined(X86_64) && !defined(EMULATE_SIMD)
-#ifdef _MSC_VER
+#if defined(_MSC_VER) && !defined(__clang__)
 #include <intrin.h>
 static void identify(int leaf, unsigned registers[4]) { __cpuidex((int *)registers, leaf, 0); }
 static uint64_t saved_state(void) { return _xgetbv(0); }

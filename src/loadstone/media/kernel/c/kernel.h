@@ -23,11 +23,11 @@
 #endif
 
 #define MAX_PASSES 16
-#define VECTOR_BYTES 64 /* The widest vector. Working rows are aligned to it and have that much to spare. */
+#define VECTOR_BYTES 64  /* The widest vector. Working rows are aligned to it and have that much to spare. */
 #define TURNED_BYTES 128 /* How much of each stored line is transposed at a time in a turned image. */
 
 typedef ptrdiff_t Index;
-typedef enum { FLOAT32, BFLOAT16, FLOAT16, UINT8, TYPE_COUNT } Type;
+typedef enum { AS_FLOAT32, AS_BFLOAT16, AS_FLOAT16, AS_UINT8, TYPE_COUNT } Type;
 
 typedef struct {
     const uint8_t *pixels;
@@ -95,7 +95,7 @@ typedef struct {
 
 extern const Loops portable_loops, avx2_loops, avx512_loops;
 
-INLINE Index size_of_type(Type type) { return type == FLOAT32 ? 4 : type == UINT8 ? 1 : 2; }
+INLINE Index size_of_type(Type type) { return type == AS_FLOAT32 ? 4 : type == AS_UINT8 ? 1 : 2; }
 INLINE Index round_up(Index value, Index unit) { return (value + unit - 1) / unit * unit; }
 INLINE Index lesser(Index a, Index b) { return a < b ? a : b; }
 INLINE Index greater(Index a, Index b) { return a > b ? a : b; }

@@ -49,7 +49,8 @@ static int read_image(Call *call, PyObject *object) {
     if (buffer->itemsize != 1 || buffer->ndim != 3 || buffer->shape[2] != 3)
         return refuse("the image is not uint8 of (height, width, 3)");
     const Index height = call->heights[0] = buffer->shape[0], width = call->widths[0] = buffer->shape[1];
-    if (lesser(width, height) < 1 || greater(width, height) > MAX_SIDE) return refuse("the image is empty or too large");
+    if (lesser(width, height) < 1 || greater(width, height) > MAX_SIDE)
+        return refuse("the image is empty or too large");
     const Py_ssize_t *strides = buffer->strides;
     call->program.image = (Image){buffer->buf, width, height, strides[0], strides[1], strides[2]};
     return 1;
@@ -63,7 +64,8 @@ static int read_constants(Call *call, PyObject *object) {
     for (int channel = 0; channel < 3; channel++) {
         const float offset = call->program.offsets[channel] = values[channel];
         const float divisor = call->program.divisors[channel] = values[3 + channel];
-        if (!isfinite(offset) || !isfinite(divisor) || divisor == 0) return refuse("the constants give no number");
+        if (!isfinite(offset) || !isfinite(divisor) || divisor == 0)
+            return refuse("the constants give no number");
     }
     return 1;
 }
@@ -76,7 +78,8 @@ static int read_pass(Call *call, PyObject *fields) {
     if (!PyArg_ParseTuple(fields, "pOOi", &pass->vertical, &starts, &weights, &pass->precision)) return 0;
     if (!(pass->starts = copy_array(call, starts, sizeof(int32_t), 1, &pass->outputs))) return 0;
     if (!(pass->weights = copy_array(call, weights, sizeof(int16_t), 2, shape))) return 0;
-    if (shape[0] != pass->outputs || pass->outputs > MAX_SIDE) return refuse("a pass's weights do not match its starts");
+    if (shape[0] != pass->outputs || pass->outputs > MAX_SIDE)
+        return refuse("a pass's weights do not match its starts");
     if (pass->precision < 1 || pass->precision > 30) return refuse("a pass's precision is not from 1 to 30");
     pass->taps = shape[1];
     const Index inputs = pass->vertical ? call->heights[at] : call->widths[at];
@@ -109,10 +112,11 @@ static int check_sink(const Sink *sink, Index width, Index height, int64_t room)
         height / sink->bands != sink->run_height)
         return refuse("a sink's runs do not cover the image");
     if (sink->copies < 1 || sink->copies > MAX_SIDE) return refuse("a sink has no copies, or too many");
-    if (sink->interleaved && (sink->type != UINT8 || sink->run_height != 1 || sink->copies != 1))
+    if (sink->interleaved && (sink->type != AS_UINT8 || sink->run_height != 1 || sink->copies != 1))
         return refuse("an interleaved sink takes one copy of single uint8 rows");
     if (!take_largest(&room, sink->band_offsets, sink->bands) ||
-        !take_largest(&room, sink->column_offsets, sink->columns) || !take(&room, sink->interleaved ? 0 : 2, sink->channel_stride) ||
+        !take_largest(&room, sink->column_offsets, sink->columns) ||
+        !take(&room, sink->interleaved ? 0 : 2, sink->channel_stride) ||
         !take(&room, sink->copies - 1, sink->copy_stride) ||
         !take(&room, sink->interleaved ? 3 : sink->run_height, sink->run_width))
         return refuse("a sink reaches outside its array");
@@ -123,9 +127,9 @@ static int read_sink(Call *call, PyObject *fields) {
     Sink sink = {0};
     PyObject *out, *bands, *columns;
     int after, type;
-    if (!PyArg_ParseTuple(fields, "iOnnOOnnnpip", &after, &out, &sink.run_height, &sink.run_width, &bands, &columns,
-                          &sink.channel_stride, &sink.copies, &sink.copy_stride, &sink.interleaved, &type,
-                          &sink.streaming))
+    if (!PyArg_ParseTuple(fields, "iOnnOOnnnpip", &after, &out, &sink.run_height, &sink.run_width, &bands,
+                          &columns, &sink.channel_stride, &sink.copies, &sink.copy_stride, &sink.interleaved,
+                          &type, &sink.streaming))
         return 0;
     if (after < 0 || after > call->program.pass_count || call->program.sinks[after].out)
         return refuse("a sink follows no pass, or one that has a sink already");
@@ -135,7 +139,8 @@ static int read_sink(Call *call, PyObject *fields) {
     if (!buffer) return 0;
     if (!(sink.band_offsets = copy_array(call, bands, sizeof(int64_t), 1, &sink.bands))) return 0;
     if (!(sink.column_offsets = copy_array(call, columns, sizeof(int64_t), 1, &sink.columns))) return 0;
-    if (!check_sink(&sink, call->widths[after], call->heights[after], buffer->len / size_of_type(sink.type))) return 0;
+    if (!check_sink(&sink, call->widths[after], call->heights[after], buffer->len / size_of_type(sink.type)))
+        return 0;
     sink.out = buffer->buf;
     call->program.sinks[after] = sink;
     return 1;
@@ -159,8 +164,8 @@ static int run_call(Call *call, PyObject *arguments) {
     PyObject *image, *passes, *sinks, *constants;
     const char *path;
     int part, parts, done, at = 0;
-    if (!PyArg_ParseTuple(arguments, "sOO!O!Oii", &path, &image, &PyTuple_Type, &passes, &PyTuple_Type, &sinks,
-                          &constants, &part, &parts))
+    if (!PyArg_ParseTuple(arguments, "sOO!O!Oii", &path, &image, &PyTuple_Type, &passes, &PyTuple_Type,
+                          &sinks, &constants, &part, &parts))
         return 0;
     while (at < usable_count && strcmp(usable[at]->name, path)) at++;
     if (at == usable_count) return refuse("this processor cannot run that path");
@@ -199,12 +204,14 @@ static PyObject *paths(PyObject *module, PyObject *unused) {
 }
 
 static PyMethodDef methods[] = {
-    {"run", run, METH_VARARGS, "run(path, image, passes, sinks, constants, part, parts): fill a share of the sinks."},
+    {"run", run, METH_VARARGS,
+     "run(path, image, passes, sinks, constants, part, parts): fill a share of the sinks."},
     {"paths", paths, METH_NOARGS, "The paths that this processor can run, best first."},
     {NULL, NULL, 0, NULL},
 };
 
-static struct PyModuleDef definition = {.m_base = PyModuleDef_HEAD_INIT, .m_name = "_native", .m_methods = methods};
+static struct PyModuleDef definition = {
+    .m_base = PyModuleDef_HEAD_INIT, .m_name = "_native", .m_methods = methods};
 
 PyMODINIT_FUNC PyInit__native(void) {
     usable_count = usable_loops(usable);

@@ -32,7 +32,8 @@ typedef struct {
 
 static void *allocate(Pipeline *pipeline, Index count, size_t each) {
     uint8_t *block = NULL;
-    if (!each || (size_t)count <= (size_t)PTRDIFF_MAX / 2 / each) block = calloc((size_t)count * each + VECTOR_BYTES, 1);
+    if (!each || (size_t)count <= (size_t)PTRDIFF_MAX / 2 / each)
+        block = calloc((size_t)count * each + VECTOR_BYTES, 1);
     if (!block) {
         pipeline->out_of_memory = 1;
         return NULL;
@@ -97,7 +98,8 @@ static void mirror(uint8_t *left, Index width) {
 static void load_row(Pipeline *pipeline, Index y, uint8_t *row, Index pitch) {
     const Image *image = &pipeline->program->image;
     const Index width = image->width, step = magnitude(image->pixel_stride), across = image->channel_stride;
-    const uint8_t *lowest = image->pixels + y * image->row_stride + lesser(0, (width - 1) * image->pixel_stride);
+    const uint8_t *lowest =
+        image->pixels + y * image->row_stride + lesser(0, (width - 1) * image->pixel_stride);
     if (pipeline->turned) {
         load_turned(pipeline, y, row, pitch);
         return;
@@ -110,7 +112,8 @@ static void load_row(Pipeline *pipeline, Index y, uint8_t *row, Index pitch) {
         for (int channel = 0; channel < 3; channel++) {
             const uint8_t *from = lowest + channel * across;
             if (step == 1) memcpy(row + channel * pitch, from, (size_t)width);
-            else for (Index x = 0; x < width; x++) row[channel * pitch + x] = from[x * step];
+            else
+                for (Index x = 0; x < width; x++) row[channel * pitch + x] = from[x * step];
         }
     }
     if (image->pixel_stride < 0)
@@ -122,17 +125,22 @@ INLINE const uint8_t *gather_run(const Stage *stage, Index height, Index width, 
     const uint8_t *const *band = stage->band;
     uint8_t *run = stage->run;
     if (height == 1) return band[0] + start;
-    if (width <= SHORT_ROW) for (Index y = 0; y < height; y++) memcpy(run + y * width, band[y] + start, SHORT_ROW);
-    else for (Index y = 0; y < height; y++) memcpy(run + y * width, band[y] + start, (size_t)width);
+    if (width <= SHORT_ROW)
+        for (Index y = 0; y < height; y++) memcpy(run + y * width, band[y] + start, SHORT_ROW);
+    else
+        for (Index y = 0; y < height; y++) memcpy(run + y * width, band[y] + start, (size_t)width);
     return run;
 }
 
-INLINE void store_run(const Loops *loops, const Sink *sink, const uint8_t *run, const Scale *scale, uint8_t *out) {
+INLINE void store_run(const Loops *loops, const Sink *sink, const uint8_t *run, const Scale *scale,
+                      uint8_t *out) {
     const Index count = sink->run_height * sink->run_width, size = size_of_type(sink->type);
-    for (Index copy = 0; copy < sink->copies; copy += sink->type == UINT8 ? 1 : 2) {
+    for (Index copy = 0; copy < sink->copies; copy += sink->type == AS_UINT8 ? 1 : 2) {
         uint8_t *to = out + copy * sink->copy_stride * size;
-        if (sink->type == UINT8) memcpy(to, run, (size_t)count);
-        else loops->convert(run, count, scale, to, copy + 1 < sink->copies ? to + sink->copy_stride * size : NULL);
+        if (sink->type == AS_UINT8) memcpy(to, run, (size_t)count);
+        else
+            loops->convert(run, count, scale, to,
+                           copy + 1 < sink->copies ? to + sink->copy_stride * size : NULL);
     }
 }
 
@@ -195,7 +203,8 @@ static void make_rows(Pipeline *pipeline, int at, Index first, Index end) {
         const Index y = stage->next_row;
         const int owed = y >= stage->sink_first && y < stage->sink_end;
         if (owed || y >= first) make_row(pipeline, at, y);
-        if (owed && (y + 1) % sink->run_height == 0) store_band(pipeline->loops, stage, sink, y / sink->run_height);
+        if (owed && (y + 1) % sink->run_height == 0)
+            store_band(pipeline->loops, stage, sink, y / sink->run_height);
     }
 }
 
@@ -216,10 +225,12 @@ static void prepare_sink(Pipeline *pipeline, Stage *stage, const Sink *sink, Ind
     stage->sink_end = (Index)((int64_t)sink->bands * (part + 1) / parts) * sink->run_height;
     stage->capacity = greater(stage->capacity, sink->run_height);
     stage->band = allocate(pipeline, sink->run_height, sizeof *stage->band);
-    if (sink->run_height > 1) stage->run = allocate(pipeline, sink->run_height, (size_t)sink->run_width + SHORT_ROW);
-    for (int channel = 0; channel < 3 && sink->type != UINT8; channel++) {
+    if (sink->run_height > 1)
+        stage->run = allocate(pipeline, sink->run_height, (size_t)sink->run_width + SHORT_ROW);
+    for (int channel = 0; channel < 3 && sink->type != AS_UINT8; channel++) {
         const Program *program = pipeline->program;
-        init_scale(&stage->scales[channel], sink->type, program->offsets[channel], program->divisors[channel]);
+        init_scale(&stage->scales[channel], sink->type, program->offsets[channel],
+                   program->divisors[channel]);
         stage->scales[channel].streaming = sink->streaming;
     }
 }

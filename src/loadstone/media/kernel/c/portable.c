@@ -74,15 +74,17 @@ static void vertical(const uint8_t *const *rows, const int16_t *weights, Index t
     }
 }
 
-static void convert(const uint8_t *restrict levels, Index count, const Scale *scale, uint8_t *out, uint8_t *twin) {
-    if (scale->type == FLOAT32)
+static void convert(const uint8_t *restrict levels, Index count, const Scale *scale, uint8_t *out,
+                    uint8_t *twin) {
+    if (scale->type == AS_FLOAT32)
         for (Index i = 0; i < count; i++) memcpy(out + 4 * i, &scale->table.wide[levels[i]], 4);
     else
         for (Index i = 0; i < count; i++) memcpy(out + 2 * i, &scale->table.narrow[levels[i]], 2);
     if (twin) memmove(twin, out, (size_t)(count * size_of_type(scale->type)));
 }
 
-const Loops portable_loops = {"portable", split, join, transpose, NULL, NULL, horizontal, vertical, convert, NULL};
+const Loops portable_loops = {"portable", split,      join,     transpose, NULL,
+                              NULL,       horizontal, vertical, convert,   NULL};
 
 /* bits >> shift, to the nearest, ties to even. */
 static uint32_t shift_rounded(uint32_t bits, int shift) {
@@ -106,7 +108,9 @@ void init_scale(Scale *scale, Type type, float offset, float divisor) {
         const float value = ((float)level - offset) / divisor;
         uint32_t bits;
         memcpy(&bits, &value, 4);
-        if (type == FLOAT32) scale->table.wide[level] = value;
-        else scale->table.narrow[level] = type == FLOAT16 ? float16_of(bits) : (uint16_t)shift_rounded(bits, 16);
+        if (type == AS_FLOAT32) scale->table.wide[level] = value;
+        else
+            scale->table.narrow[level] =
+                type == AS_FLOAT16 ? float16_of(bits) : (uint16_t)shift_rounded(bits, 16);
     }
 }

@@ -39,7 +39,8 @@ static Table plan_table(const Pass *pass) {
 
 static size_t table_size(const Pass *pass) {
     const Table table = plan_table(pass);
-    return BYTES + (size_t)table.vectors * ((size_t)(1 + table.shape.steps) * BYTES + WINDOWS * sizeof(int32_t));
+    return BYTES +
+           (size_t)table.vectors * ((size_t)(1 + table.shape.steps) * BYTES + WINDOWS * sizeof(int32_t));
 }
 
 static void fill_table(const Pass *pass, void *zeroed) {
@@ -50,7 +51,8 @@ static void fill_table(const Pass *pass, void *zeroed) {
     for (Index x = 0, window = 0; x < pass->outputs; window++) {
         int16_t *slot = vectors + window / WINDOWS * (1 + table.shape.steps) * slots + window % WINDOWS * 16;
         starts[window] = pass->starts[x];
-        for (const Index end = lesser(x + table.shape.group, pass->outputs); x < end; x++, slot += taps_a_step) {
+        for (const Index end = lesser(x + table.shape.group, pass->outputs); x < end;
+             x++, slot += taps_a_step) {
             const int16_t *weights = pass->weights + x * pass->taps;
             for (Index tap = 0; tap < taps_a_step; tap++) {
                 /* The sign bit makes the shuffle write a zero, which widens the pixel to 16 bits. */
@@ -98,11 +100,11 @@ TARGET INLINE Sums sums_of_8(Cursor *at, Shape shape) {
     return sums;
 }
 
-#define FOLD(name, half)                                                                                \
-    TARGET INLINE Sums name(Cursor *at, Shape shape) {                                                  \
-        const Sums a = half(at, shape);                                                                 \
-        const Sums b = half(at, shape);                                                                 \
-        return (Sums){add_pairs(a.red, b.red), add_pairs(a.green, b.green), add_pairs(a.blue, b.blue)}; \
+#define FOLD(name, half)                                                                                     \
+    TARGET INLINE Sums name(Cursor *at, Shape shape) {                                                       \
+        const Sums a = half(at, shape);                                                                      \
+        const Sums b = half(at, shape);                                                                      \
+        return (Sums){add_pairs(a.red, b.red), add_pairs(a.green, b.green), add_pairs(a.blue, b.blue)};      \
     }
 FOLD(sums_of_4, sums_of_8)
 FOLD(sums_of_2, sums_of_4)
@@ -116,7 +118,8 @@ TARGET INLINE Sums next_sums(Cursor *at, Shape shape) {
 }
 
 TARGET INLINE Vector narrow(Vector a, Vector b, Vector half, Vector shift) {
-    return V(packs_epi32)(V(srav_epi32)(V(add_epi32)(a, half), shift), V(srav_epi32)(V(add_epi32)(b, half), shift));
+    return V(packs_epi32)(V(srav_epi32)(V(add_epi32)(a, half), shift),
+                          V(srav_epi32)(V(add_epi32)(b, half), shift));
 }
 
 TARGET INLINE void horizontal_by(Shape shape, const Pass *pass, Cursor at, uint8_t *to, Index pitch) {
@@ -150,8 +153,9 @@ TARGET static void horizontal(const Pass *pass, const void *filled, const uint8_
     else horizontal_by((Shape){1, steps, 1}, pass, at, to, pitch);
 }
 
-TARGET INLINE void vertical_by(Index taps, const uint8_t *const *restrict rows, const int16_t *restrict weights,
-                               int precision, uint8_t *restrict to, Index bytes) {
+TARGET INLINE void vertical_by(Index taps, const uint8_t *const *restrict rows,
+                               const int16_t *restrict weights, int precision, uint8_t *restrict to,
+                               Index bytes) {
     const Vector half = V(set1_epi32)(1 << (precision - 1)), shift = V(set1_epi32)(precision);
     for (Index x = 0; x < bytes; x += BYTES) {
         Vector a = zero(), b = zero(), c = zero(), d = zero();
@@ -159,7 +163,8 @@ TARGET INLINE void vertical_by(Index taps, const uint8_t *const *restrict rows, 
             int32_t both;
             memcpy(&both, weights + tap, 4);
             const Vector pair = V(set1_epi32)(both);
-            const Vector upper = *(const Vector *)(rows[tap] + x), lower = *(const Vector *)(rows[tap + 1] + x);
+            const Vector upper = *(const Vector *)(rows[tap] + x),
+                         lower = *(const Vector *)(rows[tap + 1] + x);
             const Vector left = V(unpacklo_epi8)(upper, lower), right = V(unpackhi_epi8)(upper, lower);
             a = V(add_epi32)(a, V(madd_epi16)(V(unpacklo_epi8)(left, zero()), pair));
             b = V(add_epi32)(b, V(madd_epi16)(V(unpackhi_epi8)(left, zero()), pair));
