@@ -1,0 +1,84 @@
+"""Run one function over batches of rows, on the cores of this machine."""
+
+import os
+import signal
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Generator, Iterable
+from concurrent.futures import BrokenExecutor, Future
+from dataclasses import dataclass
+from itertools import chain, islice
+from typing import Any
+
+from loadstone.errors import LoadstoneError, UsageError
+from loadstone.extras import require
+from loadstone.loading.order import whole_number
+
+Work = Callable[[Any], Any]
+Engine = Callable[[Work, Iterable[Any]], Generator[Any, None, None]]
+"""Yields `work(batch)` for each batch, in order. It may run a batch twice, after a crash."""
+
+_BATCHES_AHEAD = 3  # for each worker: enough that one slow batch idles nobody
+_ONE_THREAD = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false"}
+
+_work: Work
+"""In a worker: what it runs. It holds the tokenizer, so it is sent once and not with each batch."""
+
+
+def _end_with(parent: int) -> None:
+    """A worker that outlived a killed job would go on writing beside the job's next run."""
+    while os.getppid() == parent:
+        time.sleep(0.1)
+    os._exit(1)
+
+
+def _start_worker(sent: Any) -> None:
+    global _work
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    threading.Thread(target=_end_with, args=(os.getppid(),), daemon=True).start()
+    _work = sent
+
+
+def _run(batch: Any) -> Any:
+    return _work(batch)
+
+
+@dataclass(frozen=True)
+class LocalEngine:
+    workers: int | None = None
+
+    def __call__(self, work: Work, batches: Iterable[Any]) -> Generator[Any, None, None]:
+        loky = require("loky", "Using several cores")
+        batches = iter(batches)
+        first = list(islice(batches, self.workers or loky.cpu_count()))
+        if len(first) <= 1:
+            yield from map(work, chain(first, batches))
+            return
+        pool = loky.ProcessPoolExecutor(
+            len(first), initializer=_start_worker, initargs=(work,), env=_ONE_THREAD
+        )
+        running: deque[Future[Any]] = deque()
+        try:
+            for batch in chain(first, batches):
+                running.append(pool.submit(_run, batch))
+                if len(running) >= _BATCHES_AHEAD * len(first):
+                    yield running.popleft().result()
+            while running:
+                yield running.popleft().result()
+        except BrokenExecutor as error:
+            raise LoadstoneError(
+                "A worker process died, most often for lack of memory. Run this again with fewer workers."
+            ) from error
+        finally:
+            pool.shutdown(kill_workers=True)
+
+
+def choose_engine(engine: Engine | None, workers: int | None) -> Engine:
+    if engine is None:
+        return LocalEngine(None if workers is None else whole_number("workers", workers, least=1))
+    if not callable(engine):
+        raise UsageError(f"engine must be one such as loadstone.interop.ray.RayEngine(), not {engine!r}.")
+    if workers is not None:
+        raise UsageError("workers is for the local engine, and Ray sizes its own pool. Give one of the two.")
+    return engine

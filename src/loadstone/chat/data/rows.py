@@ -1,0 +1,197 @@
+"""Turn a row of any known dataset format into the messages and tools that the processor takes."""
+
+import json
+from typing import Any, NotRequired, TypedDict
+
+from loadstone.chat.data.parts import column_parts, content_part, describe_value, without_nulls
+from loadstone.chat.data.placeholders import Message, place_media
+from loadstone.chat.data.problems import RowError
+
+Row = dict[str, Any]
+
+_TURN_COLUMNS = ("messages", "conversations", "conversation", "texts")
+_PAIR_COLUMNS = (("prompt", "completion"), ("query", "response"), ("instruction", "output"))
+COLUMNS = frozenset(
+    {
+        *_TURN_COLUMNS,
+        *(column for pair in _PAIR_COLUMNS for column in pair),
+        *("input", "history", "system", "tools", "objects"),
+        *("image", "images", "video", "videos", "audio", "audios"),
+    }
+)
+"""Every key of a row that is read."""
+
+_ROLES = {
+    **dict.fromkeys(("system", "developer"), "system"),
+    **dict.fromkeys(("user", "human"), "user"),
+    **dict.fromkeys(("assistant", "gpt", "chatgpt", "model", "bot"), "assistant"),
+    **dict.fromkeys(("tool", "tool_response", "observation", "function"), "tool"),
+    **dict.fromkeys(("tool_call", "function_call"), "tool_call"),
+}
+_FREE_FORM = ("arguments", "default", "const", "enum")  # where null is a value, not a missing key
+
+
+class Chat(TypedDict):
+    """The arguments of a processor: `processor(**chat, train=True)`."""
+
+    messages: list[Message]
+    tools: NotRequired[list[Any]]
+
+
+def _parsed(value: Any, what: str) -> Any:
+    """Columns of mixed types are often stored as JSON text."""
+    if not isinstance(value, str):
+        return value
+    try:
+        return json.loads(value)
+    except ValueError as error:
+        raise RowError(f"{what} is text that is not valid JSON ({error}). Store it as JSON.") from error
+
+
+def _listed(value: Any, what: str) -> list[Any]:
+    value = _parsed(value, what)
+    if not isinstance(value, list):
+        raise RowError(f"{what} is {describe_value(value)}, not a list. Mend the row.")
+    return value
+
+
+def _pruned(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {k: v if k in _FREE_FORM else _pruned(v) for k, v in without_nulls(value).items()}
+    return [_pruned(item) for item in value] if isinstance(value, list) else value
+
+
+def _as_function(value: Any) -> Any:
+    """A tool or a call, in the OpenAI wrapping that templates expect."""
+    value = _pruned(_parsed(value, "a tool"))
+    is_bare = isinstance(value, dict) and "name" in value and "type" not in value
+    return {"type": "function", "function": value} if is_bare else value
+
+
+def _content(value: Any) -> Any:
+    if isinstance(value, list | dict):
+        return [content_part(part) for part in (value if isinstance(value, list) else [value])]
+    if not isinstance(value, str | None):
+        raise RowError(f"a turn's content is {describe_value(value)}, not text. Put it in quotes.")
+    return value
+
+
+def _message(turn: Row) -> Message:
+    name = turn.pop("role", turn.pop("from", None))
+    role = _ROLES.get(name.strip().lower()) if isinstance(name, str) else None
+    if role is None:
+        raise RowError(
+            f"a turn has the role {describe_value(name)}. "
+            "Use system, user (or human), assistant (or gpt) or tool."
+        )
+    if not (turn.keys() & {"content", "value", "tool_calls"}):
+        raise RowError(f'a turn of {name} has no "content" or "value". Give it one.')
+    content = turn.pop("content", turn.pop("value", None))
+    if role == "tool_call":
+        calls = _parsed(content, "a tool call")
+        role, content, turn["tool_calls"] = "assistant", "", calls if isinstance(calls, list) else [calls]
+    if calls := turn.pop("tool_calls", None):
+        turn["tool_calls"] = [_as_function(call) for call in _listed(calls, '"tool_calls"')]
+    if turn.pop("loss", True) is False:
+        turn["weight"] = 0
+    return {"role": role, "content": _content(content), **turn}
+
+
+def _exchange(question: Any, answer: Any) -> list[Message]:
+    turns = [{"role": "user", "content": question}, {"role": "assistant", "content": answer}]
+    return [_message(turn) for turn in turns if turn["content"] is not None]
+
+
+def _messages(value: Any, column: str) -> list[Message]:
+    if isinstance(value, dict) and all(isinstance(items, list) for items in value.values()):
+        # Hugging Face's Sequence feature stores a list of objects as an object of lists.
+        value = [dict(zip(value, items, strict=True)) for items in _columns_of(value, column)]
+    messages: list[Message] = []
+    for written in _listed(value, f'"{column}"'):
+        turn = _parsed(written, f'a turn in "{column}"')
+        if not isinstance(turn, dict):
+            raise RowError(f'a turn in "{column}" is {describe_value(turn)}, not an object. Mend the row.')
+        turn = without_nulls(turn)
+        asker = next((key for key in ("user", "human") if key in turn), None)
+        if asker and not (turn.keys() & {"role", "from"}):
+            messages += _exchange(turn[asker], turn.get("assistant"))
+            continue
+        message = _message(turn)
+        if message.get("tool_calls") and not message["content"] and _is_open_answer(messages, message):
+            messages[-1]["tool_calls"] = [*messages[-1].get("tool_calls", []), *message["tool_calls"]]
+        else:
+            messages.append(message)
+    return messages
+
+
+def _columns_of(value: dict[str, list[Any]], column: str) -> list[tuple[Any, ...]]:
+    if len({len(items) for items in value.values()}) > 1:
+        raise RowError(f'the lists in "{column}" differ in length. Mend the row.')
+    return list(zip(*value.values(), strict=True))
+
+
+def _is_open_answer(messages: list[Message], call: Message) -> bool:
+    """ms-swift gives each of an answer's tool calls a turn of its own."""
+    last = messages[-1] if messages else {}
+    return last.get("role") == "assistant" and last.get("weight") == call.get("weight")
+
+
+def _from_pair(row: Row, question: str, answer: str) -> list[Message]:
+    if question == "prompt" and isinstance(row[question], list):
+        # TRL learns from the completion alone, even where the prompt holds earlier answers.
+        prompt = [
+            m | {"weight": 0} if m["role"] == "assistant" else m for m in _messages(row[question], question)
+        ]
+        completion = row.get(answer, [])
+        return prompt + (
+            _messages(completion, answer) if isinstance(completion, list) else _exchange(None, completion)
+        )
+    history = _listed(row.get("history") or [], '"history"')
+    if not all(isinstance(pair, list) and len(pair) == 2 for pair in history):
+        raise RowError('"history" is not a list of [question, answer] pairs. Mend the row.')
+    asked = row[question]
+    if question == "instruction" and row.get("input"):
+        asked = "\n".join(str(text) for text in (asked, row["input"]) if text)
+    return [message for pair in (*history, (asked, row.get(answer))) for message in _exchange(*pair)]
+
+
+def _turns(row: Row) -> tuple[str, list[Message]]:
+    """The column that holds the turns, and the turns."""
+    columns = [column for column in _TURN_COLUMNS if row.get(column)]
+    # The last two names are also used for ids and notes, so they count only without the first two.
+    columns = [column for column in columns if column in _TURN_COLUMNS[:2]] or columns
+    if len(columns) > 1 and row[columns[0]] != row[columns[1]]:
+        raise RowError(f'the row has both "{columns[0]}" and "{columns[1]}", and they differ. Keep one.')
+    if columns:
+        return columns[0], _messages(row[columns[0]], columns[0])
+    for question, answer in _PAIR_COLUMNS:
+        if question in row:
+            return question, _from_pair(row, question, answer)
+    keys = ", ".join(f"{key:.40}" for key in list(row)[:12]) or "none"
+    raise RowError(f'the row has no turns under "messages" or "conversations" (its keys: {keys}). Add them.')
+
+
+def _refuse_unsupported(row: Row, messages: list[Message]) -> None:
+    if row.get("audios") or row.get("audio"):
+        raise RowError("the row has audio, which no supported model takes. Remove it.")
+    if row.get("objects") and any(tag in str(messages) for tag in ("<bbox>", "<ref-object>")):
+        raise RowError(
+            'the row has <bbox> or <ref-object> tags to be filled from "objects", and each model spells '
+            "boxes its own way. Write them into the text."
+        )
+
+
+def to_chat(written: Any) -> Chat:
+    """The chat in a row. Its media are as the row names them: paths are not yet resolved."""
+    if not isinstance(written, dict):
+        raise RowError(f"the row is {describe_value(written)}, not a JSON object. Mend or remove it.")
+    row = without_nulls(written)
+    column, messages = _turns(row)
+    _refuse_unsupported(row, messages)
+    if row.get("system") and not any(message["role"] == "system" for message in messages):
+        messages.insert(0, {"role": "system", "content": _content(row["system"])})
+    # ShareGPT rows always mark their media. TRL and ms-swift rows may leave the place implied.
+    implied = column != "conversations"
+    place_media(messages, column_parts(row, "image"), column_parts(row, "video"), implied=implied)
+    tools = [_as_function(tool) for tool in _listed(row.get("tools") or [], '"tools"')]
+    return {"messages": messages, "tools": tools} if tools else {"messages": messages}

@@ -1,0 +1,155 @@
+"""Resized samples as rows of a Parquet file."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cache
+from itertools import accumulate
+from typing import IO, Any
+
+import numpy as np
+from isal import isal_zlib
+
+from loadstone.chat.data.manifest import FORMAT, REPAIR, VERSION
+from loadstone.chat.data.parquet_rows import parquet_errors
+from loadstone.chat.data.places import Place
+from loadstone.chat.resized import Resized
+from loadstone.errors import FormatError, LimitError
+from loadstone.extras import require
+from loadstone.limits import MIB
+from loadstone.tensors.frameworks import Array
+
+# A row group is the least that can be read, so it is kept small enough to read for one row.
+_GROUP_BYTES = MIB // 4
+_MAX_ROW_BYTES = 2000 * MIB  # a Parquet page counts its bytes in 31 bits
+
+
+def _arrow(module: str = "pyarrow") -> Any:
+    return require(module, "A prepared dataset")
+
+
+@cache
+def _schema() -> Any:
+    arrow = _arrow()
+    return arrow.schema(
+        {
+            "row": arrow.int64(),
+            "input_ids": arrow.list_(arrow.int32()),
+            "labels": arrow.list_(arrow.int32()),
+            "pixels": arrow.list_(arrow.large_binary()),
+            "pixel_shapes": arrow.list_(arrow.list_(arrow.int32())),
+            "description": arrow.string(),
+            "crc32": arrow.uint32(),
+        }
+    )
+
+
+def _checksum(resized: Resized) -> int:
+    tokens = [np.asarray(ids, "<i4") for ids in (resized.input_ids, resized.labels) if ids is not None]
+    crc = isal_zlib.crc32(resized.description.encode())
+    for array in (*tokens, *resized.pixels):
+        crc = isal_zlib.crc32(array.data, crc)
+    return crc
+
+
+@dataclass(frozen=True)
+class StoredRow:
+    row: int
+    resized: Resized
+    crc32: int
+    size: int
+
+    @staticmethod
+    def of(row: int, resized: Resized) -> "StoredRow":
+        size = sum(pixels.nbytes for pixels in resized.pixels) + 8 * len(resized.input_ids)
+        if size > _MAX_ROW_BYTES:
+            raise LimitError(
+                f"its pixels take {size:,} bytes, more than Parquet holds in a row. "
+                "Lower max_pixels or the frames."
+            )
+        return StoredRow(row, resized, _checksum(resized), size)
+
+
+def _pixel_column(rows: list[StoredRow]) -> Any:
+    arrow = _arrow()
+    media = [pixels.reshape(-1) for stored in rows for pixels in stored.resized.pixels]
+    joined = media[0] if len(media) == 1 else np.concatenate([np.empty(0, np.uint8), *media])
+    ends = np.cumsum([0, *map(len, media)], dtype=np.int64)
+    buffers = [None, arrow.py_buffer(ends), arrow.py_buffer(joined)]
+    values = arrow.Array.from_buffers(arrow.large_binary(), len(media), buffers)
+    starts = np.cumsum([0, *(len(stored.resized.pixels) for stored in rows)], dtype=np.int32)
+    return arrow.ListArray.from_arrays(starts, values)
+
+
+def _table(rows: list[StoredRow]) -> Any:
+    samples = [stored.resized for stored in rows]
+    columns = {
+        "row": [stored.row for stored in rows],
+        "input_ids": [sample.input_ids.astype(np.int32) for sample in samples],
+        "labels": [None if sample.labels is None else sample.labels.astype(np.int32) for sample in samples],
+        "pixels": _pixel_column(rows),
+        "pixel_shapes": [[pixels.shape for pixels in sample.pixels] for sample in samples],
+        "description": [sample.description for sample in samples],
+        "crc32": [stored.crc32 for stored in rows],
+    }
+    return _arrow().table(columns, schema=_schema())
+
+
+def write_shard(file: IO[bytes], rows: Iterable[StoredRow], fingerprint: str) -> None:
+    """Write rows as they come, so that memory holds one row group at a time."""
+    schema = _schema().with_metadata({"format": FORMAT, "version": str(VERSION), "fingerprint": fingerprint})
+    # Pixels are left raw: photos barely shrink, and unpacking them would take longer than the rest of a read.
+    compression = {"input_ids.list.element": "zstd", "labels.list.element": "zstd", "description": "zstd"}
+    options = {"compression": compression, "use_dictionary": False, "write_statistics": False}
+    with _arrow("pyarrow.parquet").ParquetWriter(file, schema, **options) as writer:
+        group: list[StoredRow] = []
+        size = 0
+        for stored in rows:
+            if group and size + stored.size > _GROUP_BYTES:
+                writer.write_table(_table(group))
+                group, size = [], 0
+            group.append(stored)
+            size += stored.size
+        if group:
+            writer.write_table(_table(group))
+
+
+def _open(place: Place, metadata: Any = None) -> Any:
+    with place.errors():
+        file = _arrow().OSFile(place.path) if place.is_local else place.open()
+    return _arrow("pyarrow.parquet").ParquetFile(file, metadata=metadata, pre_buffer=not place.is_local)
+
+
+def _tokens(scalar: Any) -> Array | None:
+    return np.asarray(scalar.values.to_numpy()) if scalar.is_valid else None
+
+
+class ShardReader:
+    """It keeps the footer and no open file, so threads and forked processes can share it."""
+
+    def __init__(self, place: Place, rows: int, fingerprint: str) -> None:
+        self._place = place
+        with parquet_errors(place, REPAIR), _open(place) as file:
+            self._footer = file.metadata
+            groups = (self._footer.row_group(at).num_rows for at in range(self._footer.num_row_groups))
+            self._starts = np.array([0, *accumulate(groups)])
+            made_by = (file.schema_arrow.metadata or {}).get(b"fingerprint")
+            if self._starts[-1] != rows or made_by != fingerprint.encode() or file.schema_arrow != _schema():
+                raise FormatError(f"{place}: this is not the shard that the manifest lists. {REPAIR}")
+
+    def read(self, index: int) -> Resized:
+        group = int(np.searchsorted(self._starts, index, side="right")) - 1
+        at = index - int(self._starts[group])
+        with parquet_errors(self._place, REPAIR), _open(self._place, self._footer) as file:
+            wanted = ["input_ids", "labels", "pixels", "description", "crc32"]
+            table = file.read_row_group(group, columns=wanted, use_threads=False)
+            ids, labels, pixels, description, crc32 = (column[at] for column in table.columns)
+            media = [medium.as_buffer() for medium in pixels.values or () if medium.is_valid]
+            resized = Resized(
+                input_ids=np.asarray(_tokens(ids) if ids.is_valid else ()),
+                labels=_tokens(labels),
+                pixels=tuple(np.frombuffer(buffer, np.uint8) for buffer in media),
+                description=description.as_py() or "",
+            )
+        if _checksum(resized) != crc32.as_py():
+            raise FormatError(f"{self._place}: its row {index} is damaged (the checksum differs). {REPAIR}")
+        return resized

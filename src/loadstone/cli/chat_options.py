@@ -1,0 +1,103 @@
+"""The options that `check` and `prepare` share."""
+
+import inspect
+import json
+from enum import StrEnum
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from loadstone.errors import UsageError
+
+if TYPE_CHECKING:
+    from loadstone.chat.data.engine import Engine
+    from loadstone.chat.processor import Processor
+
+
+class EngineName(StrEnum):
+    LOCAL = "local"
+    RAY = "ray"
+
+
+class OverflowName(StrEnum):
+    ERROR = "error"
+    TRUNCATE = "truncate"
+    SHRINK = "shrink"
+    DROP_TURNS = "drop_turns"
+
+
+Data = Annotated[
+    list[str],
+    typer.Argument(metavar="DATA...", help="JSON Lines, JSON array or Parquet files: paths or URIs."),
+]
+Model = Annotated[str, typer.Option("--model", "-m", metavar="MODEL", help="A hub name or a folder.")]
+MaxLength = Annotated[int | None, typer.Option(min=1, metavar="N", help="The most tokens in a sample.")]
+Overflow = Annotated[OverflowName, typer.Option(help="What to do with a longer one.")]
+MaxPixels = Annotated[
+    int | None, typer.Option(min=1, metavar="N", help="The most pixels in a resized image.")
+]
+Settings = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--set",
+        metavar="NAME=VALUE",
+        help="Any other option of Processor.from_pretrained, such as split_images=false. May be repeated.",
+    ),
+]
+Train = Annotated[bool, typer.Option(help="With --no-train, rows are prompts, and get no labels.")]
+MediaRoot = Annotated[
+    str | None,
+    typer.Option(metavar="DIR", help="Where media paths start. By default the data file's folder."),
+]
+ConfineMedia = Annotated[bool, typer.Option("--confine-media", help="Refuse media outside that folder.")]
+Workers = Annotated[
+    int | None, typer.Option(min=1, metavar="N", help="Processes. By default one for each core.")
+]
+EngineOption = Annotated[EngineName, typer.Option("--engine", help="Run on this machine or on Ray Data.")]
+Address = Annotated[str | None, typer.Option(metavar="HOST:PORT", help='The Ray cluster, or "auto".')]
+
+
+def _value(text: str) -> Any:
+    spelled = {"true": True, "false": False, "none": None}
+    try:
+        return spelled[text.lower()] if text.lower() in spelled else json.loads(text)
+    except ValueError:
+        return text
+
+
+def load_processor(
+    model: str,
+    max_length: int | None,
+    overflow: OverflowName,
+    max_pixels: int | None,
+    settings: list[str] | None,
+) -> "Processor":
+    from dataclasses import fields
+
+    from loadstone.chat.processor import Processor
+    from loadstone.limits import Limits
+
+    options: dict[str, Any] = {"max_length": max_length, "overflow": overflow.value, "max_pixels": max_pixels}
+    limits: dict[str, Any] = {}
+    parameters = inspect.signature(Processor.from_pretrained).parameters.values()
+    known = {
+        each.name: options for each in parameters if each.kind is each.KEYWORD_ONLY and each.name != "limits"
+    }
+    known |= {field.name: limits for field in fields(Limits)}
+    for setting in settings or ():
+        name, equals, text = setting.partition("=")
+        name = name.strip().replace("-", "_")
+        if not equals or name not in known:
+            raise UsageError(f"--set {setting}: expected NAME=VALUE, with a name from: {', '.join(known)}.")
+        known[name][name] = _value(text)
+    return Processor.from_pretrained(model, **options, limits=Limits(**limits))
+
+
+def load_engine(name: EngineName, address: str | None) -> "Engine | None":
+    if name is EngineName.RAY:
+        from loadstone.interop.ray import RayEngine
+
+        return RayEngine(address)
+    if address is not None:
+        raise UsageError("--address names a Ray cluster. Add --engine ray.")
+    return None

@@ -1,0 +1,196 @@
+"""`loadstone check`."""
+
+import os
+import sys
+from collections import Counter
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from loadstone.cli import chat_options as shared
+from loadstone.cli.output import EXIT_FINDING, JsonFlag, plural, say, say_json, say_table
+from loadstone.errors import UsageError, printable
+
+if TYPE_CHECKING:
+    from loadstone.chat.data import CheckReport
+    from loadstone.chat.data.showing import Piece, ShownRow
+
+_BARS = 8
+_BAR_WIDTH = 30
+
+
+def _say_histogram(lengths: Counter[int]) -> None:
+    low = min(lengths)
+    step = (max(lengths) - low) // _BARS + 1
+    bins: Counter[int] = Counter()
+    for length, count in lengths.items():
+        bins[(length - low) // step] += count
+    tallest = max(bins.values())
+    rows = [
+        (
+            f"{low + at * step:,}",
+            "to",
+            f"{low + (at + 1) * step - 1:,}",
+            f"{bins[at]:,}",
+            "#" * -(-bins[at] * _BAR_WIDTH // tallest),
+        )
+        for at in range(max(bins) + 1)
+    ]
+    say_table(rows, right=(0, 2, 3), indent="  ")
+
+
+def _say_statistics(report: "CheckReport", summary: dict[str, Any]) -> None:
+    lengths, tokens, waste = summary["lengths"], summary["tokens"], summary["waste"]
+    points = ", ".join(f"{name} {lengths[name]:,}" for name in ("min", "median", "p90", "p99", "max"))
+    say(f"Length of the good rows: {points}")
+    _say_histogram(report.lengths)
+    say()
+    images, videos = plural(summary["images"], "image"), plural(summary["videos"], "video")
+    say(f"Tokens: {tokens['total']:,}, with {images} and {videos}")
+    kinds = ("text", "vision", "supervised")
+    say_table(
+        [(kind, f"{tokens[kind]:,}", f"{tokens[kind] / tokens['total']:.1%}") for kind in kinds],
+        right=(1, 2),
+        indent="  ",
+    )
+    say()
+    say("Share of each batch that is wasted:")
+    ways = {
+        "padded_to_max_length": f"padded to {waste['max_length']:,}",
+        "padded_to_longest": f"padded to the longest of {waste['batch_size']:,}",
+        "packed": f"packed into {plural(waste['packed_rows'], 'row')} of {waste['max_length']:,}",
+    }
+    say_table([(way, f"{waste[key]:.1%}") for key, way in ways.items()], right=(1,), indent="  ")
+    say()
+
+
+def _say_report(report: "CheckReport", summary: dict[str, Any]) -> None:
+    for problem in report.problems:
+        say(str(problem))
+    if report.problems:
+        say()
+    if summary["good_rows"]:
+        _say_statistics(report, summary)
+    shortened = f" ({summary['shortened_rows']:,} shortened to fit)" if summary["shortened_rows"] else ""
+    say(
+        f"{plural(report.rows, 'row')}: {summary['good_rows']:,} good{shortened}, {summary['bad_rows']:,} bad"
+    )
+    causes = Counter(problem.cause for problem in report.problems)
+    say_table([(f"{count:,}", cause) for cause, count in causes.most_common()], right=(0,), indent="  ")
+
+
+def _marked(piece: "Piece", colour: bool) -> str:
+    text = printable(piece.text, keep="\n")
+    if piece.repeats > 1:
+        text = f"{text!r}" if text.isspace() else text
+        return (
+            typer.style(f"{{{text} x {piece.repeats:,}}}", dim=True)
+            if colour
+            else f"{{{text} x {piece.repeats:,}}}"
+        )
+    if piece.supervised:
+        return typer.style(text, fg="green", bold=True, underline=True) if colour else f"[[{text}]]"
+    return text
+
+
+def _row_summary(shown: "ShownRow") -> dict[str, Any]:
+    plan = shown.plan
+    media = ("kind", "where", "source_size", "size", "frames", "tokens")
+    return {
+        "where": shown.where,
+        "length": plan.length,
+        "supervised_tokens": plan.supervised_tokens,
+        "media": [{key: getattr(medium, key) for key in media} for medium in plan.media],
+        "pieces": [asdict(piece) for piece in shown.pieces],
+        "written": shown.written,
+    }
+
+
+def _say_row(shown: "ShownRow") -> None:
+    plan, colour = shown.plan, sys.stdout.isatty() and not os.environ.get("NO_COLOR")
+    marks = "underlined" if colour else "in [[ ]]"
+    say(f"{shown.where}: {plural(plan.length, 'token')}, {plan.supervised_tokens:,} supervised ({marks})")
+    for medium in plan.media:
+        frames = f", {plural(medium.frames, 'frame')}" if medium.kind == "video" else ""
+        sizes = " -> ".join(f"{width}x{height}" for width, height in (medium.source_size, medium.size))
+        say(f"  {medium.kind} at {medium.where}: {sizes}{frames}, {plural(medium.tokens, 'token')}")
+    say()
+    typer.echo("".join(_marked(piece, colour) for piece in shown.pieces).rstrip("\n"))
+    for name in shown.written:
+        say(f"Wrote {name}")
+
+
+def _show(shown: Any, as_json: bool) -> None:
+    from loadstone.chat.data import Problem
+
+    if isinstance(shown, Problem):
+        if as_json:
+            say_json({"problems": [asdict(shown)]})
+        else:
+            say(str(shown))
+        raise typer.Exit(EXIT_FINDING)
+    if as_json:
+        say_json(_row_summary(shown))
+    else:
+        _say_row(shown)
+
+
+def check(
+    data: shared.Data,
+    model: shared.Model,
+    decode: Annotated[bool, typer.Option("--decode", help="Also decode every image and video.")] = False,
+    batch_size: Annotated[int, typer.Option(min=1, metavar="N", help="For the estimate of padding.")] = 8,
+    show: Annotated[
+        int | None,
+        typer.Option(metavar="ROW", help="Print just this row, counted from 0, as the model sees it."),
+    ] = None,
+    save_images: Annotated[
+        str | None, typer.Option(metavar="DIR", help="With --show, write the row's resized images here.")
+    ] = None,
+    max_length: shared.MaxLength = None,
+    overflow: shared.Overflow = shared.OverflowName.ERROR,
+    max_pixels: shared.MaxPixels = None,
+    settings: shared.Settings = None,
+    train: shared.Train = True,
+    media_root: shared.MediaRoot = None,
+    confine_media: shared.ConfineMedia = False,
+    workers: shared.Workers = None,
+    engine: shared.EngineOption = shared.EngineName.LOCAL,
+    address: shared.Address = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Find the bad rows of a chat dataset, and measure its tokens.
+
+    It reads only the headers of the media, and exits 1 if a row is bad.
+
+    Example: loadstone check train.jsonl --model Qwen/Qwen2.5-VL-3B-Instruct --max-length 4096
+    """
+    from loadstone.chat import data as chat_data
+    from loadstone.chat.data.showing import show_row
+
+    if save_images is not None and show is None:
+        raise UsageError("--save-images writes the images of one row. Add --show ROW.")
+    runner = shared.load_engine(engine, address)
+    processor = shared.load_processor(model, max_length, overflow, max_pixels, settings)
+    reading: dict[str, Any] = {
+        "decode": decode,
+        "train": train,
+        "media_root": media_root,
+        "confine_media": confine_media,
+    }
+    if show is not None:
+        _show(show_row(data, processor, show, images=save_images, **reading), as_json)
+        return
+    report = chat_data.check(data, processor, workers=workers, engine=runner, **reading)
+    summary = report.summary(batch_size=batch_size)
+    if as_json:
+        say_json(summary)
+    else:
+        _say_report(report, summary)
+    if report.problems:
+        raise typer.Exit(EXIT_FINDING)
+
+
+def register(app: typer.Typer) -> None:
+    app.command()(check)
