@@ -1,0 +1,121 @@
+"""The names in a run folder, its versioned manifests, and how to find such folders."""
+
+import json
+import os
+import platform
+import sys
+from collections.abc import Iterator, Mapping
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+from loadstone import __version__
+from loadstone.errors import FormatError, UsageError, file_error
+from loadstone.files.atomic import STAGING_SUFFIX, StrPath
+from loadstone.files.text import read_json
+
+VERSION = 1
+MANIFEST = "manifest.json"
+SETTINGS = "settings.json"
+METRICS = "metrics.jsonl"
+SAVES = "saves"
+RUN_FORMAT = "loadstone-run"
+SAVE_FORMAT = "loadstone-save"
+
+PICKLED_PARTS = ("model", "settings", "tracker_training", "tracker_validation")
+_PICKLED_FILES = {f"{part}.pkl" for part in PICKLED_PARTS}
+_LIBRARIES = ("numpy", "torch", "torchvision", "transformers")
+
+
+def is_ours(folder: Path, names: set[str]) -> bool:
+    """Tell our folder even when one of its files is lost, so that the loss gets reported."""
+    if len(names & {MANIFEST, SETTINGS, METRICS, SAVES}) >= 3:
+        return True
+    try:
+        return MANIFEST in names and RUN_FORMAT.encode() in (folder / MANIFEST).read_bytes()
+    except OSError:
+        return False
+
+
+def is_pickled(names: set[str]) -> bool:
+    """A lone model.pkl is an ordinary checkpoint, so it does not make a run."""
+    return bool({name.lower() for name in names} & _PICKLED_FILES - {"model.pkl"})
+
+
+def has_pickled_part(names: set[str]) -> bool:
+    return any(name.lower() in _PICKLED_FILES for name in names)
+
+
+def names_in(folder: Path) -> set[str]:
+    try:
+        return set(os.listdir(folder))
+    except NotADirectoryError:
+        raise UsageError(f"{folder}: this is a file. Give the run's folder.") from None
+    except OSError as error:
+        raise file_error(folder, error) from error
+
+
+def is_run_folder(path: StrPath) -> bool:
+    """Whether `path` is a run folder, ours or pickled. It may still be damaged."""
+    try:
+        names = set(os.listdir(path))
+    except (OSError, ValueError):
+        return False
+    return is_ours(Path(path), names) or is_pickled(names)
+
+
+def find_runs(root: Path) -> Iterator[Path]:
+    """The run folders at and under `root`, by name. Folders that cannot be read count, to be reported."""
+    names_in(root)
+    pending, seen = [root], set()
+    while pending:
+        folder = pending.pop()
+        try:
+            status = folder.stat()
+            if (identity := (status.st_dev, status.st_ino or folder.resolve())) in seen:
+                continue
+            seen.add(identity)
+            names = set(os.listdir(folder))
+        except OSError:
+            yield folder
+            continue
+        if is_ours(folder, names) or has_pickled_part(names):
+            yield folder
+            continue
+        inner = (folder / name for name in sorted(names, reverse=True) if not name.endswith(STAGING_SUFFIX))
+        pending.extend(filter(os.path.isdir, inner))
+
+
+def new_manifest(kind: str, **fields: object) -> bytes:
+    libraries = {"loadstone": __version__, "python": platform.python_version()}
+    for name in _LIBRARIES:
+        if version := getattr(sys.modules.get(name), "__version__", None):
+            libraries[name] = str(version)
+    created = datetime.now(UTC).isoformat(timespec="seconds")
+    manifest = {"format": kind, "version": VERSION, "created": created, "libraries": libraries, **fields}
+    return json.dumps(manifest, indent=2, allow_nan=False).encode() + b"\n"
+
+
+class NewerVersionError(FormatError):
+    """Not damage: falling back to an older save would throw away good work."""
+
+
+def read_manifest(folder: Path, kind: str, **required: type) -> dict[str, Any]:
+    path = folder / MANIFEST
+    manifest = read_json(path)
+    if not isinstance(manifest, dict) or manifest.get("format") != kind:
+        raise FormatError(f'{path}: this is not a manifest of the format "{kind}". Restore the file.')
+    _check_fields(path, manifest, {"version": int})
+    if manifest["version"] > VERSION:
+        raise NewerVersionError(
+            f"{path}: it has format version {manifest['version']}, and this loadstone reads up to "
+            f"version {VERSION}. Upgrade loadstone."
+        )
+    _check_fields(path, manifest, {"created": str, "libraries": dict, **required})
+    return manifest
+
+
+def _check_fields(path: Path, manifest: Mapping[str, object], required: Mapping[str, type]) -> None:
+    for field, kind in required.items():
+        if not isinstance(manifest.get(field), kind):
+            raise FormatError(f'{path}: "{field}" is missing or damaged. Restore the file.')

@@ -1,0 +1,309 @@
+"""`Run`: settings, metrics and saves in one folder."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any, TypeVar
+
+from loadstone.errors import FormatError, LoadstoneError, UsageError, warn
+from loadstone.files.atomic import StrPath
+from loadstone.limits import Limits
+from loadstone.runs import journal
+from loadstone.runs.folder import Folder, check_name, create_folder
+from loadstone.runs.history import History, Predictions, Series, history_of, predictions_of, series_of
+from loadstone.runs.journal import Record
+from loadstone.runs.layout import MANIFEST, has_pickled_part, is_ours, is_run_folder, names_in
+from loadstone.runs.pickled import TRACKED_METRICS, PickledFolder
+from loadstone.runs.random_state import RandomState
+from loadstone.runs.ranks import ALONE, Ranks, current_ranks
+from loadstone.runs.retention import Goal, Mode, best_of, check_logged, expendable
+from loadstone.runs.rows import check_split, check_step, metrics_row, predictions_row
+from loadstone.runs.saves import RANDOM_STATE, Save, Stored, list_saves, remove_save
+from loadstone.runs.settings import as_dataclass, settings_to_json
+from loadstone.runs.things import collect, give_back
+from loadstone.tensors.frameworks import Framework, check_framework
+
+T = TypeVar("T")
+
+
+class Run:
+    """A folder that holds a job's settings, metrics and saves. Make one with `create` or `open`.
+
+    A run keeps no file open, so there is nothing to close.
+    """
+
+    def __init__(
+        self, folder: Folder | PickledFolder, retention: Mapping[str, Any], distributed: bool
+    ) -> None:
+        self._folder = folder
+        self._keep_last, self._goal = _parse_retention(retention)
+        self._distributed = distributed
+        self._restored: Record | None = None  # the mark of a restore, until the next save writes it
+
+    @classmethod
+    def create(
+        cls,
+        root: StrPath,
+        *,
+        settings: object = None,
+        name: str | None = None,
+        keep_last: int | None = None,
+        keep_best: str | None = None,
+        mode: Mode | None = None,
+        distributed: bool = True,
+    ) -> "Run":
+        """Make a new folder in `root`: `name`, or run-0001 and so on. A name that is taken gets a number.
+
+        `settings` is a dict, a dataclass or a Namespace. All saves are kept, unless `keep_last` is given
+        or `keep_best` names a metric such as "validation/accuracy". `mode` says whether its "min" or "max"
+        is best, where the name does not tell. Under torch.distributed every rank calls this and gets the
+        same folder, unless `distributed` is False.
+        """
+        retention = {"keep_last": keep_last, "keep_best": keep_best, "mode": mode}
+        _parse_retention(retention)
+        encoded = settings_to_json(settings)
+        if name is not None:
+            check_name(name)
+        ranks = current_ranks() if distributed else ALONE
+        parent = Path(root).expanduser().absolute()
+        ranks.on_each(lambda: None)  # a rank that still asks whether the folder exists must not find it
+        path = ranks.on_first(lambda: create_folder(parent, name, encoded, retention=retention))
+        return cls(Folder(path), retention, distributed)
+
+    @classmethod
+    def open(
+        cls,
+        path: StrPath,
+        *,
+        rename: Mapping[str, str] | None = None,
+        trust: Iterable[Any] = (),
+        limits: Limits = Limits(),
+        keep_last: int | None = None,
+        keep_best: str | None = None,
+        mode: Mode | None = None,
+        distributed: bool = True,
+    ) -> "Run":
+        """Open a run to read or resume it, or a pickled folder to read it. Opening writes nothing.
+
+        `rename`, `trust` and `limits` apply to pickled folders. The other options are those of `create`,
+        and default to what was given there.
+        """
+        folder = open_folder(Path(path).expanduser().absolute(), rename, trust, limits)
+        retention = _stored_retention(folder) if isinstance(folder, Folder) else {}
+        if keep_best is not None:
+            retention.pop("mode", None)
+        given = {"keep_last": keep_last, "keep_best": keep_best, "mode": mode}
+        return cls(folder, retention | {k: v for k, v in given.items() if v is not None}, distributed)
+
+    def __repr__(self) -> str:
+        return f"Run({str(self.path)!r})"
+
+    @property
+    def path(self) -> Path:
+        """The run's folder."""
+        return self._folder.path
+
+    @cached_property
+    def settings(self) -> dict[Any, Any]:
+        """The settings as plain data."""
+        settings = self._folder.settings()
+        if isinstance(self._folder, Folder) and (problem := self._folder.settings_problem()):
+            warn(problem)
+        return settings
+
+    def settings_as(self, cls: type[T], /) -> T:
+        """The settings as the dataclass `cls`, with nested dataclasses, tuples, enums and paths rebuilt."""
+        return as_dataclass(self.settings, cls)
+
+    def log(self, split: str, step: int, /, **metrics: Any) -> None:
+        """Append numbers: Python, NumPy or torch scalars, NaN included."""
+        self._append(metrics_row(split, step, metrics))
+
+    def log_predictions(
+        self, split: str, step: int, /, true: Any, predicted: Any, *, classes: Sequence[str] | None = None
+    ) -> None:
+        """Append true and predicted labels. Calls with the same step add up, so one per batch is fine."""
+        row = predictions_row(split, step, true, predicted, classes)
+        if row["count"]:
+            self._append(row)
+
+    def history(self, split: str) -> History:
+        """Each metric's values. "accuracy" comes from the predictions where it was not logged."""
+        series = self._series(split, labels=False)
+        if self._folder.from_pickles:
+            series = {**{metric: [] for metric in TRACKED_METRICS}, **series}
+        return history_of(series)
+
+    def predictions(self, split: str, *, step: int | None = None) -> Predictions:
+        """The labels of one step, by default the last that has any."""
+        return predictions_of(self._series(split, labels=True).get(None, []), step, self.path, split)
+
+    @property
+    def steps(self) -> list[int]:
+        """The steps that have a save, oldest save first."""
+        return self._folder.steps()
+
+    @property
+    def best_step(self) -> int | None:
+        """The step of the best save by `keep_best`, or None while no save has a score."""
+        if self._goal is None:
+            raise UsageError(f"{self.path}: no metric says which save is best. Open the run with keep_best=.")
+        best = self._best(self._writable(), self._goal)
+        return best.step if best else None
+
+    def save(self, step: int, /, **things: Any) -> None:
+        """Store each thing's `state_dict()` and the random states: all of it, durably, or nothing.
+
+        A thing may also be a dict or a random generator. Under torch.distributed every rank calls this.
+        """
+        folder, ranks, step = self._writable(), self._ranks(), check_step(step)
+        stored = collect(things, step, ranks)
+        ranks.on_first(lambda: self._write(folder, step, stored))
+        self._restored = None
+
+    def restore(self, step: int | None = None, /, **things: Any) -> int:
+        """Load a save into `things`, set the random states, and return its step.
+
+        By default this is the newest save whose checksums hold. The history goes back to that step.
+        Restoring writes nothing: other readers see that once the job logs or saves again.
+        """
+        step = None if step is None else check_step(step)
+        if isinstance(self._folder, PickledFolder):
+            states = {name: self._folder.state_dict(name, step, "torch") for name in things}
+            give_back(things, states, {}, self.path)
+            return self._folder.last_epoch()
+
+        def read(save: Save) -> tuple[Save, dict[str, list[Any]]]:
+            save.require(things)
+            names = [name for name in save.manifest["things"] if name in things or name == RANDOM_STATE]
+            return save, {name: save.read(name, None) for name in names}
+
+        save, each = self._folder.read_save(step, None, read)
+        kinds = {name: str(entry.get("class")) for name, entry in save.manifest["things"].items()}
+        random = {RANDOM_STATE: RandomState()} if RANDOM_STATE in each else {}
+        states = _own_states(each, self._ranks(), save)
+        give_back(things, states, kinds, save.path)
+        give_back(random, states, kinds, save.path)  # last, since loading a thing may draw random numbers
+        self._restored = {"restored": save.number, "step": save.step, "except": []}
+        return save.step
+
+    def state_dict(
+        self, name: str = "model", *, step: int | None = None, framework: Framework = "numpy"
+    ) -> Any:
+        """The saved state of one thing, checked against its checksums. By default the newest sound one."""
+        check_framework(framework)
+        step = None if step is None else check_step(step)
+        if isinstance(self._folder, PickledFolder):
+            return self._folder.state_dict(name, step, framework)
+
+        def read(save: Save) -> Any:
+            save.require([name])
+            states = save.read(name, framework)
+            return states[self._ranks().rank % len(states)]
+
+        return self._folder.read_save(step, name, read)
+
+    def load(self, name: str, /) -> Any:
+        """From a pickled folder, the object in `name`.pkl. Classes that are not trusted stay stand-ins."""
+        if isinstance(self._folder, Folder):
+            raise UsageError(
+                f"{self.path}: this run holds no pickled objects. Build the object, then call restore(); "
+                "or use state_dict() and settings."
+            )
+        return self._folder.load(name)
+
+    def _ranks(self) -> Ranks:
+        return current_ranks() if self._distributed else ALONE
+
+    def _writable(self) -> Folder:
+        if isinstance(self._folder, PickledFolder):
+            raise UsageError(
+                f"{self.path}: a pickled folder is only read. Run `loadstone runs import` on it."
+            )
+        return self._folder
+
+    def _series(self, split: str, *, labels: bool) -> Series:
+        records = self._folder.records(check_split(split), labels=labels)
+        return series_of([*records, self._restored] if self._restored else records, split)
+
+    def _append(self, row: Record) -> None:
+        folder = self._writable()
+        if self._ranks().rank:
+            return
+        # Only this split goes back, so that scoring an old save on "test" leaves the training curves whole.
+        if (pending := self._restored) and journal.concerns(pending, row["split"]):
+            mark = {"restored": pending["restored"], "step": pending["step"], "only": [row["split"]]}
+            journal.append(folder.metrics, journal.to_line(mark))
+            pending["except"].append(row["split"])
+        journal.append(folder.metrics, journal.to_line(row))
+
+    def _write(self, folder: Folder, step: int, stored: Mapping[str, Stored]) -> None:
+        with folder.writing():
+            if self._restored:
+                journal.append(folder.metrics, journal.to_line(self._restored))
+                self._restored = None
+            folder.add_save(step, stored)
+            try:
+                self._prune(folder)
+            except LoadstoneError as error:
+                warn(f"No older save was removed. {error}")
+
+    def _prune(self, folder: Folder) -> None:
+        best = self._best(folder, self._goal) if self._goal else None
+        if self._goal and best is None:  # all stay for now: a misspelt metric must not cost the best save
+            check_logged(self._goal, folder.metrics)
+        elif self._keep_last is not None:
+            for save in expendable(list_saves(self.path), self._keep_last, best, folder.damaged_saves):
+                remove_save(save)
+
+    def _best(self, folder: Folder, goal: Goal) -> Save | None:
+        return best_of(
+            [s for s in list_saves(self.path) if s not in folder.damaged_saves], goal, folder.metrics
+        )
+
+
+def open_folder(
+    path: Path, rename: Mapping[str, str] | None = None, trust: Iterable[Any] = (), limits: Limits = Limits()
+) -> Folder | PickledFolder:
+    names = names_in(path)
+    if is_ours(path, names):
+        return Folder(path)
+    if has_pickled_part(names):
+        return PickledFolder(path, names, rename, trust, limits)
+    inner = next((name for name in sorted(names, reverse=True) if is_run_folder(path / name)), None)
+    advice = f"Give one of the runs in it, such as {path / inner}." if inner else "Check the path."
+    raise FormatError(f"{path}: not a run folder, as it has no {MANIFEST} of ours and no pickles. {advice}")
+
+
+def _parse_retention(options: Mapping[str, Any]) -> tuple[int | None, Goal | None]:
+    keep_last, keep_best, mode = (options.get(key) for key in ("keep_last", "keep_best", "mode"))
+    if keep_last is not None and (type(keep_last) is not int or keep_last < 1):
+        raise UsageError(f"keep_last must be an integer of 1 or more, not {keep_last!r}.")
+    if keep_best is None and mode is not None:
+        raise UsageError("mode says which way the metric of keep_best is better. Give keep_best too.")
+    if keep_best is None:
+        return keep_last, None
+    return keep_last or 1, Goal.parse(keep_best, mode)
+
+
+def _stored_retention(folder: Folder) -> dict[str, Any]:
+    try:
+        retention = dict(folder.manifest.get("retention", {}))
+        _parse_retention(retention)
+    except (TypeError, ValueError) as error:
+        raise FormatError(f'{folder.path / MANIFEST}: "retention" is damaged. {error}') from error
+    return retention
+
+
+def _own_states(each: Mapping[str, list[Any]], ranks: Ranks, save: Save) -> dict[str, Any]:
+    """This rank's states. A rank that did not exist at the save keeps its random state."""
+    saved_ranks = max(map(len, each.values()), default=1)
+    if saved_ranks not in (1, ranks.count) and ranks.count > 1:
+        warn(
+            f"{save.path}: saved by {saved_ranks} ranks and restored by {ranks.count}, "
+            "so the job will not repeat the uninterrupted one exactly."
+        )
+    states = {name: states[ranks.rank % len(states)] for name, states in each.items()}
+    if ranks.rank >= saved_ranks:
+        states[RANDOM_STATE] = RandomState().state_dict()
+    return states
