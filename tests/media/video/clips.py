@@ -85,7 +85,7 @@ def remux(sources, path, *, keep=lambda number, packet: True, shift=0, muxer=Non
 
 
 def plain_decode(path, keep=None):
-    """Every frame from start to end (None for indices not in `keep`), upright, and its time from the first."""
+    """Every frame, upright (None for those not in `keep`), and its time from the first."""
     frames, times = [], []
     with av.open(str(path)) as container:
         for index, frame in enumerate(container.decode(video=0)):

@@ -4,8 +4,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-_ZEROS = bytes(64)
-
 
 class BrokenPacket(Exception):
     """The lengths within a packet do not add up."""
@@ -40,11 +38,8 @@ class NalFormat:
     def picture(self, packet: memoryview) -> Picture:
         return (_hevc_picture if self.is_hevc else _h264_picture)(self._units(packet))
 
-    def has_hole(self, packet: memoryview) -> bool:
-        """Encoders escape runs of zeros, so one within a slice is a piece that was never written."""
-        return any(
-            self._is_slice(unit) and _ZEROS in bytes(unit).rstrip(b"\0") for unit in self._units(packet)
-        )
+    def slices(self, packet: memoryview) -> list[memoryview]:
+        return [unit for unit in self._units(packet) if self._is_slice(unit)]
 
     def headers(self, packet: memoryview, *, of_slices: bool) -> bytes:
         """The packet without its pixels: each slice is cut short after its header, or left out."""
@@ -65,6 +60,13 @@ class NalFormat:
 
     def _is_slice(self, unit: memoryview) -> bool:
         return unit[0] >> 1 & 63 < 32 if self.is_hevc else 1 <= unit[0] & 31 <= 5
+
+
+def has_hole(codec: str, nal: NalFormat | None, packet: memoryview) -> bool:
+    """Whether a stretch of the packet was never written. Decoders would make pixels of the zeros."""
+    if nal:  # their encoders escape every run of zeros
+        return any(bytes(64) in bytes(unit).rstrip(b"\0") for unit in nal.slices(packet))
+    return codec in ("vp8", "vp9") and bytes(512) in bytes(packet).rstrip(b"\0")
 
 
 def _h264_picture(units: Iterator[memoryview]) -> Picture:
@@ -101,11 +103,11 @@ def _hevc_picture(units: Iterator[memoryview]) -> Picture:
     return Picture(is_entry, is_reference or not has_slice, layer, not has_slice, parameters)
 
 
-def vp8_picture(packet: memoryview) -> Picture:
+def _vp8_picture(packet: memoryview) -> Picture:
     return Picture(is_entry=not packet[0] & 1, is_hidden=not packet[0] & 0x10)
 
 
-def vp9_picture(packet: memoryview) -> Picture:
+def _vp9_picture(packet: memoryview) -> Picture:
     if packet[0] >> 6 != 2:
         raise BrokenPacket
     bits = packet[0] << 1 if packet[0] >> 4 == 0b1011 else packet[0]  # profile 3 has one more bit
@@ -114,3 +116,12 @@ def vp9_picture(packet: memoryview) -> Picture:
     return Picture(
         is_entry=not (shows_earlier or is_inter), is_hidden=not (shows_earlier or shows_own or holds_several)
     )
+
+
+def _av1_picture(packet: memoryview) -> Picture:
+    if not 0 < packet[0] >> 3 < 16:  # the type of the first unit, after a bit that must be 0
+        raise BrokenPacket
+    return Picture()
+
+
+PICTURE_READERS = {"vp8": _vp8_picture, "vp9": _vp9_picture, "av1": _av1_picture}

@@ -13,13 +13,14 @@ from loadstone.errors import FormatError
 from loadstone.files.sniff import HEAD_BYTES, explain_impostor, sniff
 from loadstone.media.video import matroska, mp4
 from loadstone.media.video.file import VideoFile
+from loadstone.media.video.tracks import Track
 
 _OTHER_CONTENT = {
     rb"(\xef\xbb\xbf)?\s*(#EXTM3U|ffconcat|file ['\"/\w]|\[playlist\]|v=0\r?\n|(<\?xml.{0,999})?<MPD)": (
         "this is a playlist, which only names other files or URLs, and those are never opened. "
         "Pass the video itself."
     ),
-    rb"ID3|fLaC|RIFF....WAVE|FORM....AIF|#!AMR|\xff[\xe2\xe3\xf1-\xf3\xf9-\xfb]|OggS.{24}(Opus|.vorbis|.FLAC)": (
+    rb"ID3|fLaC|RIFF....WAVE|FORM....AIF|#!AMR|\xff[\xf1-\xf3\xf9-\xfb]|OggS.{24}(Opus|.vorbis|.FLAC)": (
         "this is an audio file, with no video. Pass a video."
     ),
     rb"\xff\xd8\xff|\x89PNG|RIFF....WEBP|II\*\0|MM\0\*|....ftyp(avif|heic|heix|mif1)": (
@@ -31,8 +32,8 @@ _OTHER_CONTENT = {
 @dataclass(frozen=True)
 class Container:
     demuxer: str
-    orientations: tuple[int, ...] = ()
-    """One for each video track, in the containers that can turn them."""
+    tracks: tuple[Track, ...] = ()
+    """The video tracks of an mp4, mov, mkv or WebM file."""
 
 
 def check_container(file: VideoFile) -> Container:

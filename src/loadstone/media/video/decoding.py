@@ -15,7 +15,7 @@ from loadstone.media.pixels import transform
 from loadstone.media.steps import Resize
 from loadstone.media.video.containers import Container
 from loadstone.media.video.file import VideoFile
-from loadstone.media.video.index import Index
+from loadstone.media.video.index import Index, decode_plainly
 from loadstone.media.video.runs import Run, plan_runs
 from loadstone.media.video.stream import Stream, Undecodable
 from loadstone.media.video.values import Deliver
@@ -35,6 +35,10 @@ class FileReader:
 
     def __call__(self, indices: Sequence[int], deliver: Deliver, threads: int) -> None:
         file = replace(self.file, deadline=time.monotonic() + self.seconds_left)
+        if not self.index.can_seek:
+            with Stream(file, self.container) as stream:
+                _Decoder(stream, self.index, deliver).count_up_to(indices)
+            return
         runs = plan_runs(self.index, indices)
 
         def work(share: list[Run]) -> None:
@@ -68,7 +72,7 @@ class _Cursor:
         while self._number < number:
             self._packet, self._number = next(self._packets, None), self._number + 1
             if not self._matches(self._table[self._number]):
-                raise FormatError(f"{self._stream.file.name}: the file changed while it was read. Try again.")
+                raise self._stream.file.changed()
         return self._packet
 
     def _seek(self, key: int) -> None:
@@ -113,6 +117,15 @@ class _Decoder:
             frame = due[0] if due else run.frames[-1]
             where = f"frame {frame:,} at {self._index.times[frame]:.2f} s"
             raise stream.file.damaged(f"it cannot be decoded near {where}") from error
+
+    def count_up_to(self, indices: Sequence[int]) -> None:
+        due, packets = deque(indices), self._index.packets
+        for number, frame in enumerate(decode_plainly(self._stream, packets, len(packets))):
+            if number == due[0]:
+                self._deliver(due.popleft(), self._pixels(frame))
+            if not due:
+                return
+        raise self._stream.file.changed()
 
     def _catch_up(self, run: Run) -> None:
         """Give the decoder the settings that the skipped packets would have given it."""

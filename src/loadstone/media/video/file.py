@@ -51,3 +51,6 @@ class VideoFile:
 
     def ends_early(self, size: int, part: str, part_end: int) -> FormatError:
         return self.cut_off(f"the file has {size:,} bytes, but {part} runs to byte {part_end:,}")
+
+    def changed(self) -> FormatError:
+        return FormatError(f"{self.name}: the file changed while it was being read. Read it again.")

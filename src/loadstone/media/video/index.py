@@ -1,6 +1,7 @@
 """The table of a file's packets, and which frames they show. Made in one pass, without decoding."""
 
 from array import array
+from collections.abc import Iterator
 from dataclasses import dataclass
 from fractions import Fraction
 from itertools import islice
@@ -11,11 +12,11 @@ import numpy as np
 from loadstone.errors import FormatError
 from loadstone.media.orientation import turned_size
 from loadstone.media.video.bitstream import BrokenPacket
-from loadstone.media.video.stream import Stream, Undecodable
+from loadstone.media.video.stream import Stream, Undecodable, brings_settings
 from loadstone.tensors.frameworks import Array
 
 _COLUMNS = ("stamp", "position", "size", "duration", "is_key", "is_shown", "is_reference", "layer", "sets_up")
-_ONE_FRAME_A_PACKET = frozenset({"h264", "hevc", "vp8", "vp9", "av1", "gif", "mpeg4", "ffv1"})
+_ONE_FRAME_A_PACKET = frozenset({"h264", "hevc", "vp8", "vp9", "av1", "gif", "ffv1"})
 _EMPTY_MPEG4_BYTES = 19
 """An MPEG-4 packet up to this size may be a placeholder that gives no frame."""
 
@@ -27,6 +28,8 @@ class Index:
     packets: Array
     """A record with the fields of `_COLUMNS` for each packet."""
     packet_of_frame: Array
+    can_seek: bool
+    """False where a packet may hold two frames or none, so that frames are known only by counting."""
     times: Array
     duration: float
     fps: float
@@ -41,14 +44,22 @@ def build_index(stream: Stream) -> Index:
     if min(size) < 1:
         raise stream.file.damaged("its frames have no size")
     stream.file.check_size(*size)
-    if _stamps_tell_all(stream, packets):
-        order = _order_by_stamps(stream, packets)
-    else:
-        order = _order_by_decoding(stream, packets, len(packets))
+    by_stamps = _stamps_tell_all(stream, packets)
+    order = (
+        _order_by_stamps(stream, packets) if by_stamps else _order_by_decoding(stream, packets, len(packets))
+    )
     if not len(order):
         raise stream.file.damaged("it shows no frames")
     times, duration, fps = _timing(stream, packets[order])
-    return Index(packets=packets, packet_of_frame=order, times=times, duration=duration, fps=fps, size=size)
+    return Index(
+        packets=packets,
+        packet_of_frame=order,
+        can_seek=by_stamps or _gives_a_frame_a_packet(stream),
+        times=times,
+        duration=duration,
+        fps=fps,
+        size=size,
+    )
 
 
 def _list_packets(stream: Stream) -> Array:
@@ -63,7 +74,7 @@ def _list_packets(stream: Stream) -> Array:
         # Every picture of a GIF is painted over those before it.
         is_key = packet.is_keyframe and picture.is_entry and (number == 0 or stream.codec != "gif")
         sets_up = number == 0 or picture.parameters not in (b"", parameters)
-        sets_up |= packet.has_sidedata("new_extradata")
+        sets_up |= brings_settings(packet)
         parameters = picture.parameters or parameters
         if packet.is_keyframe and not has_size:
             stream.read_headers(packet, of_picture=True)
@@ -74,45 +85,48 @@ def _list_packets(stream: Stream) -> Array:
     if not (stream.decoder.width and stream.decoder.height):
         stream.decoder.width, stream.decoder.height = declared_size
     packets = np.frombuffer(table, [(column, np.int64) for column in _COLUMNS])
-    _check_complete(stream, len(packets))
+    _check_complete(stream, packets)
     return packets
 
 
-def _check_complete(stream: Stream, found: int) -> None:
-    if stream.container.demuxer != "matroska":  # whose index lists only keyframes
+def _check_complete(stream: Stream, packets: Array) -> None:
+    found, listed = len(packets), stream.listed_packets
+    if stream.container.demuxer in ("mov", "avi"):
         listed = sum(entry.size > 0 for entry in stream.track.index_entries)
-        if found < listed and stream.codec != "gif":
-            raise stream.file.cut_off(f"only {found:,} of its {listed:,} frames are there")
+    if found < listed:
+        raise stream.file.damaged(f"only {found:,} of its {listed:,} frames can be found")
     if not found:
         raise FormatError(f"{stream.file.name}: its video track has no frames. Record or download it again.")
+    # An AVI header counts places for frames, of which the last few may be empty.
+    if stream.container.demuxer == "avi" and packets["stamp"][-1] + 3 < 0.9 * stream.track.frames:
+        raise stream.file.damaged("its last frames cannot be found")
 
 
 def _stamps_tell_all(stream: Stream, packets: Array) -> bool:
     """Whether each packet gives one frame, and the frames' order is that of their stamps."""
     stamps = packets["stamp"][packets["is_shown"] == 1]
-    if stream.codec not in _ONE_FRAME_A_PACKET and not stream.decoder.codec.intra_only:
-        return False
-    if stream.codec == "mpeg4" and packets["size"].min() <= _EMPTY_MPEG4_BYTES:
-        return False
-    if stream.codec in ("h264", "hevc") and not stream.nal:
+    if stream.codec == "mpeg4":
+        if stream.container.demuxer == "avi" or packets["size"].min() <= _EMPTY_MPEG4_BYTES:
+            return False
+    elif stream.codec == "vp9" and stream.container.demuxer == "matroska" and len(stamps) < len(packets):
+        return False  # a hidden picture with a packet of its own is rare, and more often damage
+    elif not _gives_a_frame_a_packet(stream) or (stream.codec in ("h264", "hevc") and not stream.nal):
         return False
     # A raw stream that was copied into a container has B-frames, but stamps in the order of decoding.
-    may_reorder = stream.decoder.has_b_frames or (
-        stream.codec == "mpeg4" and stream.container.demuxer == "avi"
-    )
-    if may_reorder and (stamps[1:] > stamps[:-1]).all():
+    has_b_frames = stream.decoder.has_b_frames and not (stream.nal and packets["is_reference"].all())
+    if has_b_frames and (stamps[1:] > stamps[:-1]).all():
         return False
     return len(np.unique(stamps)) == len(stamps)
 
 
+def _gives_a_frame_a_packet(stream: Stream) -> bool:
+    return stream.codec in _ONE_FRAME_A_PACKET or bool(stream.decoder.codec.intra_only)
+
+
 def _order_by_stamps(stream: Stream, packets: Array) -> Array:
     is_shown = packets["is_shown"] == 1
-    # A file that was cut from a longer one may start with frames whose references are gone.
-    first_key = int(packets["is_key"].argmax())
-    doubtful = packets["stamp"] < packets["stamp"][first_key]
-    doubtful[:first_key] = True
-    if not packets["is_key"].any():
-        doubtful[:] = True
+    doubtful = _is_leading(packets)
+    doubtful[: packets["is_key"].argmax()] = True
     if (doubtful := doubtful & is_shown).any():
         decoded = _order_by_decoding(stream, packets, int(np.flatnonzero(doubtful)[-1]) + 1)
         is_shown[doubtful] = False
@@ -121,32 +135,48 @@ def _order_by_stamps(stream: Stream, packets: Array) -> Array:
     return shown[packets["stamp"][shown].argsort()]
 
 
+def _is_leading(packets: Array) -> Array:
+    """A file that was cut at an open GOP starts with frames whose references are gone."""
+    next_keys = np.flatnonzero(packets["is_key"][1:])
+    is_leading: Array = packets["stamp"] < packets["stamp"][0]
+    is_leading[next_keys[0] + 1 if len(next_keys) else len(packets) :] = False
+    return is_leading
+
+
 def _order_by_decoding(stream: Stream, packets: Array, count: int) -> Array:
     """The packets behind the frames that a plain decode of the first `count` packets shows."""
-    first_key = int(packets["is_key"].argmax())
-    order: list[int] = []
+    order = np.array([frame.pts for frame in decode_plainly(stream, packets, count)], np.int64)
+    lost = ((packets["is_shown"] == 1) & ~_is_leading(packets))[:count]
+    lost[order] = False
+    if lost[0] or (lost.any() and _gives_a_frame_a_packet(stream)):
+        raise stream.file.damaged(f"frame {lost.argmax():,} cannot be decoded")
+    return order
 
-    def note(frames: list[Any]) -> None:
-        for frame in frames:
-            if frame.is_corrupt or frame.pts is None:
-                raise Undecodable
-            order.append(frame.pts)
 
-    stream.rewind()
+def decode_plainly(stream: Stream, packets: Array, count: int) -> Iterator[Any]:
+    """Every frame that the first `count` packets show."""
+    may_fail = _is_leading(packets)
     number = 0
     try:
-        for number, packet in enumerate(islice(stream.packets(), count)):
-            try:
-                frames = stream.decode(packet, number)
-            except Undecodable:
-                if number >= first_key:
-                    raise
-            else:
-                note(frames)
-        note(stream.drain())
+        for frame in _decode_from_start(stream, count, may_fail):
+            if frame.pts is None or (frame.is_corrupt and not may_fail[frame.pts]):
+                raise Undecodable
+            if not frame.is_corrupt and packets["is_shown"][frame.pts]:
+                yield frame
+                number += 1
     except Undecodable as error:
         raise stream.file.damaged(f"it cannot be decoded near frame {number:,}") from error
-    return np.array([number for number in order if packets["is_shown"][number]], np.int64)
+
+
+def _decode_from_start(stream: Stream, count: int, may_fail: Array) -> Iterator[Any]:
+    stream.rewind()
+    for number, packet in enumerate(islice(stream.packets(), count)):
+        try:
+            yield from stream.decode(packet, number)
+        except Undecodable:
+            if not may_fail[number]:
+                raise
+    yield from stream.drain()
 
 
 def _timing(stream: Stream, frames: Array) -> tuple[Array, float, float]:

@@ -5,19 +5,21 @@ FFmpeg skips to the next cluster after damage and stops quietly at a cut, so bot
 
 import math
 import struct
+from collections import Counter
 from collections.abc import Iterator
 from typing import BinaryIO, NamedTuple
 
 from isal.isal_zlib import crc32
 
 from loadstone.media.video.file import VideoFile
-from loadstone.media.video.orientation import UPRIGHT, orientation_of
+from loadstone.media.video.tracks import UPRIGHT, Track, orientation_of
 
 _SEGMENT, _CLUSTER, _TRACKS, _CRC = 0x18538067, 0x1F43B675, 0x1654AE6B, 0xBF
-_TRACK, _TRACK_TYPE, _VIDEO, _PROJECTION = 0xAE, 0x83, 0xE0, 0x7670
+_SIMPLE_BLOCK, _BLOCK_GROUP, _BLOCK = 0xA3, 0xA0, 0xA1
+_TRACK, _TRACK_NUMBER, _TRACK_TYPE, _VIDEO, _PROJECTION = 0xAE, 0xD7, 0x83, 0xE0, 0x7670
 _PROJECTION_TYPE, _YAW, _PITCH, _ROLL = 0x7671, 0x7673, 0x7674, 0x7675
 _IN_SEGMENT = {0x1A45DFA3, 0x114D9B74, 0x1549A966, 0x1C53BB6B, 0x1941A469, 0x1043A770, 0x1254C367, 0xEC}
-_IN_CLUSTER = {0xE7, 0x5854, 0xA7, 0xAB, 0xA3, 0xA0, 0xAF, _CRC}
+_IN_CLUSTER = {0xE7, 0x5854, 0xA7, 0xAB, 0xAF, _SIMPLE_BLOCK, _BLOCK_GROUP, _CRC}
 _KNOWN = {_SEGMENT, _CLUSTER, _TRACKS, *_IN_SEGMENT, *_IN_CLUSTER}
 
 
@@ -29,11 +31,37 @@ class Element(NamedTuple):
     """The same as `start` for an element of unknown size, which live recordings have."""
 
 
-def check(file: VideoFile, raw: BinaryIO, size: int) -> list[int]:
-    """Raise unless the file is whole, and give the orientation of each video track."""
-    orientations: list[int] = []
-    position, stop = 0, size
+def check(file: VideoFile, raw: BinaryIO, size: int) -> list[Track]:
+    """Raise unless the file is whole, and describe its video tracks."""
+    entries: list[dict[int, Element]] = []
+    blocks: Counter[int] = Counter()
     cluster = None
+    for position, element in _walk(file, raw, size):
+        if element.id == _SIMPLE_BLOCK:
+            blocks[_track_of(raw, element)] += 1
+        elif element.id == _BLOCK_GROUP:
+            blocks[_track_of(raw, _fields(file, raw, element).get(_BLOCK))] += 1
+        elif element.id == _CLUSTER:
+            cluster = element
+        elif element.id == _CRC and cluster and cluster.start == position < cluster.end:
+            _check_crc(file, raw, element, cluster.end)
+        elif element.id == _TRACKS and not entries:
+            entries = [
+                _fields(file, raw, child) for child in _children(file, raw, element) if child.id == _TRACK
+            ]
+    numbers = [_integer(raw, entry.get(_TRACK_NUMBER)) for entry in entries]
+    if blocks.keys() - numbers:
+        raise file.damaged("it has data that belongs to no track")
+    return [
+        Track(_orientation(file, raw, entry), blocks[number])
+        for number, entry in zip(numbers, entries, strict=True)
+        if _integer(raw, entry.get(_TRACK_TYPE)) == 1
+    ]
+
+
+def _walk(file: VideoFile, raw: BinaryIO, size: int) -> Iterator[tuple[int, Element]]:
+    """The elements of the segment and of its clusters, with their positions."""
+    position, stop = 0, size
     while position < stop:
         element = _element(file, raw, position)
         if element.id not in _KNOWN:
@@ -42,14 +70,8 @@ def check(file: VideoFile, raw: BinaryIO, size: int) -> list[int]:
             raise file.ends_early(size, "its content", element.end)
         if element.id == _SEGMENT and element.end > element.start:
             stop = element.end
-        elif element.id == _CLUSTER:
-            cluster = element
-        elif element.id == _CRC and cluster and cluster.start == position < cluster.end:
-            _check_crc(file, raw, element, cluster.end)
-        elif element.id == _TRACKS and not orientations:
-            orientations = list(_orientations(file, raw, element))
+        yield position, element
         position = element.start if element.id in (_SEGMENT, _CLUSTER) else element.end
-    return orientations
 
 
 def _element(file: VideoFile, raw: BinaryIO, position: int) -> Element:
@@ -96,23 +118,29 @@ def _read(raw: BinaryIO, element: Element | None) -> bytes:
     return raw.read(min(element.end - element.start, 8))
 
 
-def _orientations(file: VideoFile, raw: BinaryIO, tracks: Element) -> Iterator[int]:
-    def fields(parent: Element | None) -> dict[int, Element]:
-        return {child.id: child for child in _children(file, raw, parent)}
+def _integer(raw: BinaryIO, element: Element | None) -> int:
+    return int.from_bytes(_read(raw, element))
 
-    for entry in _children(file, raw, tracks):
-        track = fields(entry) if entry.id == _TRACK else {}
-        if int.from_bytes(_read(raw, track.get(_TRACK_TYPE))) != 1:
-            continue
-        pose = fields(fields(track.get(_VIDEO)).get(_PROJECTION))
-        yaw, pitch, roll = (_float(_read(raw, pose.get(angle))) for angle in (_YAW, _PITCH, _ROLL))
-        is_flat = not int.from_bytes(_read(raw, pose.get(_PROJECTION_TYPE)))
-        if is_flat and pitch == 0 and abs(yaw) in (0, 180) and math.isfinite(roll):
-            mirror = -1 if yaw else 1
-            cos, sin = math.cos(math.radians(roll * mirror)), math.sin(math.radians(roll * mirror))
-            yield orientation_of(cos * mirror, -sin, sin * mirror, cos)
-        else:
-            yield UPRIGHT
+
+def _fields(file: VideoFile, raw: BinaryIO, parent: Element | None) -> dict[int, Element]:
+    return {child.id: child for child in _children(file, raw, parent)}
+
+
+def _track_of(raw: BinaryIO, block: Element | None) -> int:
+    head = _read(raw, block) or b"\0"
+    length = 9 - head[0].bit_length()
+    return int.from_bytes(head[:length]) & (1 << 7 * length) - 1
+
+
+def _orientation(file: VideoFile, raw: BinaryIO, track: dict[int, Element]) -> int:
+    pose = _fields(file, raw, _fields(file, raw, track.get(_VIDEO)).get(_PROJECTION))
+    yaw, pitch, roll = (_float(_read(raw, pose.get(angle))) for angle in (_YAW, _PITCH, _ROLL))
+    is_flat = _integer(raw, pose.get(_PROJECTION_TYPE)) == 0 and pitch == 0 and abs(yaw) in (0, 180)
+    if not (is_flat and math.isfinite(roll)):
+        return UPRIGHT
+    mirror = -1 if yaw else 1
+    cos, sin = math.cos(math.radians(roll * mirror)), math.sin(math.radians(roll * mirror))
+    return orientation_of(cos * mirror, -sin, sin * mirror, cos)
 
 
 def _float(stored: bytes) -> float:

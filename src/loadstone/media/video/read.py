@@ -139,8 +139,8 @@ def _read_frames(video: Video, chosen: Sequence[int], size: tuple[int, int], thr
         frames = np.empty(shape, np.uint8)
     except (MemoryError, ValueError) as error:
         raise LimitError(
-            f"{video.name}: {len(chosen):,} frames of {size[0]}x{size[1]} need {math.prod(shape) / 1e9:,.1f} GB, "
-            "which is more memory than there is. Choose fewer with num_frames or fps, or pass max_pixels."
+            f"{video.name}: {len(chosen):,} frames of {size[0]}x{size[1]} need more memory than there is "
+            f"({math.prod(shape) / 1e9:,.1f} GB). Choose fewer with num_frames or fps, or pass max_pixels."
         ) from error
     places = defaultdict(list)
     for place, index in enumerate(chosen):

@@ -37,10 +37,9 @@ def plan_runs(index: Index, indices: Sequence[int]) -> list[Run]:
     runs = []
     for first, last, wanted in _joined(_spans(index, indices, keys, frame_of_packet)):
         numbers = np.arange(first, last + 1)
-        # At the file's start, whatever the index counts as a frame is known to come out.
-        is_leading = frame_of_packet[numbers] < 0 if first == 0 else np.ones(len(numbers), bool)
-        anchor = first or int(keys[0] if len(keys) else 0)
-        is_leading &= (numbers < anchor) | _shown_before(index, frame_of_packet, numbers, anchor)
+        is_leading = _shown_before(index, frame_of_packet, numbers, first)
+        if first == 0:  # from here, whatever the index counts as a frame is known to come out
+            is_leading &= frame_of_packet[numbers] < 0
         frames = by_packet[sorted_packets.searchsorted(first) : sorted_packets.searchsorted(last, "right")]
         sources = index.packet_of_frame[frames]
         frames = frames[needed[sources] & ~is_leading[sources - first]]

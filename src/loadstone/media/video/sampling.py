@@ -48,7 +48,7 @@ def choose_frames(
         _check_count(video, count)
         chosen = sample(window, count, sampler, seed)
     elif fps is not None:
-        chosen = _at_rate(video, window, positive_number(video.name, "fps", fps), sampler, seed)
+        chosen = _at_rate(video, window, end, positive_number(video.name, "fps", fps), sampler, seed)
     elif indices is not None:
         chosen = checked_indices(video, indices)
         _check_within(video, chosen, window)
@@ -132,10 +132,12 @@ def positive_number(name: str, option: str, value: object) -> float:
     return float(value)
 
 
-def _at_rate(video: Video, window: range, fps: float, sampler: Sampler, seed: int) -> list[int]:
+def _at_rate(
+    video: Video, window: range, end: float | None, fps: float, sampler: Sampler, seed: int
+) -> list[int]:
     """One frame from each period of 1/fps seconds. The last period may be shorter."""
     first = video.times[window.start]
-    last = video.times[window.stop] if window.stop < video.count else video.duration
+    last = video.duration if end is None else min(float(end), video.duration)
     periods = (last - first - 2 * _slack(video)) * fps
     _check_count(video, periods)
     draw = random.Random(seed).random
@@ -177,6 +179,7 @@ def _check_within(video: Video, chosen: Sequence[int], window: range) -> None:
     for index in chosen:
         if index not in window:
             raise UsageError(
-                f"{video.name}: frame {index} at {video.times[index]:g} s is outside start and end, which hold "
-                f"frames {window[0]} to {window[-1]}. Indices and times count from the beginning of the video."
+                f"{video.name}: frame {index} at {video.times[index]:g} s is outside start and end, "
+                f"which hold frames {window[0]} to {window[-1]}. "
+                "Count indices and times from the beginning of the video."
             )

@@ -7,10 +7,10 @@ from typing import Any, Self
 
 from loadstone.errors import FormatError
 from loadstone.extras import require
-from loadstone.media.video.bitstream import BrokenPacket, NalFormat, Picture, vp8_picture, vp9_picture
+from loadstone.media.video.bitstream import PICTURE_READERS, BrokenPacket, NalFormat, Picture, has_hole
 from loadstone.media.video.containers import Container
 from loadstone.media.video.file import VideoFile
-from loadstone.media.video.orientation import UPRIGHT
+from loadstone.media.video.tracks import Track
 
 _NO_STAMP = -(2**63)
 _ANY_PICTURE = Picture()
@@ -18,6 +18,11 @@ _ANY_PICTURE = Picture()
 
 class Undecodable(Exception):
     """The decoder refused a packet, concealed damage in it, or gave no frame for it."""
+
+
+def brings_settings(packet: Any) -> bool:
+    """Whether the container changes the codec's settings at this packet, as in a joined mov file."""
+    return any(side_data.data_type in ("new_extradata", "palette") for side_data in packet.iter_sidedata())
 
 
 class Stream:
@@ -31,7 +36,7 @@ class Stream:
             self._demuxer.close()
             raise
         place = list(self._demuxer.streams.video).index(self.track)
-        self.orientation = (*container.orientations[place:], UPRIGHT)[0]
+        self.orientation, self.listed_packets = (*container.tracks[place:], Track())[0]
 
     def __enter__(self) -> Self:
         return self
@@ -58,9 +63,8 @@ class Stream:
     def picture(self, packet: Any) -> Picture:
         if self.nal:
             return self.nal.picture(memoryview(packet))
-        if self.codec in ("vp8", "vp9"):
-            return (vp8_picture if self.codec == "vp8" else vp9_picture)(memoryview(packet))
-        return _ANY_PICTURE
+        describe = PICTURE_READERS.get(self.codec)
+        return describe(memoryview(packet)) if describe else _ANY_PICTURE
 
     def seek(self, stamp: int) -> None:
         """Try to move to the keyframe at or before `stamp`. The caller checks where that led."""
@@ -75,13 +79,17 @@ class Stream:
         """The frames that this packet completes. Each has the number of its own packet as its `pts`."""
         self.file.check_deadline()
         try:
-            if self.nal and self.nal.has_hole(memoryview(packet)):
+            if has_hole(self.codec, self.nal, memoryview(packet)):
                 raise Undecodable
             if packet.is_discard:  # FFmpeg would drop its frame, and with it any report of damage
                 packet = self._with_data(packet, memoryview(packet))
             packet.pts = packet.dts = number
             return list(self.decoder.decode(packet))
-        except (self.av.FFmpegError, BrokenPacket) as error:
+        except BrokenPacket as error:
+            raise Undecodable from error
+        except self.av.FFmpegError as error:
+            if self.nal and self.picture(packet).is_hidden:
+                return []  # the decoder takes in a packet of headers alone, and then complains
             raise Undecodable from error
 
     def drain(self) -> list[Any]:
@@ -102,8 +110,8 @@ class Stream:
                 headers = self.nal.headers(data, of_slices=of_picture)
             else:
                 headers = bytes(data[:128] if of_picture else data)
-            if headers := headers or bytes(packet.has_sidedata("new_extradata") * 4):
-                self.decoder.decode(self._with_data(packet, headers))
+            # An empty packet would end the stream, and not deliver its side data.
+            self.decoder.decode(self._with_data(packet, headers or bytes(4)))
         if self.decoder.is_open:
             self.decoder.flush_buffers()
 
