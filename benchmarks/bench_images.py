@@ -1,7 +1,7 @@
 """A chat with one image, from messages to torch tensors, against the transformers processors.
 
-The floor is what no implementation avoids: decoding the file, and writing the output once. SmolVLM's
-output includes its int64 pixel mask.
+The floor is what no implementation avoids: decoding the file, and writing the output once. transformers gives
+SmolVLM's pixel mask as int64 and loadstone as bool, which is part of the difference.
 """
 
 import json
@@ -73,7 +73,7 @@ def rows_of(name: str, model: object, peer: object) -> Iterator[Row]:
         at_least = None if processor is exact else processor.plan(chat_about(image)).media[0].size
         floor = floor_of(image, batch, at_least)
         del batch, expected
-        seconds, peer_seconds, least = race(ours, theirs, floor, rounds=11)
+        seconds, peer_seconds, least = race(ours, theirs, floor, rounds=9)
         yield Row(
             f"{name}, {work} ({kernel_path()})",
             seconds,
@@ -90,5 +90,6 @@ def rows_of(name: str, model: object, peer: object) -> Iterator[Row]:
 def rows(scratch: Path) -> Iterator[Row]:
     torch.set_num_threads(1)
     transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
     yield from rows_of("Qwen2-VL", QWEN, qwen_of_transformers())
     yield from rows_of("SmolVLM", SMOLVLM, transformers.AutoProcessor.from_pretrained(SMOLVLM))

@@ -339,8 +339,13 @@ def test_threads_can_share_a_pil_image_that_is_not_loaded_yet():
 
 @pytest.mark.parametrize(
     ("at_least", "size"),
-    [((301, 401), (301, 401)), ((170, 100), (301, 401)), ((155, 205), (151, 201)), ((70, 9), (76, 101))]
-    + [((1, 1), (38, 51))],
+    [
+        ((301, 401), (301, 401)),
+        ((170, 100), (301, 401)),
+        ((155, 205), (151, 201)),
+        ((70, 9), (76, 101)),
+        ((1, 1), (38, 51)),
+    ],
 )
 def test_reduced_decode_keeps_about_the_size_that_is_needed(at_least, size):
     data = encoded(PICTURE.resize((401, 301)), "JPEG", exif=exif_of(6))
@@ -352,19 +357,20 @@ def test_reduced_decode_keeps_about_the_size_that_is_needed(at_least, size):
 
 
 @pytest.mark.parametrize(
-    ("photo", "step", "mean", "largest"),
+    ("photo", "step", "mean", "percentile", "largest"),
     [
-        ("photo_12mp_3072x4080.jpg", Resize(868, 1148), 0.33, 10),
-        ("photo_12mp_3072x4080.jpg", Resize(1542, 2048, "lanczos"), 0.80, 49),
-        ("photo_2mp_1800x1200.jpg", Resize(504, 336), 0.57, 13),
-        ("photo_1020x768.jpg", Resize(446, 336), 1.20, 33),
+        ("photo_12mp_3072x4080.jpg", Resize(868, 1148), 0.33, 3, 10),
+        ("photo_12mp_3072x4080.jpg", Resize(1542, 2048, "lanczos"), 0.80, 9, 49),
+        ("photo_2mp_1800x1200.jpg", Resize(504, 336), 0.57, 4, 13),
+        ("photo_1020x768.jpg", Resize(446, 336), 1.20, 11, 33),
     ],
 )
-def test_the_error_of_reduced_decode_is_as_the_manual_says(photo, step, mean, largest):
+def test_the_error_of_reduced_decode_is_as_the_manual_says(photo, step, mean, percentile, largest):
     info = probe_image(shared(f"data/media/{photo}"))
     full, reduced = (
         transform(decode_image(info, at_least=size), [step]) for size in (None, (step.width, step.height))
     )
     error = np.abs(full.astype(np.int16) - reduced)
     assert error.mean() == pytest.approx(mean, abs=0.05)
+    assert np.percentile(error, 99) == pytest.approx(percentile, abs=1)
     assert error.max() == pytest.approx(largest, abs=3)

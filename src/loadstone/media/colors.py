@@ -36,7 +36,7 @@ def canvas(mode: str, size: tuple[int, int]) -> tuple[Image.Image, Array]:
     """An "L" or "RGBX" image that Pillow can write, and an RGB array on the same memory."""
     width, height = size
     memory = np.empty((height, width, len(mode)), np.uint8)
-    image = Image.frombuffer(mode, size, memory, "raw", mode, 0, 1)  # type: ignore[arg-type]
+    image = Image.frombuffer(mode, size, memory, "raw", mode, 0, 1)
     return image, np.broadcast_to(memory, (height, width, 3)) if mode == "L" else memory[..., :3]
 
 

@@ -24,7 +24,7 @@
 
 #define MAX_PASSES 16
 #define VECTOR_BYTES 64  /* The widest vector. Working rows are aligned to it and have that much to spare. */
-#define TURNED_BYTES 128 /* How much of each stored line is transposed at a time in a turned image. */
+#define TURNED_BYTES 256 /* How much of each stored line is transposed at a time in a turned image. */
 
 typedef ptrdiff_t Index;
 typedef enum { AS_FLOAT32, AS_BFLOAT16, AS_FLOAT16, AS_UINT8, TYPE_COUNT } Type;
@@ -70,6 +70,12 @@ typedef struct {
     } table;
 } Scale;
 
+/* Memory that will be read soon. Loops that wait on arithmetic fetch it meanwhile. */
+typedef struct {
+    const uint8_t *start;
+    Index bytes;
+} Upcoming;
+
 /* A working row is three planes, `pitch` bytes apart. Loops may overrun its width into the spare bytes,
  * but touch no byte of the caller's beyond those asked for. */
 typedef struct {
@@ -83,7 +89,7 @@ typedef struct {
     size_t (*table_size)(const Pass *pass);
     void (*fill_table)(const Pass *pass, void *table);
     void (*horizontal)(const Pass *pass, const void *table, const uint8_t *from, Index from_pitch,
-                       uint8_t *to, Index to_pitch);
+                       uint8_t *to, Index to_pitch, Upcoming upcoming);
     /* `taps` is even, and `bytes` a multiple of VECTOR_BYTES. */
     void (*vertical)(const uint8_t *const *rows, const int16_t *weights, Index taps, int precision,
                      uint8_t *to, Index bytes);

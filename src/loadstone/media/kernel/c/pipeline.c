@@ -95,11 +95,14 @@ static void mirror(uint8_t *left, Index width) {
     }
 }
 
+INLINE const uint8_t *lowest_pixel(const Image *image, Index y) {
+    return image->pixels + y * image->row_stride + lesser(0, (image->width - 1) * image->pixel_stride);
+}
+
 static void load_row(Pipeline *pipeline, Index y, uint8_t *row, Index pitch) {
     const Image *image = &pipeline->program->image;
     const Index width = image->width, step = magnitude(image->pixel_stride), across = image->channel_stride;
-    const uint8_t *lowest =
-        image->pixels + y * image->row_stride + lesser(0, (width - 1) * image->pixel_stride);
+    const uint8_t *lowest = lowest_pixel(image, y);
     if (pipeline->turned) {
         load_turned(pipeline, y, row, pitch);
         return;
@@ -181,6 +184,12 @@ static void blend_rows(Pipeline *pipeline, int at, Index y, uint8_t *row) {
     pipeline->loops->vertical(stage->window, stage->weights, used, pass->precision, row, 3 * stage->pitch);
 }
 
+static Upcoming upcoming_row(const Image *image, Index y) {
+    const Index step = magnitude(image->pixel_stride);
+    if (y < 0 || y >= image->height || step > 4) return (Upcoming){image->pixels, 0};
+    return (Upcoming){lowest_pixel(image, y), (image->width - 1) * step};
+}
+
 static void make_row(Pipeline *pipeline, int at, Index y) {
     const Stage *stage = &pipeline->stages[at];
     uint8_t *row = row_of(stage, y);
@@ -191,7 +200,8 @@ static void make_row(Pipeline *pipeline, int at, Index y) {
     } else {
         make_rows(pipeline, at - 1, y, y + 1);
         pipeline->loops->horizontal(&pipeline->program->passes[at - 1], stage->table, row_of(stage - 1, y),
-                                    stage[-1].pitch, row, stage->pitch);
+                                    stage[-1].pitch, row, stage->pitch,
+                                    upcoming_row(&pipeline->program->image, at == 1 ? y + 1 : -1));
     }
 }
 

@@ -53,8 +53,8 @@ INLINE void horizontal_by(Index taps, Pass pass, const uint8_t *from, Index from
 }
 
 static void horizontal(const Pass *pass, const void *table, const uint8_t *from, Index from_pitch,
-                       uint8_t *to, Index to_pitch) {
-    (void)table;
+                       uint8_t *to, Index to_pitch, Upcoming upcoming) {
+    (void)table, (void)upcoming;
     if (pass->taps == 4) horizontal_by(4, *pass, from, from_pitch, to, to_pitch);
     else if (pass->taps == 6) horizontal_by(6, *pass, from, from_pitch, to, to_pitch);
     else horizontal_by(pass->taps, *pass, from, from_pitch, to, to_pitch);

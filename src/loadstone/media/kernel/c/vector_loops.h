@@ -73,10 +73,14 @@ typedef struct {
     const int32_t *starts;
     const uint8_t *row;
     Index pitch;
+    const uint8_t *upcoming;
+    Index upcoming_step;
 } Cursor;
 
 TARGET INLINE Vector weigh(Vector sum, Vector window, Vector shuffle, Vector weights) {
-    return V(add_epi32)(sum, V(madd_epi16)(V(shuffle_epi8)(window, shuffle), weights));
+    sum = V(add_epi32)(sum, V(madd_epi16)(V(shuffle_epi8)(window, shuffle), weights));
+    SETTLE(sum);
+    return sum;
 }
 
 /* The next vector of the table: `group` outputs a window, each spread over 8 / group sums. */
@@ -97,6 +101,8 @@ TARGET INLINE Sums sums_of_8(Cursor *at, Shape shape) {
     }
     at->vector += 1 + shape.steps;
     at->starts += WINDOWS;
+    _mm_prefetch((const char *)at->upcoming, _MM_HINT_T1);
+    at->upcoming += at->upcoming_step;
     return sums;
 }
 
@@ -134,11 +140,13 @@ TARGET INLINE void horizontal_by(Shape shape, const Pass *pass, Cursor at, uint8
 }
 
 TARGET static void horizontal(const Pass *pass, const void *filled, const uint8_t *from, Index from_pitch,
-                              uint8_t *to, Index pitch) {
+                              uint8_t *to, Index pitch, Upcoming upcoming) {
     const Table *table = filled;
     const Index group = table->shape.group, steps = table->shape.steps, reuse = table->shape.steps_a_load;
     const Vector *vectors = (const Vector *)filled + 1;
-    const Cursor at = {vectors, (const int32_t *)(vectors + table->vectors * (1 + steps)), from, from_pitch};
+    const Cursor at = {vectors,        (const int32_t *)(vectors + table->vectors * (1 + steps)),
+                       from,           from_pitch,
+                       upcoming.start, upcoming.bytes / table->vectors};
     /* Constants let the compiler unroll the common cases. */
     if (group == 8 && steps == 2 && reuse >= 2) horizontal_by((Shape){8, 2, 2}, pass, at, to, pitch);
     else if (group == 8 && steps == 3 && reuse >= 3) horizontal_by((Shape){8, 3, 3}, pass, at, to, pitch);

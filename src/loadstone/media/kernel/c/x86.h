@@ -9,6 +9,13 @@
 #define ENABLE(features) __attribute__((target(features)))
 #endif
 
+/* Left alone, GCC puts off a chain of additions until its end, and runs out of registers for the terms. */
+#if defined(__GNUC__) && !defined(__clang__) && !defined(EMULATE_SIMD)
+#define SETTLE(vector) __asm__ volatile("" : "+v"(vector))
+#else
+#define SETTLE(vector)
+#endif
+
 /* These wait on memory, so the AVX-512 path uses them too. */
 void avx2_split(const uint8_t *pixels, Index step, Index width, uint8_t *row, Index pitch);
 void avx2_join(const uint8_t *row, Index pitch, Index width, uint8_t *pixels);
