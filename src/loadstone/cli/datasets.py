@@ -6,6 +6,7 @@ from typing import Annotated
 
 import typer
 
+from loadstone.cli.options import LimitOption, limits_from
 from loadstone.cli.output import EXIT_FINDING, JsonFlag, plural, say, say_json, say_table
 from loadstone.errors import MissingFileError, UsageError
 
@@ -66,7 +67,7 @@ def fetch(
 
     entry = with_mirrors(find_entry(name), mirrors or None)
     files = entry.files(split)
-    found = obtain(resolve_root(root), entry, files, download=True, verify=True)
+    found = obtain(resolve_root(root), entry, files, download=True, verify=True, strict=True)
     paths = {file.name: str(each.copy) for file, each in zip(files, found, strict=True)}
     if as_json:
         say_json({"dataset": entry.name, "files": paths})
@@ -119,6 +120,7 @@ def show(
     download: Annotated[bool, typer.Option(help="Download what is missing.")] = True,
     verify: Annotated[bool, typer.Option(help="Check the files' hashes.")] = True,
     mirrors: Mirrors = None,
+    limit: LimitOption = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Print the class counts, and write a labelled grid of samples as a PNG.
@@ -136,7 +138,7 @@ def show(
         )
         title, stem = f"{dataset.name}, {dataset.split}", f"{dataset.name}-{dataset.split}".replace("/", "-")
     else:
-        dataset = open_idx(name, labels)
+        dataset = open_idx(name, labels, limits=limits_from(limit))
         title, stem = name, f"{Path(name).stem}-grid"
     output = output or Path(f"{stem}.png")
     write_grid(dataset, output, per_class=per_class)

@@ -43,9 +43,14 @@ def _refuse_other_file(name: object, file: File, digest: str) -> None:
     if known and all(other.digest != file.digest for _, other in known):
         entry, other = known[0]
         raise OtherFileError(
-            f"{name}: this is {entry.name}'s {other.name}, which does not belong here. "
-            "Move it away, and keep each dataset in a folder of its own."
+            f"{name}: this is {entry.name}'s {other.name}, not the file that was asked for. "
+            "Check the dataset's name, and keep each dataset in a folder of its own."
         )
+
+
+def without_advice(error: Exception) -> str:
+    """A message without its last sentence, for a caller that knows a better next step."""
+    return str(error).rsplit(". ", 1)[0]
 
 
 def wrong_hash(name: object, file: File, found: str) -> MismatchError:
@@ -64,8 +69,8 @@ def read_checked(copy: Copy, file: File, *, name: object = None) -> Iterator[Rea
         is_published = stored in (file.digest, file.raw_sha256)
         if not is_published:
             _refuse_other_file(name, file, stored)
-        # A hash vouches for any ratio of compression.
-        limits = Limits(max_decompressed_bytes=1 << 62) if is_published else Limits()
+        # A hash vouches for any ratio of compression, and a known shape is a cap of its own.
+        limits = Limits(max_decompressed_bytes=1 << 62) if is_published or file.shape else Limits()
         info, chunks = unpack(stream, size, name, limits)
         if file.shape not in (None, info.shape):
             raise MismatchError(

@@ -9,7 +9,7 @@ from pathlib import Path
 from urllib.parse import quote
 
 from loadstone.datasets.catalogue import Entry, File
-from loadstone.datasets.checks import check, hash_stream, wrong_hash
+from loadstone.datasets.checks import check, hash_stream, without_advice, wrong_hash
 from loadstone.datasets.places import Copy
 from loadstone.errors import DownloadError, FormatError, LimitError, MismatchError, UsageError
 from loadstone.files.atomic import STAGING_SUFFIX
@@ -119,7 +119,8 @@ def download_file(entry: Entry, file: File, folder: Path, advice: str) -> tuple[
         try:
             _transfer(source, partial)
         except (TransferError, *_BAD_CONTENT) as error:
-            cause = str(error).removeprefix(f"{_ANSWER}: ").partition(". ")[0].rstrip(".")
+            said = str(error) if isinstance(error, TransferError) else without_advice(error)
+            cause = said.removeprefix(f"{_ANSWER}: ")
             attempts.append(f"  {shown_url(source.url)}: {cause}")
         else:
             return partial, folder / source.file.name

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from loadstone.datasets import cache
 from loadstone.datasets.catalogue import Entry, File
-from loadstone.datasets.checks import OtherFileError, UnverifiableError, read_checked
+from loadstone.datasets.checks import OtherFileError, UnverifiableError, read_checked, without_advice
 from loadstone.datasets.downloads import download_file
 from loadstone.datasets.idx import gather, unpack
 from loadstone.datasets.places import Copy, download_folder, find_copies
@@ -72,7 +72,7 @@ def _search(root: Path, entry: Entry, file: File, verify: bool) -> Search:
             return Search(file, Found(copy, _read_verified(copy, known) if verify else _read_unchecked(copy)))
         except LoadstoneError as error:
             search.faults[copy] = error
-    return _settle_for_unverifiable(search)
+    return search
 
 
 def _settle_for_unverifiable(search: Search) -> Search:
@@ -138,7 +138,7 @@ def _replace(root: Path, entry: Entry, search: Search, advice: str) -> None:
         # Outside the dataset's own folder, a sound file with other content may well be another dataset's.
         damaged = isinstance(fault, FormatError) or (copy.in_own_folder and type(fault) is MismatchError)
         if damaged:
-            _set_aside(copy.path, str(fault).partition(". ")[0] + ".")
+            _set_aside(copy.path, f"{without_advice(fault)}.")
     if os.path.lexists(target):
         _set_aside(target, f"{target}: it cannot be used.")
     publish(partial, target)
@@ -147,23 +147,28 @@ def _replace(root: Path, entry: Entry, search: Search, advice: str) -> None:
 def _download(root: Path, entry: Entry, lacking: Sequence[Search], verify: bool) -> Search:
     """Get the first of the lacking files."""
     folder, file = download_folder(root, entry), lacking[0].file
-    with locked(folder / ".download.lock"):
-        # Another process may have fetched it while this one waited.
-        search = _search(root, entry, file, verify)
-        if search.found:
-            return search
-        advice = [*_faults(lacking), _advice(root, entry, lacking)]
-        advice.append("Or name a mirror that has it, with mirrors=, --mirror or LOADSTONE_MIRRORS.")
-        try:
+    advice = [*_faults(lacking), _advice(root, entry, lacking)]
+    advice.append("Or name a mirror that has it, with mirrors=, --mirror or LOADSTONE_MIRRORS.")
+    try:
+        with locked(folder / ".download.lock"):
+            # Another process may have fetched it while this one waited.
+            search = _search(root, entry, file, verify)
+            if search.found:
+                return search
             _replace(root, entry, search, "\n".join(advice))
-        except OSError as error:
-            raise file_error(folder, error, doing="write") from error
+    except OSError as error:
+        cause = f"{entry.name}: could not download {file.name}. {file_error(folder, error, doing='write')}"
+        raise FileError("\n".join([cause, *_faults(lacking)])) from error
     return _search(root, entry, file, verify)
 
 
-def obtain(root: Path, entry: Entry, files: Sequence[File], *, download: bool, verify: bool) -> list[Found]:
-    """The content of each file, as it is stored."""
+def obtain(
+    root: Path, entry: Entry, files: Sequence[File], *, download: bool, verify: bool, strict: bool = False
+) -> list[Found]:
+    """The content of each file, as it is stored. With `strict`, an unverifiable copy counts as none."""
     searches = [_search(root, entry, file, verify) for file in files]
+    if not strict:
+        searches = [_settle_for_unverifiable(search) for search in searches]
     _refuse_mixed_folder(searches)
     for at, search in enumerate(searches):
         if download and not search.found:

@@ -10,7 +10,7 @@ import numpy as np
 from loadstone.errors import UsageError
 from loadstone.loading.order import Indices
 from loadstone.tensors.dtypes import BY_NUMPY
-from loadstone.tensors.frameworks import is_torch_tensor, to_numpy, to_torch
+from loadstone.tensors.frameworks import import_torch, is_torch_tensor, to_numpy, to_torch
 
 
 def fetch_samples(dataset: Any, indices: Indices) -> list[Any]:
@@ -26,7 +26,7 @@ def fetch_batch(dataset: Any, indices: Indices) -> Any:
     if isinstance(dataset, np.ndarray) and not dataset.dtype.hasobject:
         return np.asarray(dataset[indices])
     if is_torch_tensor(dataset):
-        return to_numpy(dataset[indices])
+        return dataset[indices]
     if type(dataset) is getattr(sys.modules.get("torch.utils.data"), "TensorDataset", None):
         return tuple(fetch_batch(tensor, indices) for tensor in dataset.tensors)
     return stack(fetch_samples(dataset, indices))
@@ -65,21 +65,30 @@ def stack(samples: Sequence[Any], where: str = "") -> Any:
 
 
 def _stack_arrays(samples: Sequence[Any], where: str) -> Any:
-    arrays = [to_numpy(sample) if is_torch_tensor(sample) else np.asarray(sample) for sample in samples]
+    # Tensors stay tensors, so that they stay on their device.
+    tensors = all(map(is_torch_tensor, samples))
+    arrays = list(samples) if tensors else [np.asarray(_array_of(sample)) for sample in samples]
     for array in arrays:
         if array.shape != arrays[0].shape:
-            raise _unlike(where, f"shape ({arrays[0].shape} and {array.shape})")
-        if (array.dtype.kind in "OSU") != (arrays[0].dtype.kind in "OSU"):
+            raise _unlike(where, f"shape ({tuple(arrays[0].shape)} and {tuple(array.shape)})")
+        if not tensors and (array.dtype.kind in "OSU") != (arrays[0].dtype.kind in "OSU"):
             raise _unlike(where, f"type ({arrays[0].dtype} and {array.dtype})")
-    return np.stack(arrays)
+    return import_torch().stack(arrays) if tensors else np.stack(arrays)
 
 
-def as_torch(batch: Any) -> Any:
-    """`batch` with its numeric arrays as tensors. Arrays of text or objects stay as they are."""
-    if isinstance(batch, np.ndarray):
-        return to_torch(batch) if batch.dtype.kind in "biufc" or batch.dtype in BY_NUMPY else batch
+def _array_of(value: Any) -> Any:
+    return to_numpy(value) if is_torch_tensor(value) else value
+
+
+def _tensor_of(value: Any) -> Any:
+    numeric = isinstance(value, np.ndarray) and (value.dtype.kind in "biufc" or value.dtype in BY_NUMPY)
+    return to_torch(value) if numeric else value
+
+
+def in_framework(batch: Any, framework: str) -> Any:
+    """`batch` with its numeric arrays or tensors converted. Text and other objects stay as they are."""
     if type(batch) is dict:
-        return {key: as_torch(value) for key, value in batch.items()}
+        return {key: in_framework(value, framework) for key, value in batch.items()}
     if isinstance(batch, tuple | list):
-        return _like(batch, [as_torch(value) for value in batch])
-    return batch
+        return _like(batch, [in_framework(value, framework) for value in batch])
+    return _tensor_of(batch) if framework == "torch" else _array_of(batch)

@@ -92,9 +92,10 @@ class Cursor:
         most, least = (split.steps(rank, self._start, self._length()) for rank in (0, split.world_size - 1))
         if most != least and job_place()[1] > 1:
             self._warned_of_steps = True
+            unit = "samples" if self.batch_size == 1 else "steps"
             warn(
-                f"The {split.world_size} ranks take unequal numbers of steps ({most:,} and {least:,}), "
-                'which hangs distributed training. Pass uneven="pad" or uneven="drop" for training. '
+                f"The {split.world_size} ranks get unequal numbers of {unit} ({most:,} and {least:,}), and "
+                'unequal steps hang distributed training. Pass uneven="pad" or uneven="drop" for training. '
                 "Exact shards suit a loop that does not synchronise at each step."
             )
 

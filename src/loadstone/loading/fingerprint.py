@@ -73,7 +73,7 @@ def _held_data(dataset: Any) -> Iterator[Any]:
 
 
 def _value_pieces(value: Any, depth: int) -> Iterator[bytes]:
-    if is_torch_tensor(value) and not value.is_sparse:
+    if is_torch_tensor(value) and not (value.is_sparse or value.is_meta):
         value = to_numpy(value)
     if isinstance(value, np.ndarray | np.generic) and not value.dtype.hasobject:
         yield np.asarray(value).flat[:: value.size // _PROBED_VALUES + 1].tobytes()
@@ -90,6 +90,6 @@ def _value_pieces(value: Any, depth: int) -> Iterator[bytes]:
     elif depth and isinstance(value, Mapping):
         for key in sorted(value, key=str):
             yield from _value_pieces(value[key], depth - 1)
-    elif depth and _is_table(value):
+    elif depth and _is_table(value) and not is_torch_tensor(value):
         for index in _spread(len(value), _PROBED_INSIDE_A_ROW):
             yield from _value_pieces(value[index], depth - 1)

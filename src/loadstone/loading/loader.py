@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 from loadstone.errors import UsageError
-from loadstone.loading.batches import as_torch, fetch_batch, fetch_samples
+from loadstone.loading.batches import fetch_batch, fetch_samples, in_framework
 from loadstone.loading.cursor import Cursor
 from loadstone.loading.order import Indices, Uneven, whole_number
 from loadstone.loading.prefetch import ordered_map
@@ -104,8 +104,9 @@ class Loader:
                 batch = fetch_batch(dataset, indices)
             else:
                 batch = self._collate(fetch_samples(dataset, indices))
-            if self._framework == "torch":
-                batch = as_torch(batch)
+            # Tensors that the caller's own collate made are left as tensors.
+            if self._collate is None or self._framework == "torch":
+                batch = in_framework(batch, self._framework)
             return batch if self._transform is None else self._transform(batch)
         except Exception as error:
             shown = ", ".join(map(str, indices[:32])) + (", ..." if len(indices) > 32 else "")

@@ -12,7 +12,7 @@ from loadstone.errors import DownloadError, LimitError
 from loadstone.limits import Limits, past_limit
 from loadstone.net.http import TransferError, check_status, declared_length, get, shown_url
 
-_RETRY_PAUSES = (0.1, 0.4)
+RETRY_PAUSES = (0.1, 0.4)
 _LONGEST_WAIT = 1e6  # timers and sockets refuse an infinite one
 
 
@@ -22,7 +22,7 @@ def fetch_bytes(url: str, *, limits: Limits = Limits()) -> bytes:
     Raises LimitError past `max_fetch_bytes` or `max_fetch_seconds`, and DownloadError otherwise.
     """
     deadline = time.monotonic() + min(limits.max_fetch_seconds, _LONGEST_WAIT)
-    pauses = iter(_RETRY_PAUSES)
+    pauses = iter(RETRY_PAUSES)
     while True:
         try:
             return _fetch_once(url, limits, deadline)

@@ -1,0 +1,3 @@
+from tests.docs.setups.datasets import prepare
+
+__all__ = ["prepare"]
