@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from loadstone.cli.options import limits_from
 from loadstone.errors import UsageError
 
 if TYPE_CHECKING:
@@ -71,26 +72,20 @@ def load_processor(
     overflow: OverflowName,
     max_pixels: int | None,
     settings: list[str] | None,
+    limits: list[str] | None,
 ) -> "Processor":
-    from dataclasses import fields
-
     from loadstone.chat.processor import Processor
-    from loadstone.limits import Limits
 
     options: dict[str, Any] = {"max_length": max_length, "overflow": overflow.value, "max_pixels": max_pixels}
-    limits: dict[str, Any] = {}
     parameters = inspect.signature(Processor.from_pretrained).parameters.values()
-    known = {
-        each.name: options for each in parameters if each.kind is each.KEYWORD_ONLY and each.name != "limits"
-    }
-    known |= {field.name: limits for field in fields(Limits)}
+    known = [each.name for each in parameters if each.kind is each.KEYWORD_ONLY and each.name != "limits"]
     for setting in settings or ():
         name, equals, text = setting.partition("=")
         name = name.strip().replace("-", "_")
         if not equals or name not in known:
             raise UsageError(f"--set {setting}: expected NAME=VALUE, with a name from: {', '.join(known)}.")
-        known[name][name] = _value(text)
-    return Processor.from_pretrained(model, **options, limits=Limits(**limits))
+        options[name] = _value(text)
+    return Processor.from_pretrained(model, **options, limits=limits_from(limits))
 
 
 def load_engine(name: EngineName, address: str | None) -> "Engine | None":

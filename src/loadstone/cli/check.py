@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from loadstone.cli import chat_options as shared
+from loadstone.cli.options import LimitOption
 from loadstone.cli.output import EXIT_FINDING, JsonFlag, plural, say, say_json, say_table
 from loadstone.errors import UsageError, printable
 
@@ -59,7 +60,7 @@ def _say_statistics(report: "CheckReport", summary: dict[str, Any]) -> None:
     ways = {
         "padded_to_max_length": f"padded to {waste['max_length']:,}",
         "padded_to_longest": f"padded to the longest of {waste['batch_size']:,}",
-        "packed": f"packed into {plural(waste['packed_rows'], 'row')} of {waste['max_length']:,}",
+        "packed": f"packed into {plural(waste['packed_rows'], 'row')} of {waste['packed_length']:,}",
     }
     say_table([(way, f"{waste[key]:.1%}") for key, way in ways.items()], right=(1,), indent="  ")
     say()
@@ -158,6 +159,7 @@ def check(
     workers: shared.Workers = None,
     engine: shared.EngineOption = shared.EngineName.LOCAL,
     address: shared.Address = None,
+    limits: LimitOption = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Find the bad rows of a chat dataset, and measure its tokens.
@@ -172,7 +174,7 @@ def check(
     if save_images is not None and show is None:
         raise UsageError("--save-images writes the images of one row. Add --show ROW.")
     runner = shared.load_engine(engine, address)
-    processor = shared.load_processor(model, max_length, overflow, max_pixels, settings)
+    processor = shared.load_processor(model, max_length, overflow, max_pixels, settings, limits)
     reading: dict[str, Any] = {
         "decode": decode,
         "train": train,

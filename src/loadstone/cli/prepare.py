@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from loadstone.cli import chat_options as shared
+from loadstone.cli.options import LimitOption
 from loadstone.cli.output import JsonFlag, format_bytes, plural, say, say_json
 
 
@@ -28,6 +29,7 @@ def prepare(
     workers: shared.Workers = None,
     engine: shared.EngineOption = shared.EngineName.LOCAL,
     address: shared.Address = None,
+    limits: LimitOption = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Decode and resize a chat dataset once, into Parquet shards.
@@ -40,7 +42,7 @@ def prepare(
 
     report = chat_data.prepare(
         data,
-        shared.load_processor(model, max_length, overflow, max_pixels, settings),
+        shared.load_processor(model, max_length, overflow, max_pixels, settings, limits),
         output,
         skip_bad=skip_bad,
         overwrite=overwrite,

@@ -4,6 +4,7 @@ import logging
 import os
 import pickle
 import socket
+import sys
 from collections.abc import Generator, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -20,7 +21,6 @@ __all__ = ["RayEngine"]
 # The driver reads the rows and hands them over a window at a time, which bounds its memory.
 _WINDOW_BATCHES = 4096
 _WINDOW_BYTES = 512 * MIB
-_RETRIES = 5  # Ray Data's default has no end, even for a row that kills every worker
 _CONNECT_SECONDS = 10
 
 
@@ -81,8 +81,6 @@ def _connect(address: str | None) -> None:
     if address in (None, "local"):
         os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
         options |= {"include_dashboard": False, "_node_ip_address": "127.0.0.1"}
-    else:
-        _check_reachable(address)
     try:
         _ray().init(address=address or "local", **options)
     except (ConnectionError, ValueError, RuntimeError) as error:
@@ -93,10 +91,13 @@ def _connect(address: str | None) -> None:
 
 @contextmanager
 def _connected(address: str | None) -> Iterator[None]:
-    if _ray().is_initialized():
+    if "ray" in sys.modules and _ray().is_initialized():
         yield
         return
-    _connect(address or os.environ.get("RAY_ADDRESS"))
+    address = address or os.environ.get("RAY_ADDRESS")
+    if address:
+        _check_reachable(address)
+    _connect(address)
     try:
         yield
     finally:
@@ -104,32 +105,24 @@ def _connected(address: str | None) -> Iterator[None]:
 
 
 @contextmanager
-def _quiet_and_ordered() -> Iterator[None]:
-    data = _ray("ray.data")
-    original = data.DataContext.get_current()
-    context = original.copy()
-    context.execution_options.preserve_order = True
-    context.enable_progress_bars = context.print_on_execution_start = False
+def _quiet() -> Iterator[None]:
+    """Ray Data logs its plan and progress, and the caller has a progress bar of its own."""
+    _ray("ray.data")  # importing it sets the level
     logger = logging.getLogger("ray.data")
     level = logger.level
     logger.setLevel(logging.CRITICAL)
-    data.DataContext._set_current(context)
     try:
         yield
     finally:
-        data.DataContext._set_current(original)
         logger.setLevel(level)
 
 
 def _run_window(window: list[Any], work: Any) -> Iterator[Any]:
+    blocks = _ray("ray.data").from_blocks(window)
+    blocks.context.execution_options.preserve_order = True
+    blocks.context.enable_progress_bars = False
     # In a list, Ray passes the reference itself instead of unpacking it for every task.
-    mapped = (
-        _ray("ray.data")
-        .from_blocks(window)
-        .map_batches(
-            _run_block, batch_size=None, batch_format="pyarrow", fn_args=([work],), max_retries=_RETRIES
-        )
-    )
+    mapped = blocks.map_batches(_run_block, batch_size=None, batch_format="pyarrow", fn_args=([work],))
     for block in mapped.iter_batches(batch_size=None, batch_format="pyarrow", prefetch_batches=0):
         for result in map(pickle.loads, block["result"].to_pylist()):
             if isinstance(result, LoadstoneError):
@@ -148,8 +141,8 @@ class RayEngine:
     address: str | None = None
 
     def __call__(self, work: Work, batches: Iterable[Any]) -> Generator[Any, None, None]:
-        ray = _ray()
-        with _connected(self.address), _quiet_and_ordered():
+        with _connected(self.address), _quiet():
+            ray = _ray()
             reference = ray.put(work)
             try:
                 for window in _windows(batches):

@@ -7,6 +7,7 @@ import contextlib
 import json
 import os
 import shutil
+import site
 import socket
 import subprocess
 import sys
@@ -41,7 +42,9 @@ class IsolatedCluster:
             stdout=subprocess.PIPE,
             text=True,
             cwd=ROOT,
-            env=inherited | ENVIRONMENT | {"RAY_TMPDIR": self.scratch},
+            env=inherited
+            | ENVIRONMENT
+            | {"RAY_TMPDIR": self.scratch, "HOME": self.scratch, "PYTHONUSERBASE": site.getuserbase()},
         )
         self.address = self._reply()
 

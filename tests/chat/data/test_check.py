@@ -102,7 +102,7 @@ def test_the_command_reports_and_exits_1(mixed, model):
 
 def test_the_command_passes_good_data_with_any_processor_option(data, model):
     result = run_cli(
-        "check", data, "-m", model, "--json", "--set", "pad=true", "--set", "max_image_pixels=99999"
+        "check", data, "-m", model, "--json", "--set", "pad=true", "--limit", "max_image_pixels=99999"
     )
     assert result.returncode == 0
     assert json.loads(result.stdout) == check(data, Processor.from_pretrained(model, pad=True)).summary()

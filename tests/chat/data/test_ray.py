@@ -9,8 +9,9 @@ from tests.chat.data.ray_cluster import IsolatedCluster
 from tests.chat.data.support import files_of, llava_row, write_dataset
 
 ON_S3 = """
-import json, sys
+import json, os, sys
 from pathlib import Path
+from urllib.parse import quote
 import numpy as np, pyarrow.fs, ray
 from loadstone import ChatDataset, PreparedDataset, Processor
 from loadstone.chat.data import check, prepare
@@ -18,15 +19,16 @@ from loadstone.errors import LoadstoneError
 from loadstone.interop.ray import RayEngine
 
 address, model, source, copy = sys.argv[1:]
-s3 = pyarrow.fs.S3FileSystem(allow_bucket_creation=True)
+s3 = pyarrow.fs.S3FileSystem(endpoint_override=os.environ["AWS_ENDPOINT_URL"], allow_bucket_creation=True)
 s3.create_dir("bucket")
 pyarrow.fs.copy_files(source, "bucket/in", destination_filesystem=s3)
+query = "?region=us-east-1&endpoint_override=" + quote(os.environ["AWS_ENDPOINT_URL"], safe="")
 ray.init(address=address)
-processor, data = Processor.from_pretrained(model), "s3://bucket/in/train.jsonl"
+processor, data = Processor.from_pretrained(model), "s3://bucket/in/train.jsonl" + query
 report = check(data, processor, confine_media=True, engine=RayEngine())
 options = {"skip_bad": True, "confine_media": True, "shard_rows": 4}
-prepare(data, processor, "s3://bucket/out", engine=RayEngine(), **options)
-for dataset in (PreparedDataset("s3://bucket/out", processor), ChatDataset(data, processor)):
+prepare(data, processor, "s3://bucket/out" + query, engine=RayEngine(), **options)
+for dataset in (PreparedDataset("s3://bucket/out" + query, processor), ChatDataset(data, processor)):
     local = ChatDataset(f"{source}/train.jsonl", processor)[5]
     assert all(np.array_equal(value, local[key]) for key, value in dataset[5].items())
 for file in s3.get_file_info(pyarrow.fs.FileSelector("bucket/out", recursive=True)):
@@ -48,6 +50,7 @@ def refuse(batch):
     raise LoadstoneError("our own words")
 
 nodes = set(RayEngine()(node_of, range(4)))
+assert not ray.data.DataContext.get_current().execution_options.preserve_order
 try:
     list(RayEngine()(refuse, range(1)))
 except LoadstoneError as error:
@@ -71,7 +74,8 @@ def test_check_equals_the_local_engine(cluster, model, processor, tmp_path):
     append_rows(data, [llava_row("gone.png")])
     options = ["--decode", "--json", "--engine", "ray", "--address", cluster.address]
     result = cluster.python("-m", "loadstone", "check", data, "--model", model, *options)
-    assert (result["code"], result["stderr"]) == (1, "")
+    assert result["code"] == 1, result["stderr"]
+    assert "warning:" not in result["stderr"]
     assert json.loads(result["stdout"]) == check(data, processor, decode=True, workers=1).summary()
 
 

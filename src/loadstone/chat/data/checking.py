@@ -20,6 +20,7 @@ from loadstone.progress import progress
 
 _PLANNED_AT_ONCE = 512
 _DECODED_AT_ONCE = 32
+_SAMPLES_IN_A_ROW = 8  # for the estimate of packing, when no max_length is given
 _PERCENTILES = {"min": 0, "p25": 25, "median": 50, "p75": 75, "p90": 90, "p99": 99, "max": 100}
 
 
@@ -60,14 +61,17 @@ class CheckReport:
         return {**points, "mean": lengths.total_tokens(self.lengths) / self.lengths.total()}
 
     def _waste(self, batch_size: int) -> dict[str, float]:
-        max_length = self.max_length or 1 << (max(self.lengths) - 1).bit_length()
-        tokens, packed = lengths.total_tokens(self.lengths), lengths.packed_rows(self.lengths, max_length)
+        max_length = self.max_length or max(self.lengths)
+        roomy = max(max_length, _SAMPLES_IN_A_ROW * lengths.percentile(self.lengths, 50))
+        row_length = self.max_length or 1 << (roomy - 1).bit_length()
+        tokens, packed = lengths.total_tokens(self.lengths), lengths.packed_rows(self.lengths, row_length)
         return {
             "batch_size": batch_size,
             "max_length": max_length,
             "padded_to_longest": lengths.padding_waste(self.lengths, batch_size),
             "padded_to_max_length": 1 - tokens / (self.lengths.total() * max_length),
-            "packed": 1 - tokens / (packed * max_length),
+            "packed": 1 - tokens / (packed * row_length),
+            "packed_length": row_length,
             "packed_rows": packed,
         }
 
