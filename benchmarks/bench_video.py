@@ -27,10 +27,10 @@ MODEL = SHARED / "data/models/qwen2-vl"
 RATE, GOP, PIECE_FRAMES, FRAMES = 30, 60, 180, 16
 
 
-def encode_piece(path: Path) -> Path:
-    """Six seconds of real footage, with x264's default settings and a keyframe every 60 frames."""
+def encode_piece(path: Path, b_frames: str) -> Path:
+    """Six seconds of real footage, with a keyframe every 60 frames and otherwise x264's defaults."""
     with av.open(str(FOOTAGE)) as source, av.open(str(path), "w") as output:
-        options = {"x264-params": f"keyint={GOP}:min-keyint={GOP}:scenecut=0"}
+        options = {"x264-params": f"keyint={GOP}:min-keyint={GOP}:scenecut=0:{b_frames}"}
         stream = output.add_stream("libx264", rate=RATE, width=1280, height=720, options=options)
         stream.thread_type = "FRAME"
         for frame in islice(source.decode(video=0), PIECE_FRAMES):
@@ -40,7 +40,7 @@ def encode_piece(path: Path) -> Path:
 
 
 def repeat(piece: Path, minutes: int) -> Path:
-    path = piece.with_name(f"{minutes}-minutes.mp4")
+    path = piece.with_name(f"{piece.stem}-{minutes}.mp4")
     with av.open(str(piece)) as template, av.open(str(path), "w") as output:
         stream = output.add_stream_from_template(template.streams.video[0])
         for first in range(0, minutes * 60 * RATE, PIECE_FRAMES):
@@ -70,16 +70,16 @@ def reading_rows(path: Path) -> Iterator[Row]:
         lambda: decord.VideoReader(str(path), num_threads=1).get_batch(indices).asnumpy(),
         rounds=3,
     )
-    work = "read 16 frames of one minute of 720p H.264"
+    work = "read 16 frames of one minute of 720p H.264, 3 B-frames in 4"
     yield Row(work, ours, peer_name="torchcodec", peer=torchcodec, speedup_target=1.2)
     yield Row(work, ours, peer_name="decord2", peer=decord2)
     yield Row(f"{work}, keyframe mode", fast, peer_name="torchcodec", peer=torchcodec, speedup_target=5)
 
 
-def real_clip_row(work: str, path: Path) -> Row:
+def other_clip_row(work: str, path: Path, rounds: int = 1) -> Row:
     indices = read_video(path, num_frames=FRAMES).indices.tolist()
     ours, peer = race(
-        lambda: read_video(path, num_frames=FRAMES), lambda: with_torchcodec(path, indices), rounds=1
+        lambda: read_video(path, num_frames=FRAMES), lambda: with_torchcodec(path, indices), rounds=rounds
     )
     return Row(work, ours, peer_name="torchcodec", peer=peer)
 
@@ -141,13 +141,16 @@ def memory_row(short: Path, long: Path) -> Row:
 
 
 def rows(scratch: Path) -> Iterator[Row]:
-    piece = encode_piece(scratch / "piece.mp4")
+    piece = encode_piece(scratch / "regular.mp4", "bframes=3:b-adapt=0")
+    # The footage shakes, so left to itself x264 makes nine in ten frames references, which cannot be skipped.
+    few_b_frames = repeat(encode_piece(scratch / "adaptive.mp4", "bframes=3:b-adapt=1"), 1)
     minute = repeat(piece, 1)
     torch.set_num_threads(1)
     # decord2 decodes and converts on threads of its own, whatever it is told.
     os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
     yield from reading_rows(minute)
-    yield real_clip_row("read 16 frames of a real 14 s 720p H.264 clip", FOOTAGE)
-    yield real_clip_row("read 16 frames of a turned 1080p 10-bit HEVC phone clip", PHONE)
+    yield other_clip_row("read 16 frames of the same minute with few B-frames", few_b_frames, rounds=3)
+    yield other_clip_row("read 16 frames of a real 14 s 720p H.264 clip", FOOTAGE)
+    yield other_clip_row("read 16 frames of a turned 1080p 10-bit HEVC phone clip", PHONE)
     yield memory_row(minute, repeat(piece, 10))
     yield from processor_rows(minute)

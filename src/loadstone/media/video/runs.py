@@ -73,7 +73,8 @@ def _shown_before(index: Index, frame_of_packet: Array, numbers: Array | int, ke
     """By the frames' order, or by stamps for packets that show no frame."""
     frames, stamps = frame_of_packet[numbers], index.packets["stamp"]
     both_shown = (frames >= 0) & (frame_of_packet[key] >= 0)
-    return np.where(both_shown, frames < frame_of_packet[key], stamps[numbers] < stamps[key])
+    before: Array = np.where(both_shown, frames < frame_of_packet[key], stamps[numbers] < stamps[key])
+    return before
 
 
 def _joined(spans: Iterator[tuple[int, int, int]]) -> list[tuple[int, int, list[int]]]:
