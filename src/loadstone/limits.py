@@ -15,7 +15,7 @@ class Limits:
     max_depth: int = 1000
     """Nesting of objects in a pickle."""
     max_objects: int | None = None
-    """Objects in a pickle. Each opcode and each copied item counts as one. By default 2,000,000 plus 32 a byte."""
+    """Objects in a pickle, counted as opcodes and copied items. By default 2,000,000 plus 8 a byte."""
     max_tensor_bytes: int | None = None
     """One tensor with its strides expanded. By default 256 MiB plus 16 times the file."""
     max_int_bits: int = 65_536
@@ -42,7 +42,7 @@ class Limits:
                 raise UsageError(f"Limits: {field.name} must be a positive number, not {value!r}.")
 
     def objects_for(self, input_bytes: int) -> int:
-        return self.max_objects or 2_000_000 + 32 * input_bytes
+        return self.max_objects or 2_000_000 + 8 * input_bytes
 
     def tensor_bytes_for(self, input_bytes: int) -> int:
         return self.max_tensor_bytes or 256 * MIB + 16 * input_bytes

@@ -22,8 +22,9 @@ _PREFIXES = {
         uuid._get_command_stdout uuid._popen imaplib torch.utils.collect_env torch.utils.cpp_extension
         torch.utils.bottleneck torch.distributed.run torch.distributed.launch numpy.distutils sh pexpect
         psutil.Popen mailcap antigravity""",
-    _EVALUATES: """builtins.eval builtins.exec builtins.execfile builtins.compile builtins.apply builtins.input
-        builtins.breakpoint builtins.help code codeop runpy pdb bdb timeit trace profile cProfile doctest
+    _EVALUATES: """builtins.eval builtins.exec builtins.execfile builtins.compile builtins.apply
+        builtins.input builtins.breakpoint builtins.help code codeop runpy pdb bdb timeit trace profile
+        cProfile doctest
         idlelib lib2to3 test unittest.main unittest.loader types.CodeType types.FunctionType
         types.LambdaType marshal ctypes _ctypes cffi typing.get_type_hints typing._eval_type
         dataclasses._create_fn logging.config numpy.f2py numpy.testing numpy.ctypeslib sympy.sympify
@@ -45,7 +46,8 @@ _PREFIXES = {
         numpy.lib._datasource numpy.lib.format torch.save torch.serialization.save torch.from_file
         torch.PyTorchFileWriter pandas.read_* pandas.io dill._dill._create_filehandle""",
     _NETWORK: """socket _socket ssl socketserver http httplib urllib.request urllib2 urllib3 requests httpx
-        aiohttp ftplib smtplib poplib telnetlib nntplib xmlrpc paramiko torch.hub huggingface_hub.file_download
+        aiohttp ftplib smtplib poplib telnetlib nntplib xmlrpc paramiko torch.hub
+        huggingface_hub.file_download
         huggingface_hub.hf_hub_download huggingface_hub.snapshot_download""",
     _INTERNALS: """sys gc inspect atexit builtins.globals builtins.locals builtins.vars builtins.setattr
         builtins.delattr builtins.exit builtins.quit _sitebuiltins unittest.mock""",

@@ -37,7 +37,7 @@ def drift(target: Any, state: Any) -> str | None:
     if not declared:
         return None
     set_later = {field.name for field in fields if not field.init}
-    chooses_its_state = cls.__getstate__ is not object.__getstate__
+    chooses_its_state = any("__getstate__" in vars(base) for base in cls.__mro__[:-1])
     missing = set() if chooses_its_state else declared - stored - set_later
     may_add_its_own = hasattr(target, "__dict__") and (hasattr(cls, "__post_init__") or not fields)
     unknown = {name for name in stored - declared if not hasattr(cls, name)}

@@ -41,7 +41,7 @@ def _scalar(value: Any) -> Any:
         is_number = value.dtype.kind in "biuf" or value.dtype.name.startswith(("bfloat", "float"))
         if not is_number:
             return _scalar(bytes(value)) if isinstance(value, np.bytes_) else str(value)
-        value = value.item() if value.itemsize <= 8 else float(value)  # type: ignore[arg-type]
+        value = value.item() if value.itemsize <= 8 else float(value)
     if isinstance(value, float):
         return value if math.isfinite(value) else json.dumps(value)
     if isinstance(value, int):

@@ -7,7 +7,7 @@ from typing import Any
 from loadstone.checkpoints.danger import ATTRIBUTE_GETTERS, harm_of
 from loadstone.checkpoints.torch_nn import PRESET, PRESET_NAMES
 from loadstone.errors import UntrustedError, UsageError
-from loadstone.pickles.context import Uses
+from loadstone.pickles.uses import Uses
 
 Trust = Iterable[Any]
 Resolver = Callable[[str, str], Any]

@@ -109,10 +109,10 @@ class Reading:
             python2_encoding=self._python2_encoding,
         )
 
-    def _read(self, context: Context) -> Any:
+    def read(self, container: Container, context: Context) -> Any:
         with collector_paused():
             try:
-                tree = self.container.read(context)
+                tree = container.read(context)
                 context.fragile.check(self.name)
             except BaseException:
                 context.fragile.empty()
@@ -120,14 +120,14 @@ class Reading:
         return tree
 
     def describe(self) -> Any:
-        tree = self._read(self.context)
+        tree = self.read(self.container, self.context)
         with collector_paused():
             for root in (tree, self.container.constants):
                 check_depth(root, self.limits.max_depth, self.name)
         return tree
 
     def build(self, maker: Maker, trusted: Trusted | None) -> Any:
-        return self._read(self._new_context(maker, trusted))
+        return self.read(self.container, self._new_context(maker, trusted))
 
     def finish(self) -> None:
         """Tell the caller what was passed over, and leave an open file where `pickle.load` would."""

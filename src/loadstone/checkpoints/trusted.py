@@ -12,8 +12,8 @@ from loadstone.checkpoints.drift import drift
 from loadstone.checkpoints.policy import Policy, Resolver, qualified_name
 from loadstone.checkpoints.torch_nn import PRESET
 from loadstone.errors import LoadstoneError, MismatchError, UntrustedError, UsageError
-from loadstone.pickles.context import Mention
 from loadstone.pickles.stub import Description, Stub, state_attributes
+from loadstone.pickles.uses import Mention
 from loadstone.tensors.maker import add_attributes
 
 
@@ -168,7 +168,7 @@ class TrustedObjects:
         stored = state_attributes(state)
         if stored is None:
             raise MismatchError(
-                f"{self._where}: {qualified_name(cls)} was saved with a state of its own kind, and now has no "
+                f"{self._where}: {qualified_name(cls)} was saved with a custom state, and now has no "
                 "__setstate__. Leave it untrusted, and read the state with loadstone.describe."
             )
         for name, value in stored.items():

@@ -58,23 +58,25 @@ class Weights:
         path, node = "", self._root
         for keys in (CONVENTIONS, _WRAPPERS, _WRAPPERS):
             inner = {} if self._is_complete(node) else dict(self._graph.edges(node))
-            key = next((key for key in keys if key in inner and self._is_group(inner[key])), None)
+            key = next((key for key in keys if key in inner and not _is_leaf(inner[key])), None)
             if key is None:
                 break
             path, node = f"{path}.{key}" if path else key, inner[key]
         candidates = self._candidates()
         if path:
             return Choice(path, [c for c in candidates if c and not f"{c}.".startswith(f"{path}.")])
-        if len(candidates) > 1:
-            return Choice(None, candidates)
-        return Choice(candidates[0] if candidates else "", [])
+        # Arrays in the root, or within one object of an unknown class, are all of a piece.
+        is_one_piece = "" in candidates or type(self._root) is Stub
+        if not candidates or (is_one_piece and not any(map(self._is_complete, candidates.values()))):
+            return Choice("", [])
+        return Choice(None, [*candidates]) if len(candidates) > 1 else Choice(next(iter(candidates)), [])
 
     def select(self, select: str | None) -> dict[str, Any]:
         """The tensors under `select`, with the keys that the live object's state_dict() would give."""
         if select is None:
             choice = self.choose()
             if choice.path is None:
-                raise self._undecided("it holds several sets of tensors, and no convention decides", choice)
+                raise self._undecided("it holds several sets of tensors, and no convention decides")
             select = choice.path
         if not isinstance(select, str):
             raise UsageError(f"select must be a path such as 'model', not {select!r}.")
@@ -96,47 +98,41 @@ class Weights:
         prefix = f"{select}."
         found = {path.removeprefix(prefix): v for path, v in everything.items() if path.startswith(prefix)}
         if not found:
-            choice = self.choose()
-            known = Choice(
-                None, [choice.path or "", *choice.others] if choice.path is not None else choice.others
-            )
-            raise self._undecided(f"there are no tensors under {select!r}", known)
+            raise self._undecided(f"there are no tensors under {select!r}")
         return found
 
-    def _undecided(self, problem: str, choice: Choice) -> UsageError:
-        listed = ", ".join(repr(path) for path in choice.others[:30])
-        more = f" and {len(choice.others) - 30} more" if len(choice.others) > 30 else ""
+    def _undecided(self, problem: str) -> UsageError:
+        candidates = [*self._candidates()] or [""]
+        listed = ", ".join(repr(path) for path in candidates[:30])
+        more = f" and {len(candidates) - 30} more" if len(candidates) > 30 else ""
         return UsageError(
             f"{self._name}: {problem}. The candidates are {listed}{more}. Pass one as select= "
             "(--select), or '' for the whole file."
         )
-
-    def _is_group(self, node: Any) -> bool:
-        return not _is_leaf(node)
 
     def _is_complete(self, node: Any) -> bool:
         """A module, or a dict that a module's state_dict() made. Neither is looked into."""
         is_state_dict = isinstance(node, dict) and "_metadata" in getattr(node, "__dict__", ())
         return is_state_dict or is_module(node) or _is_script_object(node) or _is_leaf(node)
 
-    def _candidates(self) -> list[str]:
-        found = []
+    def _candidates(self) -> dict[str, Any]:
+        found = {}
         seen = {id(self._root)}
         pending = deque([("", self._root, 0)])
         while pending:
             path, node, depth = pending.popleft()
             if self._is_complete(node):
-                found.append(path)
+                found[path] = node
                 continue
             edges = [edge for edge in self._graph.edges(node) if not _NOT_THE_MODEL.fullmatch(edge[0][:100])]
             # A lone number, such as the best loss, does not make its dict a set of weights.
             has_weights = any(_is_leaf(child) and child.shape != () for _, child in edges)
-            if has_weights and (isinstance(node, dict) or not path):
-                found.append(path)
+            if has_weights:
+                found[path] = node
                 if path:
                     continue
             for name, child in edges:
-                if self._is_group(child) and id(child) not in seen and depth < _MAX_SEARCH_DEPTH:
+                if not _is_leaf(child) and id(child) not in seen and depth < _MAX_SEARCH_DEPTH:
                     seen.add(id(child))
                     pending.append((f"{path}.{name}"[:1000] if path else name, child, depth + 1))
         return found

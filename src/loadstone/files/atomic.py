@@ -2,8 +2,8 @@
 
 import os
 import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
@@ -44,21 +44,43 @@ def publish(staged: Path, path: Path) -> None:
     sync_folder(path.parent)
 
 
+def start_writeback(descriptor: int, start: int, length: int) -> None:
+    """Have the disk start on a range now, so that the last fsync has little left to wait for."""
+    if hasattr(os, "posix_fadvise"):
+        with suppress(OSError):
+            os.posix_fadvise(descriptor, start, length, os.POSIX_FADV_DONTNEED)
+
+
 @contextmanager
-def atomic_file(path: StrPath) -> Iterator[BinaryIO]:
-    """Write a file that appears whole or not at all. Missing parent folders are made."""
-    target = Path(path)
-    staged = staging_path(target)
-    try:
+def atomic_files() -> Iterator[Callable[[StrPath], AbstractContextManager[BinaryIO]]]:
+    """Yield a function that creates files. They get their names, in order, once all are on disk."""
+    staged: dict[Path, Path] = {}
+    target = Path()
+
+    def create(path: StrPath) -> AbstractContextManager[BinaryIO]:
+        nonlocal target
+        target = Path(path)
         target.parent.mkdir(parents=True, exist_ok=True)
-        with synced_file(staged) as file:
-            yield file
-        publish(staged, target)
+        staged[target] = staging_path(target)
+        return synced_file(staged[target])
+
+    try:
+        yield create
+        for target, temporary in staged.items():
+            publish(temporary, target)
     except OSError as error:
         raise file_error(target, error, doing="write") from error
     finally:
-        with suppress(OSError):
-            staged.unlink()
+        for temporary in staged.values():
+            with suppress(OSError):
+                temporary.unlink()
+
+
+@contextmanager
+def atomic_file(path: StrPath) -> Iterator[BinaryIO]:
+    """Write a file that appears whole or not at all. Missing parent folders are made."""
+    with atomic_files() as create, create(path) as file:
+        yield file
 
 
 def write_atomically(path: StrPath, content: bytes) -> None:

@@ -4,13 +4,17 @@ import io
 import mmap
 import os
 import stat
+import tempfile
 import threading
 import weakref
+from collections.abc import Iterator
 from pathlib import Path
 
 from loadstone.errors import FormatError, UsageError, file_error
 
 Bytes = bytes | mmap.mmap
+
+_MAX_COLLECTED_IN_MEMORY = 64 << 20
 
 
 def cut_off(name: object, detail: str) -> FormatError:
@@ -143,6 +147,27 @@ def open_blob(path: Path) -> Blob:
             return Blob(str(path), file.readall())
     except OSError as error:
         raise file_error(path, error) from error
+
+
+def collect(name: str, chunks: Iterator[bytes]) -> Blob:
+    """Join `chunks` in memory, or in a nameless temporary file once they are large."""
+    held = []
+    size = 0
+    for chunk in chunks:
+        held.append(chunk)
+        if (size := size + len(chunk)) > _MAX_COLLECTED_IN_MEMORY:
+            break
+    else:
+        return Blob(name, b"".join(held))
+    try:
+        with tempfile.TemporaryFile() as file:
+            file.writelines(held)
+            held.clear()
+            file.writelines(chunks)
+            file.flush()
+            return FileBlob(name, io.FileIO(os.dup(file.fileno())), None)
+    except OSError as error:
+        raise file_error(tempfile.gettempdir(), error, doing="write") from error
 
 
 class Window(io.RawIOBase):

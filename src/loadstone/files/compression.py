@@ -46,7 +46,9 @@ def decompress_chunks(stream: Readable, kind: str, *, name: object, max_bytes: i
         while not decompressor.eof:
             try:
                 chunk = decompressor.decompress(pending, _CHUNK)
-            except (OSError, RuntimeError, lzma.LZMAError, igzip_lib.IsalError) as error:
+            except MemoryError:
+                raise
+            except Exception as error:  # each library has its own kinds
                 raise FormatError(
                     f"{name}: the {kind} data is damaged ({error}). Download or copy the file again."
                 ) from error

@@ -7,33 +7,29 @@ object that the caller trusted, and the last kind is only ever handed back to `t
 from __future__ import annotations
 
 from argparse import Namespace
-from collections import Counter, OrderedDict, defaultdict, deque
+from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, Protocol
 
 from loadstone.errors import LimitError, UntrustedError
-from loadstone.limits import Limits, past_limit
-from loadstone.pickles.nesting import FragileValues, key_members
+from loadstone.limits import Limits
+from loadstone.pickles.budget import Budget
+from loadstone.pickles.nesting import FragileValues
 from loadstone.pickles.python2 import modern_name
 from loadstone.pickles.renames import Renames
 from loadstone.pickles.stub import Description, Stub, describe, state_attributes
+from loadstone.pickles.uses import COMPUTED_NAME, INDIRECT_CALL, PERSISTENT_ID, Mention, Uses
 from loadstone.tensors.maker import Maker, add_attributes
 from loadstone.tensors.tensor import Tensor
 
 if TYPE_CHECKING:
     from loadstone.pickles.machine import Machine
 
-# The names of stand-ins that stand for no dotted name.
-COMPUTED_NAME = "<computed name>"
-PERSISTENT_ID = "<persistent id>"
-INDIRECT_CALL = "<call>"
-
 _MAX_NAME_LENGTH = 1000
 _MAX_NESTED_PICKLES = 16
-_SIMPLE_KEYS = frozenset({str, int, bytes, float, bool, type(None)})
 
 
 class Declined(Exception):
@@ -55,7 +51,7 @@ class Builder:
 class Trusted(Protocol):
     """The objects that the caller trusts, and the only code that runs them."""
 
-    objects: Mapping[str, Any]
+    objects: dict[str, Any]
 
     def is_name(self, value: object) -> bool: ...
     def is_instance(self, value: object) -> bool: ...
@@ -68,34 +64,7 @@ class Trusted(Protocol):
     def insert(self, target: Any, method: str, items: Iterable[tuple[Any, ...]]) -> None: ...
 
 
-@dataclass(frozen=True, slots=True)
-class Mention:
-    module: str
-    name: str
-    as_stored: tuple[str, str]
-    where: str
-
-
-@dataclass
-class Uses:
-    """What a file does with names that we do not build."""
-
-    mentions: dict[str, Mention] = field(default_factory=dict)
-    calls: list[tuple[Stub, str]] = field(default_factory=list)
-    """Each stand-in that a call made, and where."""
-    indirect: list[tuple[Any, Stub, str]] = field(default_factory=list)
-    """Calls of something that is itself a result: that, the stand-in made, and where."""
-    changed: dict[str, str] = field(default_factory=dict)
-    """Classes, functions and other globals that the file would alter, and where."""
-    declined: dict[str, str] = field(default_factory=dict)
-    """Well-known names used in a way that we do not build, and where."""
-
-    def nameless(self) -> set[str]:
-        """The kinds of stand-in that no name accounts for, such as an unknown persistent id."""
-        return {describe(stub).name for stub, _ in self.calls} & {COMPUTED_NAME, PERSISTENT_ID}
-
-
-class Context:
+class Context(Budget):
     machine: Machine
 
     def __init__(
@@ -110,20 +79,17 @@ class Context:
         trusted: Trusted | None = None,
         python2_encoding: str = "utf-8",
     ) -> None:
-        self.name = name
-        self.limits = limits
+        super().__init__(name, input_bytes, limits)
         self.maker = maker
         self.trusted = trusted
         self.python2_encoding = python2_encoding
+        self.part = ""
+        """The shard or nested file that is being read, for messages."""
         self.uses = Uses()
         self.fragile = FragileValues()
         self.replaced: dict[int, Any] = {}
         """Values that BUILD had to make anew, by the id of the one that the memo still holds."""
         self.tensors: list[Tensor] = []
-        self.tensors_as_keys: set[Tensor] = set()
-        self.input_bytes = input_bytes
-        self.objects_left = limits.objects_for(input_bytes)
-        self._bytes_left = limits.decompressed_bytes_for(input_bytes)
         self._builders = builders
         self._renames = renames
         self._depth = 0
@@ -145,31 +111,6 @@ class Context:
         finally:
             self._depth -= 1
             self.machine = outer
-
-    # Budgets. A few bytes can ask for the same large value to be copied again and again.
-
-    def too_many_objects(self) -> LimitError:
-        limit = self.limits.objects_for(self.input_bytes)
-        return past_limit(self.name, "it makes too many objects", "max_objects", limit)
-
-    def spend(self, objects: int) -> None:
-        self.objects_left -= objects
-        if self.objects_left < 0:
-            raise self.too_many_objects()
-
-    def spend_bytes(self, count: int) -> None:
-        self._bytes_left -= count
-        if self._bytes_left < 0:
-            limit = self.limits.decompressed_bytes_for(self.input_bytes)
-            raise past_limit(self.name, "it unpacks to too many bytes", "max_decompressed_bytes", limit)
-
-    def check_keys(self, keys: Iterable[Any]) -> None:
-        for key in keys:
-            if type(key) not in _SIMPLE_KEYS:
-                for member in key_members(key, self.limits.max_depth, self.name):
-                    self.spend(1)
-                    if type(member) is Tensor:
-                        self.tensors_as_keys.add(member)
 
     # Python 2 has one type for text and bytes.
 
@@ -267,6 +208,8 @@ class Context:
                 pass
         elif self.trusted and self.trusted.is_name(function):
             return self.trusted.call(function, args)
+        elif name := self.name_of(function):
+            self.uses.invoked.add(name)
         return self.stand_in_for_call(function, args)
 
     def new(self, cls: Any, args: Any, kwargs: Any) -> Any:
@@ -274,7 +217,8 @@ class Context:
             raise ValueError("the arguments of a constructor are not a tuple and a dict")
         if self.trusted and self.trusted.is_name(cls):
             return self.trusted.new(cls, args, kwargs)
-        return self.stand_in_for_call(cls, args, kwargs) if kwargs else self.call(cls, args)
+        is_built = id(cls) in self._known and not kwargs
+        return self.call(cls, args) if is_built else self.stand_in_for_call(cls, args, kwargs)
 
     def instantiate(self, cls: Any, args: tuple[Any, ...]) -> Any:
         """INST and OBJ, which skip `__init__` when they have no arguments for it."""
@@ -303,7 +247,7 @@ class Context:
         self.uses.calls.append((stub, self.machine.where))
         return stub
 
-    # State and items
+    # State
 
     def on_state(self, value: Any, name: str, finish: Callable[[Any], Any]) -> Any:
         """Have the one BUILD of `value` go to `finish`, which may give another value in its place."""
@@ -313,9 +257,8 @@ class Context:
     def set_state(self, target: Any, state: Any) -> Any:
         if id(target) in self._finishers:
             return self._finish(target, state)
-        if self._is_live(target):
-            assert self.trusted
-            self.trusted.set_state(target, state)
+        if trusted := self.trusted_maker_of(target):
+            trusted.set_state(target, state)
         elif type(target) is Stub:
             describe(target).state = state
         elif type(target) in (OrderedDict, Counter, Namespace, SimpleNamespace):
@@ -348,8 +291,8 @@ class Context:
             self.replaced[id(target)] = finished
         return finished
 
-    def _is_live(self, target: object) -> bool:
-        """Whether trusted code made `target`. Refuses to alter anything that came from a name."""
+    def trusted_maker_of(self, target: object) -> Trusted | None:
+        """The trusted code that made `target`, if any. Refuses to alter anything that came from a name."""
         name = self.name_of(target)
         if name is not None or self.is_trusted(target):
             self.uses.changed.setdefault(name or "a trusted name", self.machine.where)
@@ -359,51 +302,4 @@ class Context:
                     f"{name or 'a trusted class or function'} itself, which honest files never do. "
                     "Do not open it with another tool."
                 )
-        return self.trusted is not None and self.trusted.is_instance(target)
-
-    def set_items(self, target: Any, items: list[Any]) -> None:
-        if len(items) % 2:
-            raise ValueError("a key has no value")
-        keys = items[::2]
-        self.check_keys(keys)
-        pairs = zip(keys, items[1::2], strict=True)
-        if type(target) is dict and not self.trusted:
-            target.update(pairs)
-        elif self._is_live(target):
-            assert self.trusted
-            self.trusted.insert(target, "__setitem__", pairs)
-        elif type(target) is Stub:
-            facts = describe(target)
-            if isinstance(facts.items, list):
-                facts.items.extend(pairs)
-            else:
-                facts.items = facts.items or {}
-                facts.items.update(pairs)
-        elif type(target) is OrderedDict:
-            target.update(pairs)
-        elif type(target) in (dict, defaultdict, Counter):
-            dict.update(target, pairs)
-        else:
-            raise ValueError(f"it sets an item of a {type(target).__name__}")
-
-    def append(self, target: Any, items: list[Any], method: str = "append") -> None:
-        if type(target) is list and not self.trusted:
-            target.extend(items)
-        elif self._is_live(target):
-            assert self.trusted
-            self.trusted.insert(target, method, zip(items))
-        elif type(target) is Stub:
-            facts = describe(target)
-            if not isinstance(facts.items, list):
-                facts.items = list(dict(facts.items).items())
-            facts.items.extend(items)
-        elif type(target) in (list, deque):
-            target.extend(items)
-        elif type(target) is set and method == "add":
-            target.update(items)
-        else:
-            raise ValueError(f"it adds an item to a {type(target).__name__}")
-
-    def add(self, target: Any, items: list[Any]) -> None:
-        self.check_keys(items)
-        self.append(target, items, "add")
+        return self.trusted if self.trusted and self.trusted.is_instance(target) else None

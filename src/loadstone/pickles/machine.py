@@ -9,6 +9,7 @@ from loadstone.files.blob import Blob, cut_off
 from loadstone.limits import past_limit
 from loadstone.pickles import operands
 from loadstone.pickles.context import Context
+from loadstone.pickles.items import add_items, append_items, set_items
 
 _UINT32 = struct.Struct("<I").unpack_from
 _INT32 = struct.Struct("<i").unpack_from
@@ -39,9 +40,7 @@ class Machine:
 
     @property
     def where(self) -> str:
-        return (
-            f"{self.member}, byte {self.opcode_position}" if self.member else f"byte {self.opcode_position}"
-        )
+        return ", ".join(filter(None, (self.context.part, self.member, f"byte {self.opcode_position}")))
 
     def take(self, count: int) -> int:
         """Step over raw bytes that follow an opcode or a pickle, and give their offset."""
@@ -203,16 +202,16 @@ class Machine:
     def _close_mark(self, opcode: int, items: list[Any], stack: list[Any]) -> None:
         context = self.context
         if opcode == 0x75:  # SETITEMS
-            context.set_items(stack[-1], items)
+            set_items(context, stack[-1], items)
         elif opcode == 0x65:  # APPENDS
-            context.append(stack[-1], items)
+            append_items(context, stack[-1], items)
         elif opcode == 0x90:  # ADDITEMS
-            context.add(stack[-1], items)
+            add_items(context, stack[-1], items)
         elif opcode == 0x6C:  # LIST
             stack.append(items)
         elif opcode == 0x64:  # DICT
             stack.append({})
-            context.set_items(stack[-1], items)
+            set_items(context, stack[-1], items)
         elif opcode == 0x91:  # FROZENSET
             context.check_keys(items)
             stack.append(frozenset(items))
@@ -225,10 +224,10 @@ class Machine:
         context = self.context
         if opcode == 0x73:  # SETITEM
             value, key = stack.pop(), stack.pop()
-            context.set_items(stack[-1], [key, value])
+            set_items(context, stack[-1], [key, value])
         elif opcode == 0x61:  # APPEND
             value = stack.pop()
-            context.append(stack[-1], [value])
+            append_items(context, stack[-1], [value])
         elif opcode == 0x62:  # BUILD
             state = stack.pop()
             stack[-1] = context.set_state(stack[-1], state)
@@ -274,7 +273,7 @@ class Machine:
                 raise past_limit(self.blob.name, what, "max_int_bits", limit)
             return number
         if opcode == 0x8F:  # EMPTY_SET
-            context.spend(2)  # a set takes the memory of several other objects
+            context.spend(4)  # a set takes the memory of several other objects
             return set()
         if opcode == 0x63:  # GLOBAL
             return self._named_on_two_lines()

@@ -29,6 +29,7 @@ class Renames:
     def warn_of_unused(self, where: object) -> None:
         for old, new in self._rules:
             if old not in self._matched:
+                self._matched.add(old)  # once is enough, when the rules serve many files
                 warn(
                     f"{where}: the rename rule {old!r} -> {new!r} matched nothing. Rules match whole "
                     "dotted components, and `loadstone inspect` lists the names in a file."

@@ -63,7 +63,7 @@ class Stub:
         return _items(self)[key]
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(_items(self))
+        return (item for item in _items(self))
 
     def __len__(self) -> int:
         return len(_items(self))

@@ -35,7 +35,7 @@ class Maker:
 
     def with_attributes(self, value: Any, attributes: dict[str, Any]) -> Any:
         if isinstance(value, Tensor):
-            value._attributes = attributes
+            value._attributes = {**(value._attributes or {}), **attributes}
         return value
 
     def constant(self, name: str) -> Any:

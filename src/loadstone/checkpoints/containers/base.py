@@ -17,6 +17,10 @@ class NotACheckpoint(FormatError):
     """The content is of some other kind, as opposed to a damaged checkpoint."""
 
 
+class IdxFile(NotACheckpoint):
+    """A dataset file, which `inspect` describes in its own way."""
+
+
 @dataclass(frozen=True)
 class Unread:
     """A part of a file that loading does not read."""

@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from loadstone.checkpoints.containers.base import Container, NotACheckpoint
+from loadstone.checkpoints.containers.base import Container, IdxFile, NotACheckpoint
 from loadstone.checkpoints.containers.folders import UnpackedArchive, is_unpacked_checkpoint
 from loadstone.checkpoints.containers.joblib import OLD_COMPRESSED_MAGIC, unpack_old_compressed
 from loadstone.checkpoints.containers.numpy_files import Npy, Npz
@@ -15,7 +15,7 @@ from loadstone.checkpoints.containers.torch_tar import TorchTar
 from loadstone.checkpoints.containers.torch_zip import TorchZip, top_folder, unread_members
 from loadstone.checkpoints.containers.zip_archive import ZipArchive
 from loadstone.errors import FormatError, UsageError, file_error
-from loadstone.files.blob import Blob, Window, open_blob
+from loadstone.files.blob import Blob, Window, collect, open_blob
 from loadstone.files.compression import decompress_chunks
 from loadstone.files.sniff import COMPRESSIONS, HEAD_BYTES, explain_impostor, sniff
 from loadstone.files.text import decode_text, parse_json, text_encoding
@@ -87,12 +87,10 @@ def _container_of(blob: Blob, limits: Limits, follow_index: bool) -> Container:
         return _plain_container(blob, limits, follow_index)
     limit = limits.decompressed_bytes_for(blob.size)
     if kind is None:
-        content = unpack_old_compressed(blob, limit)
+        inner = Blob(blob.name, unpack_old_compressed(blob, limit))
     else:
-        content = b"".join(
-            decompress_chunks(Window(blob, 0, blob.size), kind, name=blob.name, max_bytes=limit)
-        )
-    inner = Blob(blob.name, content)
+        chunks = decompress_chunks(Window(blob, 0, blob.size), kind, name=blob.name, max_bytes=limit)
+        inner = collect(blob.name, chunks)
     inner.path = blob.path
     inner.stored_size = blob.size
     blob.close()
@@ -117,7 +115,7 @@ def _plain_container(blob: Blob, limits: Limits, follow_index: bool) -> Containe
     if cause := explain_impostor(head):
         raise NotACheckpoint(f"{blob.name}: {cause}")
     if kind == "idx":
-        raise NotACheckpoint(f"{blob.name}: this is an IDX file. Read it with loadstone.read_idx.")
+        raise IdxFile(f"{blob.name}: this is an IDX file. Read it with loadstone.read_idx.")
     if kind in COMPRESSIONS:
         raise FormatError(f"{blob.name}: the file is compressed twice. Unpack it once, and open the result.")
     if head[:4] in _OTHER_FORMATS:

@@ -41,7 +41,12 @@ def _inline_array(context: Context, state: Any) -> Any:
     if state.get("numpy_array_alignment_bytes") is not None:
         machine.take(machine.blob.read(machine.take(1), 1)[0])
     storage = Storage.at(machine.blob, machine.take(layout.nbytes), layout.nbytes)
-    return make_array(context, layout.over(storage), as_tensor=False)
+    array = make_array(context, layout.over(storage), as_tensor=False)
+    return (
+        array.view(np.matrix)
+        if state.get("subclass") is np.matrix and isinstance(array, np.ndarray)
+        else array
+    )
 
 
 def _side_file(context: Context, state: Any) -> Blob:

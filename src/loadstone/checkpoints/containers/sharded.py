@@ -48,9 +48,11 @@ class Sharded(Container):
 
     def _read_shard(self, context: Context, name: str) -> dict[Any, Any]:
         shard = self._shards[name]
+        context.part = name
         try:
             content = shard.read(context)
         finally:
+            context.part = ""
             self.unread += [replace(part, where=f"{name}: {part.where}") for part in shard.unread]
         if not isinstance(content, dict):
             raise FormatError(f"{self._name}: the shard {name} does not hold a dict. Download it again.")

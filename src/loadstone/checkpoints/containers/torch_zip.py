@@ -126,7 +126,8 @@ class TorchZip(Container):
                 continue
             module = name[len(code) : -3].replace("/", ".")
             source = bytes(self._archive.blob(name).content()).decode("utf-8", "replace")
-            cls, weights = "", []
+            cls = ""
+            weights: list[str] = []
             for new_class, kind, listed in _SCRIPT_DECLARATION.findall(source):
                 if new_class:
                     cls, weights = f"{module}.{new_class}", []

@@ -1,6 +1,7 @@
 """Builders for NumPy arrays and scalars, in the spellings of NumPy 1 and 2."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import ml_dtypes
@@ -56,7 +57,8 @@ def fill_array(context: Context, target: Array, state: Any) -> Array:
         context.spend(0 if dtype.itemsize else count)
         if len(content) != count * dtype.itemsize:
             raise ValueError(f"an array of shape {shape} has {len(content):,} bytes of {dtype.name}")
-    np.ndarray.__setstate__(target, (1, shape, dtype, bool(fortran), content))
+    checked: Any = (1, shape, dtype, bool(fortran), content)
+    np.ndarray.__setstate__(target, checked)
     return target
 
 
@@ -77,7 +79,7 @@ def _reconstruct(context: Context, cls: Any, shape: Any, code: Any) -> Any:
         return context.trusted.from_base(cls, np.ndarray, ((0,), "b"))
     name = context.name_of(cls)
     if name in _CLASSES or name in _MEMMAPS:
-        empty = np.ndarray.__new__(_CLASSES.get(name, np.ndarray), (0,), "b")
+        empty: Array = np.ndarray.__new__(_CLASSES.get(name, np.ndarray), (0,), "b")
         return context.on_state(empty, "numpy.ndarray", lambda state: fill_array(context, empty, state))
     stub = context.stand_in_for_call(cls, ())
     return context.on_state(stub, describe(stub).name, lambda state: _fill_subclass(context, stub, state))
@@ -139,11 +141,10 @@ def _constant(value: Any) -> Builder:
 
 
 _MASKED = ("numpy.ma.core.MaskedArray", "numpy.ma.MaskedArray")
-_FUNCTIONS = {"multiarray._reconstruct": _reconstruct, "multiarray.scalar": _scalar}
-_FUNCTIONS_BY_HOME = {
-    f"numpy.{core}.{name}": build
-    for core in ("core", "_core")
-    for name, build in {**_FUNCTIONS, "numeric._frombuffer": _from_buffer}.items()
+_FUNCTIONS: dict[str, Callable[..., Any]] = {
+    "multiarray._reconstruct": _reconstruct,
+    "multiarray.scalar": _scalar,
+    "numeric._frombuffer": _from_buffer,
 }
 _SCALAR_TYPES = {cls.__name__: cls for cls in np.sctypeDict.values()} | {
     "bool_": np.bool_,
@@ -152,7 +153,11 @@ _SCALAR_TYPES = {cls.__name__: cls for cls in np.sctypeDict.values()} | {
 _NARROW_FLOATS = [name for name in ml_dtypes.__all__ if name.startswith(("bfloat", "float", "int", "uint"))]
 
 BUILDERS: dict[str, Builder] = {
-    **{name: Builder(build) for name, build in _FUNCTIONS_BY_HOME.items()},
+    **{
+        f"numpy.{core}.{name}": Builder(build)
+        for core in ("core", "_core")
+        for name, build in _FUNCTIONS.items()
+    },
     **{name: _constant(cls) for name, cls in _CLASSES.items()},
     **{name: Builder() for name in (*_MEMMAPS, *_MASKED)},
     **{f"numpy.{name}": _constant(cls) for name, cls in _SCALAR_TYPES.items()},

@@ -17,6 +17,7 @@ from uuid import UUID
 import numpy as np
 
 from loadstone.pickles.context import Builder, Context, Declined
+from loadstone.pickles.items import set_items
 from loadstone.pickles.stub import Stub, describe
 
 _NUMBERS = (int, float, bool, np.number)
@@ -59,7 +60,7 @@ def _filled(context: Context, mapping: Any, content: Any) -> Any:
     pairs = _elements(context, list(dict.items(content)) if isinstance(content, dict) else content)
     if not all(isinstance(pair, list | tuple) and len(pair) == 2 for pair in pairs):
         raise Declined
-    context.set_items(mapping, [part for pair in pairs for part in pair])
+    set_items(context, mapping, [part for pair in pairs for part in pair])
     return mapping
 
 

@@ -152,7 +152,7 @@ def _subclass(context: Context, rebuild: Any, cls: Any, args: Any, state: Any) -
 def _wrapper_subclass(context: Context, cls: Any, *args: Any) -> Any:
     """Such a tensor has no bytes of its own. The tensors that it wraps follow as its state."""
     if context.trusted and context.is_trusted(cls):
-        dtype, shape, strides, offset, layout, device, requires_grad = args
+        dtype, shape, strides, offset, layout, _, requires_grad = args
         options = {"dtype": dtype, "strides": strides, "storage_offset": offset, "layout": layout}
         return context.trusted.wrapper_subclass(cls, shape, {**options, "requires_grad": requires_grad})
     return context.stand_in_for_call(cls, args)
@@ -188,6 +188,7 @@ def _quantized(context: Context, storage: Any, offset: Any, shape: Any, strides:
         scales = _channel_values(context, scale, "float32" if floats else "float64", shape[axis])
         zero_points = _channel_values(context, zero_point, "float32" if floats else "int64", shape[axis])
         tensor.quantization = Quantization(scales, zero_points, axis, shape)
+        tensor._attributes = {"q_scale": scales, "q_zero_point": zero_points}
     return context.make_tensor(tensor)
 
 

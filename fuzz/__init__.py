@@ -1,0 +1,1 @@
+"""Fuzzing of the pickle machine, the containers and their headers."""

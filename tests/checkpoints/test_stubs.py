@@ -1,0 +1,90 @@
+import collections
+import copy
+import dataclasses
+import pickle
+
+import numpy as np
+import pytest
+
+import loadstone
+from loadstone import Stub, describe
+from loadstone.errors import StubError
+
+
+@dataclasses.dataclass
+class Settings:
+    name: str = "run"
+    args: int = 1
+    state: object = None
+
+
+class Slotted:
+    __slots__ = ("x",)
+
+
+class Table(dict):
+    pass
+
+
+class Row(list):
+    pass
+
+
+class Tagged(np.ndarray):
+    pass
+
+
+class Keyword:
+    def __getnewargs_ex__(self):
+        return (1,), {"flag": True}
+
+
+Point = collections.namedtuple("Point", "x y")
+
+
+@pytest.mark.parametrize("protocol", range(6))
+def test_a_stand_in_keeps_everything(protocol):
+    settings = Settings()
+    settings.state = settings
+    table, row, tagged = Table(a=1), Row([2]), np.arange(2).view(Tagged)
+    table.note = "kept"
+    found = loadstone.load(pickle.dumps([settings, table, row, Settings, {Point(1, 2): 3}, tagged], protocol))
+    settings, table, row, cls, keyed, tagged = found
+    assert (settings.name, settings.args, settings.state) == ("run", 1, settings)
+    assert describe(settings).name == describe(cls).name == f"{__name__}.Settings"
+    assert (describe(settings).called, describe(cls).called) == (True, False)
+    assert (table["a"], table.a, table.note, describe(table).items) == (1, 1, "kept", {"a": 1})
+    assert (list(row), len(row), describe(row).items) == ([2], 1, [2])
+    assert describe(next(iter(keyed))).args in [(1, 2), ((1, 2),)]
+    assert describe(tagged).args[0].tolist() == [0, 1]
+
+
+def test_slots_and_keyword_arguments():
+    slotted = Slotted()
+    slotted.x = 5
+    assert loadstone.load(pickle.dumps(slotted)).x == 5
+    facts = describe(loadstone.load(pickle.dumps(Keyword())))
+    assert (facts.args, facts.kwargs) == ((1,), {"flag": True})
+
+
+@pytest.mark.parametrize(
+    "use", [lambda s: s(), lambda s: s.eval(), lambda s: s[0], len, float, lambda s: 2 * s]
+)
+def test_using_a_stand_in_says_what_to_do(use):
+    with pytest.raises(StubError, match=rf"trust=\['{__name__}.Settings'\]"):
+        use(loadstone.load(pickle.dumps(Settings())))
+
+
+def test_a_stand_in_is_an_ordinary_object():
+    stub = loadstone.load(pickle.dumps(Settings()))
+    assert isinstance(stub, Stub)
+    assert not hasattr(stub, "missing")
+    assert copy.deepcopy(stub).name == "run"
+    assert "Settings" in repr(stub)
+    assert "'name': 'run'" in repr(describe(stub))
+
+
+def test_a_file_cannot_answer_for_special_methods():
+    stub = loadstone.load(b"cm\nC\n)R}V__array_interface__\n}s" + b"V_loadstone_facts\nNsb.")
+    assert not hasattr(stub, "__array_interface__")
+    assert describe(stub).name == "m.C"

@@ -1,0 +1,140 @@
+"""Paths, the choice of weights, and metadata."""
+
+import argparse
+import collections
+import enum
+import json
+import pathlib
+import pickle
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import loadstone
+from loadstone.errors import UsageError
+from tests.checkpoints.helpers import assert_same, saved
+
+ONE = torch.ones(2)
+
+
+def opened(value):
+    return loadstone.open(saved(value))
+
+
+def layer():
+    return nn.Linear(2, 2).state_dict()
+
+
+class Holder:
+    def __init__(self, **attributes):
+        vars(self).update(attributes)
+
+
+class Mode(enum.Enum):
+    FAST = "fast"
+
+
+def test_every_tensor_has_a_path():
+    shared = {"w": ONE}
+    value = {"list": [ONE, (ONE,)], 3: Holder(x=ONE), "a": shared, "b": shared, ONE: np.ones(1), "set": {ONE}}
+    value["self"] = value
+    expected = ["list.0", "list.1.0", "3.x", "a.w", "b.w", "#4", "#key4", "set.0"]
+    assert list(opened(value).tensors) == expected
+
+
+def test_colliding_paths_are_numbered():
+    tensors = opened({"a.b": ONE, "a": {"b": ONE * 2}, "a.b#2": ONE * 3, 1: ONE, "1": ONE}).tensors
+    assert {path: t.numpy()[0] for path, t in tensors.items()} == {
+        "a.b": 1,
+        "a.b#3": 2,
+        "a.b#2": 3,
+        "1": 1,
+        "1#2": 1,
+    }
+
+
+@pytest.mark.parametrize(
+    ("others", "key"),
+    [
+        (["model", "ema"], "state_dict"),
+        (["ema", "optimizer"], "model"),
+        (["model_ema"], "model_state_dict"),
+        (["optimizer_state_dict", "hyper_parameters"], "my_own_name"),
+        ([], "ema"),
+    ],
+)
+def test_conventions(others, key):
+    value = {name: layer() for name in [*others, key]} | {"epoch": 3, "best": torch.tensor(0.5)}
+    assert_same(opened(value).state_dict(framework="torch"), dict(value[key]))
+
+
+def test_an_empty_convention_is_passed_over_and_wrappers_nest():
+    weights = layer()
+    assert list(opened({"model": None, "ema": weights}).state_dict()) == list(weights)
+    assert list(opened({"model": {"state_dict": weights, "ema": layer()}}).state_dict()) == list(weights)
+
+
+def test_a_module_is_not_searched_for_conventions():
+    net = nn.ModuleDict({"model": nn.Linear(1, 1), "head": nn.Linear(1, 1)})
+    assert list(opened(net).state_dict()) == list(net.state_dict())
+
+
+def test_without_a_convention_the_candidates_are_listed():
+    value = {"G": layer(), "D": nn.Linear(2, 1)}
+    with pytest.raises(UsageError, match=r"'G', 'D'.*select="):
+        opened(value).state_dict()
+    assert opened(value).state_dict("D")["weight"].shape == (1, 2)
+    assert list(opened(value).state_dict("")) == ["G.weight", "G.bias", "D.weight", "D.bias"]
+    with pytest.raises(UsageError, match=r"no tensors under 'E'.*'G', 'D'"):
+        opened(value).state_dict("E")
+
+
+def test_select_reaches_into_dotted_keys():
+    checkpoint = opened({"state_dict": {"encoder.fc.weight": ONE, "decoder.weight": ONE}})
+    assert list(checkpoint.state_dict("state_dict.encoder")) == ["fc.weight"]
+    assert list(checkpoint.state_dict("state_dict.decoder.weight")) == ["state_dict.decoder.weight"]
+
+
+def test_a_whole_module_gives_the_live_keys():
+    block = nn.Sequential(nn.Conv2d(1, 2, 1, bias=False), nn.BatchNorm2d(2))
+    net = nn.ModuleDict({"a": block, "again": block, "rnn": nn.LSTM(2, 2), "list": nn.ParameterList([ONE])})
+    net.register_buffer("kept", ONE)
+    net.register_buffer("transient", ONE, persistent=False)
+    net.register_module("absent", None)
+    net.plain = torch.zeros(1)
+    checkpoint = opened({"model": net})
+    assert_same(checkpoint.state_dict(framework="torch"), dict(net.state_dict()))
+    assert {"model.transient", "model.plain", "model.a.0.weight"} <= checkpoint.tensors.keys()
+    assert checkpoint.tree["model"].rnn.weight_ih_l0.shape == (8, 2)
+    weights = checkpoint.state_dict()
+    assert np.shares_memory(weights["a.0.weight"], weights["again.0.weight"])
+
+
+def test_metadata_is_plain_json():
+    loop = []
+    loop.append(loop)
+    args = argparse.Namespace(
+        lr=np.float32(0.5), out=pathlib.PurePosixPath("/a"), mode=Mode.FAST, tags={"b", "a"}
+    )
+    value = {"args": args, "model": layer(), 1: float("inf"), "h": Holder(n=(1, ONE)), "loop": loop}
+    value |= {"dtype": torch.half, "counts": collections.Counter("aa"), "big": 2**20_000}
+    metadata = opened(value).metadata()
+    assert json.loads(json.dumps(metadata, allow_nan=False)) == metadata
+    assert metadata == {
+        "args": {"lr": 0.5, "out": "/a", "mode": "fast", "tags": ["a", "b"]},
+        "1": "Infinity",
+        "h": {"n": [1, None]},
+        "loop": ["<cycle>"],
+        "dtype": "torch.float16",
+        "counts": {"a": 2},
+        "big": hex(2**20_000),
+    }
+
+
+def test_a_file_without_weights():
+    checkpoint = loadstone.open(pickle.dumps(["a"]))
+    assert checkpoint.metadata() == {"value": ["a"]}
+    with pytest.raises(UsageError, match="no weights"):
+        checkpoint.state_dict()
