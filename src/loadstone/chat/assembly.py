@@ -26,6 +26,7 @@ _REVISION = 1
 @dataclass(frozen=True)
 class Parts:
     name: str
+    overrides: Overrides
     family: Family
     prompter: Prompter
     batcher: Batcher
@@ -56,10 +57,11 @@ def assemble(
     chat_template: str | os.PathLike[str] | None,
     overrides: Overrides,
 ) -> Parts:
-    family = load_family(model, family_name, _checked(overrides))
+    overrides = _checked(overrides)
+    family = load_family(model, family_name, overrides)
     traits = family.traits
     needed = [traits.image_token, traits.video_token, *filter(None, traits.wrapper), *traits.other_tokens]
-    tokenizer = Tokenizer(read_vocabulary(model, [*needed, traits.stock_image_token]))
+    tokenizer = Tokenizer(*read_vocabulary(model, [*needed, traits.stock_image_token]))
     ids = {}
     for token in needed:
         number = tokenizer.id_of(token)
@@ -84,7 +86,7 @@ def assemble(
     pad_id = next((number for number in named if number is not None), int(image_id == 0))
     template = Template(_template_source(model, chat_template), model.name)
     prompter = Prompter(Renderer(template, tokenizer, traits), frozenset((image_id, video_id)))
-    return Parts(model.name, family, prompter, Batcher(traits, pad_id, image_id, video_id))
+    return Parts(model.name, overrides, family, prompter, Batcher(traits, pad_id, image_id, video_id))
 
 
 def _checked(given: Overrides) -> Overrides:

@@ -31,7 +31,12 @@ def as_sample(given: Any, pixels: np.dtype[Any], where: str) -> Sample:
             f"{where} has no input_ids. Give a list of what the processor returned. If the Trainer "
             "emptied your rows, set remove_unused_columns=False."
         )
-    dtypes = {"input_ids": np.int64, "labels": np.int64, **dict.fromkeys(GRID_OF, pixels), **_MEDIA_DTYPES}
+    dtypes: dict[str, Any] = {
+        "input_ids": np.int64,
+        "labels": np.int64,
+        **dict.fromkeys(GRID_OF, pixels),
+        **_MEDIA_DTYPES,
+    }
     sample = {}
     for key, dtype in dtypes.items():
         value = given.get(key)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -79,6 +80,23 @@ def allocate(
         frames = sum(block.frames if block.is_video else traits.tower.temporal for block in blocks)
         arrays["num_images"] = np.array(frames, np.int64)
     return arrays, [slices[at] for at in range(len(blocks))]
+
+
+def allocate_batch(
+    samples: Sequence[Sequence[Block]], traits: Traits, dtype: np.dtype[Any]
+) -> tuple[dict[str, Array], list[Array]]:
+    """As `allocate`, for the pixel arrays of a whole batch."""
+    blocks = [block for own in samples for block in own]
+    if not (traits.pads_tiles and blocks):
+        arrays, slices = allocate(blocks, traits, dtype)
+        return {key: arrays[key] for key in GRID_OF if key in arrays}, slices
+    most = max(sum(block.frames for block in own) for own in samples)
+    batch, slices = np.empty((len(samples), most, *_shape_of(blocks[0], traits, dtype)[1:]), dtype), []
+    for row, own in zip(batch, samples, strict=True):
+        *tiles, padding = np.split(row, list(accumulate(block.frames for block in own)))
+        slices += tiles
+        padding[...] = 0
+    return {"pixel_values": batch}, slices
 
 
 def _shape_of(block: Block, traits: Traits, dtype: np.dtype[Any]) -> tuple[int, ...]:

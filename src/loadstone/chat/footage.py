@@ -33,13 +33,15 @@ class Footage:
     duration: float
     in_memory: bool
     """Whether the frames are arrays already, so that holding them all at once costs nothing."""
+    sampled: bool = False
+    """Whether the frames were spread evenly for the caller, so that others between them would do too."""
 
     def fewer(self, most: int) -> "Footage":
         """At most so many of the frames, spread over the same time."""
         if most >= len(self.indices):
             return self
-        places = sample(range(len(self.indices)), most)
-        return replace(self, indices=tuple(self.indices[place] for place in places))
+        pool = range(self.indices[0], self.indices[-1] + 1) if self.sampled else self.indices
+        return replace(self, indices=tuple(pool[place] for place in sample(range(len(pool)), most)))
 
 
 Probed = ImageInfo | Footage
@@ -90,7 +92,9 @@ def _probe_footage(medium: Medium, family: Family, videos: int, allow_urls: bool
     else:
         seconds = _seconds_of(video, window)
     in_memory = video.given and all(hasattr(frame, "shape") for frame in source)
-    return Footage(video, tuple(indices), seconds, video.duration, in_memory)
+    return Footage(
+        video, tuple(indices), seconds, video.duration, in_memory, not picked and "sampler" not in options
+    )
 
 
 def _window(video: Video, options: Mapping[str, Any]) -> range:

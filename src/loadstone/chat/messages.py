@@ -5,7 +5,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from difflib import get_close_matches
 from functools import lru_cache
+from numbers import Real
 from typing import Any, Literal
+
+import numpy as np
 
 from loadstone.chat.errors import locate
 from loadstone.chat.options import flag, positive_number, whole_number
@@ -28,6 +31,8 @@ _SOURCE_KEYS = {
     "image": ("image", "image_url", "url", "path", "base64"),
     "video": ("video", "video_url", "url", "path"),
 }
+# Where OpenAI, Hugging Face datasets and Tarsier keep the source when it is a dict.
+_INNER_SOURCE_KEYS = ("url", "bytes", "path", "video_file", "image_file")
 _IMAGE_OPTIONS = ("max_pixels", "min_pixels", "crop", "pad", "stretch")
 _VIDEO_OPTIONS = (
     *_IMAGE_OPTIONS,
@@ -52,7 +57,7 @@ _OPTIONS = {
     "message": {name: name for name in ("weight", "tool_calls")},
 }
 # Keys that records often carry, and that only look like misspelt options.
-_HARMLESS = ("height", "tool_call_id", "time", "frame", "frame_index", "num_pixels", "sample", "speed")
+_HARMLESS = ("height", "speed", "time", "frame_index")
 
 
 @dataclass(frozen=True, eq=False)
@@ -117,7 +122,7 @@ def _parse_message(message: Any, where: str) -> Message:
         _refuse_misspelling(key, "message", where)
     if "tool_calls" in others and not _dicts(others["tool_calls"], f"{where}.tool_calls"):
         del others["tool_calls"]
-    if weight is not None and (isinstance(weight, str) or weight not in (0, 1)):
+    if weight is not None and not (isinstance(weight, Real | np.bool_) and weight in (0, 1)):
         raise UsageError(f"{where}: weight is {weight!r}. Give 0 to leave an answer out of the labels, or 1.")
     if content is None and "tool_calls" not in others:
         raise UsageError(f"{where} has no content. Give a string or a list of parts.")
@@ -159,7 +164,10 @@ def _parse_part(part: Any, where: str) -> str | Medium:
     if kind != "text":
         return _parse_medium("image" if kind == "image" else "video", keys, where)
     text = keys.get("text", "")
-    if not isinstance(text, str) or "text" not in part:
+    misplaced = "text" not in keys and any(
+        key in ("content", "value") or get_close_matches(str(key).lower(), ["text"], 1, 0.7) for key in keys
+    )
+    if misplaced or not isinstance(text, str):
         raise UsageError(f'{where}: a text part needs a string under "text". Add one.')
     return text
 
@@ -178,8 +186,10 @@ def _kind_of(keys: Mapping[str, Any], where: str) -> str:
 def _parse_medium(kind: Kind, keys: Mapping[str, Any], where: str) -> Medium:
     key = next((key for key in _SOURCE_KEYS[kind] if key in keys), None)
     source = None if key is None else keys[key]
-    if isinstance(source, Mapping) and source.get("url") is not None:
-        source = source["url"]
+    if isinstance(source, Mapping):
+        inner = {key: value for key, value in source.items() if value is not None}
+        source = next((inner[key] for key in _INNER_SOURCE_KEYS if key in inner), None)
+        keys = {**inner, **keys}
     if source is None:
         raise UsageError(f"{where}: the part has no {kind}. Put a path, bytes or an array under {kind!r}.")
     if key == "base64" and isinstance(source, str) and not source.startswith("data:"):

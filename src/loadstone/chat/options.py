@@ -1,6 +1,5 @@
 """The options of a processor that a single call may change, and the checks on option values."""
 
-import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, fields, replace
 from difflib import get_close_matches
@@ -68,7 +67,7 @@ def pixel_range(given: Mapping[str, Any], low: int | None, high: int | None) -> 
             raise UsageError(f"min_pixels ({new_low:,}) is above max_pixels ({new_high:,}). Change one.")
         return new_low, new_high
     if new_low is not None:
-        return new_low, high and max(high, new_low)
+        return new_low, high if high and high >= new_low else None
     if new_high is not None:
         return low and min(low, new_high), new_high
     return low, high
@@ -117,4 +116,5 @@ def suggest(name: object, known: Iterable[str]) -> str:
 
 
 def _is_number(value: Any) -> bool:
-    return isinstance(value, Real) and not isinstance(value, bool) and abs(value) < math.inf
+    is_real = isinstance(value, Real) and not isinstance(value, bool)
+    return is_real and bool(abs(value) < 2**63)

@@ -4,6 +4,8 @@ import os
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
+from importlib import import_module
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -159,10 +161,18 @@ def _template_in(section: Section) -> str:
 
 def _download(name: str, revision: str | None) -> Path:
     hub = require("huggingface_hub", "Fetching a model's settings from the hub")
+
+    class Quiet(import_module("huggingface_hub.utils").tqdm):  # type: ignore[misc]
+        """The files are small and mostly cached, and the hub would draw its bar into logs too."""
+
+        def __init__(self, *arguments: Any, **options: Any) -> None:
+            super().__init__(*arguments, **{**options, "disable": True})
+
+    fetch = partial(hub.snapshot_download, name, revision=revision, tqdm_class=Quiet)
     try:
-        folder = Path(hub.snapshot_download(name, revision=revision, allow_patterns=_HUB_FILES))
+        folder = Path(fetch(allow_patterns=_HUB_FILES))
         if not (folder / "tokenizer.json").exists():
-            hub.snapshot_download(name, revision=revision, allow_patterns=_HUB_VOCABULARY_FILES)
+            fetch(allow_patterns=_HUB_VOCABULARY_FILES)
     except Exception as error:  # The classes depend on the hub's version and on its HTTP library.
         cause = str(error).strip().partition("\n")[0] or type(error).__name__
         raise DownloadError(

@@ -2,8 +2,9 @@
 
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from functools import cached_property, partial
+from itertools import chain
 from typing import Any, Unpack
 
 import numpy as np
@@ -11,7 +12,7 @@ import numpy as np
 from loadstone.chat import batches
 from loadstone.chat.assembly import Parts, assemble
 from loadstone.chat.batches import Sample, Side
-from loadstone.chat.blocks import Block, allocate, block_of
+from loadstone.chat.blocks import GRID_OF, Block, allocate, allocate_batch, block_of
 from loadstone.chat.draft import Drafter
 from loadstone.chat.families.base import Overrides
 from loadstone.chat.fill import Filler
@@ -135,6 +136,11 @@ class Processor:
         """Whether the model takes its positions from the caller, which keeping packed samples apart needs."""
         return not self._filler.traits.counts_frames
 
+    @property
+    def options(self) -> dict[str, Any]:
+        """The options of `from_pretrained` that enter the fingerprint, apart from the template."""
+        return asdict(self._options) | asdict(self._parts.overrides) | {"fast_jpeg": self._filler.fast_jpeg}
+
     @cached_property
     def fingerprint(self) -> str:
         """A hash of all that decides the ids, the labels and the resized pixels."""
@@ -196,7 +202,7 @@ class Processor:
 
     def collate(
         self,
-        samples: Iterable[Mapping[str, Any]],
+        samples: Iterable[Mapping[str, Any] | Resized],
         *,
         framework: Framework = "numpy",
         padding_side: Side | None = None,
@@ -207,17 +213,18 @@ class Processor:
         """Pad samples into a batch for `model(**batch)`: on the right if they have labels, else on the left.
 
         `positions` adds position_ids. `dummy_image` gives a batch without media one small image that no
-        token attends to, so that the vision tower runs on every rank.
+        token attends to, so that the vision tower runs on every rank. Results of `resize` may stand in
+        for samples, and are then written straight into the batch.
         """
         check_framework(framework)
         multiple = _check_padding(padding_side, pad_to_multiple_of)
-        rows = self._samples(samples)
-        text_only = not any(key.startswith("pixel_values") for row in rows for key in row)
+        rows, written = self._samples(samples)
+        text_only = not any(key in GRID_OF for row in (written, *rows) for key in row)
         dummy = self._dummy_image() if dummy_image and text_only else None
         batch = self._parts.batcher.collate(
             rows, padding_side, multiple, self.positions if positions else None, dummy
         )
-        return {key: to_framework(array, framework) for key, array in batch.items()}
+        return {key: to_framework(array, framework) for key, array in (batch | written).items()}
 
     def collator(
         self,
@@ -238,9 +245,10 @@ class Processor:
             self._collate_rows, train=train, positions=positions, dummy_image=dummy_image, **padding
         )
 
-    def join_media(self, samples: Iterable[Mapping[str, Any]]) -> Sample:
+    def join_media(self, samples: Iterable[Mapping[str, Any] | Resized]) -> Sample:
         """The media arrays of `collate` alone, for those who arrange the tokens themselves."""
-        return batches.join_media(self._samples(samples), self._filler.traits)
+        rows, written = self._samples(samples)
+        return batches.join_media(rows, self._filler.traits) | written
 
     def positions(self, sample: Mapping[str, Any]) -> Array:
         """The position ids of one sample: (3, length) for M-RoPE models, else (length,)."""
@@ -274,11 +282,27 @@ class Processor:
         arrays, slices = allocate(blocks, self._filler.traits, self._dtype)
         return sample | arrays, slices
 
-    def _samples(self, samples: Iterable[Mapping[str, Any]]) -> list[Sample]:
-        rows = [batches.as_sample(sample, self._dtype, f"samples[{at}]") for at, sample in enumerate(samples)]
-        if not rows:
+    def _samples(self, samples: Iterable[Mapping[str, Any] | Resized]) -> tuple[list[Sample], Sample]:
+        """The samples as arrays, and pixel arrays that are joined already, which the samples then lack."""
+        items = list(samples)
+        if not items:
             raise UsageError("There are no samples to collate. Give at least one.")
-        return rows
+        resized = [item for item in items if isinstance(item, Resized)]
+        if len(resized) == len(items):
+            return self._finish_together(resized)
+        whole = (self.finish(item) if isinstance(item, Resized) else item for item in items)
+        return [batches.as_sample(item, self._dtype, f"samples[{at}]") for at, item in enumerate(whole)], {}
+
+    def _finish_together(self, items: Sequence[Resized]) -> tuple[list[Sample], Sample]:
+        blocks, pictures = zip(*map(read_blocks, items), strict=True)
+        written, slices = allocate_batch(blocks, self._filler.traits, self._dtype)
+        for frames, block, out in zip(chain(*pictures), chain(*blocks), slices, strict=True):
+            self._filler.write(list(frames), (), block, out)
+        rows = (
+            self._empty_sample(item.input_ids, item.labels, own)[0]
+            for item, own in zip(items, blocks, strict=True)
+        )
+        return [{key: array for key, array in row.items() if key not in GRID_OF} for row in rows], written
 
     def _collate_rows(self, rows: Sequence[Any], *, train: bool, **options: Any) -> dict[str, Any]:
         def sample_of(row: Any) -> Any:

@@ -4,6 +4,7 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from operator import itemgetter
+from typing import Any
 
 import numpy as np
 
@@ -39,6 +40,10 @@ class Prompter:
     slot_ids: frozenset[int]
     """The ids of the image and video tokens."""
     _framings: dict[str, Framing] = field(default_factory=dict)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # The framings hold marks, which mean nothing in another process.
+        return Prompter, (self.renderer, self.slot_ids)
 
     def for_generation(self, chat: Chat, layouts: Layouts) -> Prompt:
         """End with the generation prompt, or inside a final assistant turn."""
@@ -93,7 +98,7 @@ class Prompter:
                 start, end = start - len(opening), end + len(closing)
                 own = own if layout.wrapped else opening + own + closing
             places.append((start, end, Mark.MEDIUM(number) + own + Mark.MEDIUM_END(number)))
-        pieces, done = [], 0
+        pieces, done = list[str](), 0
         for start, end, own in sorted(places):
             pieces += text[done:start], own
             done = end

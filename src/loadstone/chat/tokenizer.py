@@ -30,10 +30,11 @@ class Unmarked:
 
 
 class Tokenizer:
-    def __init__(self, vocabulary: Vocabulary) -> None:
+    def __init__(self, vocabulary: Vocabulary, backend: Any = None) -> None:
+        """`backend` spares parsing the vocabulary again. It is changed, and belongs to this object."""
         tokenizers = require("tokenizers", "Processing chats")
         self.vocabulary = vocabulary
-        self._backend = backend = tokenizers.Tokenizer.from_str(vocabulary.serialized)
+        self._backend = backend = backend or tokenizers.Tokenizer.from_str(vocabulary.serialized)
         added = backend.get_added_tokens_decoder()
         control = {number: token for number, token in sorted(added.items()) if token.special}
         self.control_ids = frozenset(control)

@@ -37,8 +37,8 @@ class Vocabulary:
         ).hexdigest()
 
 
-def read_vocabulary(model: Pretrained, control: list[str]) -> Vocabulary:
-    """`control` holds tokens that the family writes, which must be special if the tokenizer has them."""
+def read_vocabulary(model: Pretrained, control: list[str]) -> tuple[Vocabulary, Any]:
+    """The vocabulary, and the live tokenizer that it describes. The tokens in `control` are made special."""
     tokenizers = require("tokenizers", "Processing chats")
     tokenizer = _open(model, tokenizers)
     tokenizer.no_padding()
@@ -52,7 +52,7 @@ def read_vocabulary(model: Pretrained, control: list[str]) -> Vocabulary:
     for text in dict.fromkeys([*named.values(), *_extra_special_tokens(model), *control]):
         if text not in special and tokenizer.token_to_id(text) is not None:
             tokenizer.add_special_tokens([text])
-    return Vocabulary(tokenizer.to_str(), named)
+    return Vocabulary(tokenizer.to_str(), named), tokenizer
 
 
 def _class_of(model: Pretrained) -> str:

@@ -110,7 +110,7 @@ class Bounds:
     def within(self, low: int, high: int, *, squeezed: bool = True) -> tuple[int, int]:
         """The range of areas, given the model's own."""
         low = low if self.min_pixels is None else self.min_pixels
-        high = self.max_pixels or max(high, self.min_pixels or 0)
+        high = self.max_pixels or (with_room(low, high) if self.min_pixels else high)
         high = min(high, self.ceiling(squeezed=squeezed) or high)
         return min(low, high), high
 
@@ -178,6 +178,11 @@ def fit_area(size: Size, unit: int, low: int, high: int, *, frames: int = 1) -> 
         scale = math.sqrt(max(low, 1) / (frames * height * width))
         return math.ceil(width * scale / unit) * unit, math.ceil(height * scale / unit) * unit
     return fitted
+
+
+def with_room(low: int, high: int) -> int:
+    """The model's `high`, or where the caller's `low` is above it, one with room to round in."""
+    return high if high >= low else 2 * low
 
 
 def fit_under(size: Size, unit: int, low: int, high: int, *, frames: int = 1) -> Size:

@@ -54,7 +54,7 @@ class Qwen3:
             return base.fit_area(size, unit, low, high, frames=padded)
         if bounds.min_pixels is not None:
             low = bounds.min_pixels * padded
-        high = bounds.total_pixels * tower.temporal if bounds.total_pixels else max(high, low)
+        high = bounds.total_pixels * tower.temporal if bounds.total_pixels else base.with_room(low, high)
         high = min(high, (bounds.ceiling() or high) * padded)
         return base.fit_under(size, unit, min(low, high), high, frames=padded)
 
