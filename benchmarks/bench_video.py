@@ -18,6 +18,8 @@ from torchcodec.decoders import VideoDecoder
 import loadstone
 from benchmarks.harness import SHARED, Row, peak_memory, race
 from loadstone.media import read_video
+from loadstone.media.video import probe_video
+from loadstone.media.video.runs import plan_runs
 
 WARM_HEAP = True
 
@@ -76,10 +78,34 @@ def reading_rows(path: Path) -> Iterator[Row]:
     yield Row(f"{work}, keyframe mode", fast, peer_name="torchcodec", peer=torchcodec, speedup_target=5)
 
 
-def other_clip_row(work: str, path: Path, rounds: int = 1) -> Row:
+def few_b_frames_row(path: Path) -> Row:
+    """The floor is FFmpeg's decoder alone, on the packets that the chosen frames depend on."""
+    indices = read_video(path, num_frames=FRAMES).indices.tolist()
+    runs = plan_runs(probe_video(path).reader.index, indices)
+    with av.open(str(path)) as container:
+        packets, decoder = list(container.demux()), container.streams.video[0].codec_context
+        decoder.thread_count = 1
+
+        def decode_only() -> None:
+            for run in runs:
+                for packet in [*(packets[number] for number in run.packets), None]:
+                    decoder.decode(packet)
+                decoder.flush_buffers()
+
+        ours, peer, floor = race(
+            lambda: read_video(path, num_frames=FRAMES),
+            lambda: with_torchcodec(path, indices),
+            decode_only,
+            rounds=3,
+        )
+    work = "read 16 frames of the same minute with few B-frames"
+    return Row(work, ours, peer_name="torchcodec", peer=peer, floor=floor, speedup_target=1.2)
+
+
+def real_clip_row(work: str, path: Path) -> Row:
     indices = read_video(path, num_frames=FRAMES).indices.tolist()
     ours, peer = race(
-        lambda: read_video(path, num_frames=FRAMES), lambda: with_torchcodec(path, indices), rounds=rounds
+        lambda: read_video(path, num_frames=FRAMES), lambda: with_torchcodec(path, indices), rounds=1
     )
     return Row(work, ours, peer_name="torchcodec", peer=peer)
 
@@ -149,8 +175,8 @@ def rows(scratch: Path) -> Iterator[Row]:
     # decord2 decodes and converts on threads of its own, whatever it is told.
     os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
     yield from reading_rows(minute)
-    yield other_clip_row("read 16 frames of the same minute with few B-frames", few_b_frames, rounds=3)
-    yield other_clip_row("read 16 frames of a real 14 s 720p H.264 clip", FOOTAGE)
-    yield other_clip_row("read 16 frames of a turned 1080p 10-bit HEVC phone clip", PHONE)
+    yield few_b_frames_row(few_b_frames)
+    yield real_clip_row("read 16 frames of a real 14 s 720p H.264 clip", FOOTAGE)
+    yield real_clip_row("read 16 frames of a turned 1080p 10-bit HEVC phone clip", PHONE)
     yield memory_row(minute, repeat(piece, 10))
     yield from processor_rows(minute)

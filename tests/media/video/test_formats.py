@@ -1,6 +1,7 @@
 """Chosen frames equal those of a plain decode, whatever the container, codec and GOP structure."""
 
 import random
+import re
 import struct
 from fractions import Fraction
 
@@ -131,6 +132,40 @@ def test_an_edit_list_that_joins_stretches(kind, tmp_path):
     assert np.array_equal(read_video(data).frames, expected)
 
 
+def test_hevc_pictures_that_only_higher_layers_rest_on(tmp_path):
+    """They may be marked as no reference. x265 does not do that, so it is done here."""
+    marked = []
+
+    def mark(number, packet):
+        header = memoryview(packet)[4:6]
+        if header[1] & 7 == 2:
+            header[0] &= ~2
+            marked.append(number)
+        return True
+
+    whole = write_clip(tmp_path / "whole.mp4", **KINDS["hevc_layers.mp4"])
+    assert_reads_like_a_plain_decode(remux([whole], tmp_path / "marked.mp4", keep=mark))
+    assert marked
+
+
+def test_parameter_sets_that_change_in_a_skipped_packet(tmp_path):
+    parts = [
+        write_clip(tmp_path / f"{on}.mp4", 36, **x264(f"bframes=0:repeat-headers=1:cabac={on}"))
+        for on in (0, 1)
+    ]
+
+    def keep_only_the_first_sets(number, packet):
+        data, position = memoryview(packet), 0
+        while number and position < len(data):
+            if data[position + 4] & 31 in (7, 8):
+                data[position + 4] = 12  # filler
+            position += 4 + int.from_bytes(data[position : position + 4])
+        return True
+
+    path = remux(parts, tmp_path / "joined.mkv", keep=keep_only_the_first_sets)
+    assert np.array_equal(read_video(path, indices=[-1]).frames[0], plain_decode(parts[1])[0][-1])
+
+
 def test_settings_that_change_in_a_skipped_part(tmp_path):
     """The second half has other parameter sets, which come once, at its start."""
     parts = [write_clip(tmp_path / f"{on}.mp4", 36, **x264(f"bframes=0:cabac={on}")) for on in (0, 1)]
@@ -163,6 +198,19 @@ def test_b_frames_whose_stamps_are_in_the_order_of_decoding(tmp_path):
     whole = write_clip(tmp_path / "whole.mp4")
     path = remux([whole], tmp_path / "raw.mp4", keep=lose_the_order, shift=-1)
     assert assert_reads_like_a_plain_decode(path, timed=False).times == pytest.approx(np.arange(48) / 24)
+
+
+@pytest.mark.parametrize("suffix", ["mkv", "avi"])
+def test_h264_that_does_not_say_how_far_it_reorders(suffix, tmp_path):
+    path = write_clip(tmp_path / f"silent.{suffix}", muxer={"write_crc32": "0"} if suffix == "mkv" else {})
+    data, (frames, _) = path.read_bytes(), plain_decode(path)
+    # The limits on reordering are the last, optional, part of the sequence parameter set.
+    (stated,) = set(re.findall(rb"(?s)(\x67\x64\x00.{15,30}?)(?:\x01\x00.|\x00\x00\x00\x01)\x68", data))
+    bits = f"{int.from_bytes(stated):0{8 * len(stated)}b}"
+    kept = re.fullmatch(r"(.*)1111(0001...)(?:\2)0110010110*", bits)[1]
+    path.write_bytes(data.replace(stated, int(f"{kept}01".ljust(len(bits), "0"), 2).to_bytes(len(stated))))
+    assert np.array_equal(read_video(path).frames, frames)
+    assert np.array_equal(read_video(path, indices=[13, 38]).frames, [frames[13], frames[38]])
 
 
 def test_a_file_that_calls_every_frame_a_keyframe(tmp_path):

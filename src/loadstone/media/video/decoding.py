@@ -132,9 +132,7 @@ class _Decoder:
         while self._setups and self._setups[0] <= run.packets[-1]:
             if (number := self._setups.popleft()) < run.packets[0]:
                 self._stream.read_headers(self._cursor.fetch(number, may_seek=True))
-        if self._stream.codec == "h264":
-            # Left to guess how far frames are reordered, the decoder drops the first that surprise it.
-            self._stream.decoder.reorder_depth = max(self._stream.decoder.reorder_depth, run.reordering)
+        self._stream.expect_reordering(run.reordering)
 
     def _decode(self, packet: Any, number: int, run: Run) -> list[Any]:
         try:

@@ -17,6 +17,7 @@ from loadstone.tensors.frameworks import Array
 
 _COLUMNS = ("stamp", "position", "size", "duration", "is_key", "is_shown", "is_reference", "layer", "sets_up")
 _ONE_FRAME_A_PACKET = frozenset({"h264", "hevc", "vp8", "vp9", "av1", "gif", "ffv1"})
+_DEEPEST_USUAL_REORDERING = 4
 _EMPTY_MPEG4_BYTES = 19
 """An MPEG-4 packet up to this size may be a placeholder that gives no frame."""
 
@@ -98,7 +99,8 @@ def _check_complete(stream: Stream, packets: Array) -> None:
     if not found:
         raise FormatError(f"{stream.file.name}: its video track has no frames. Record or download it again.")
     # An AVI header counts places for frames, of which the last few may be empty.
-    if stream.container.demuxer == "avi" and packets["stamp"][-1] + 3 < 0.9 * stream.track.frames:
+    end = int(packets["stamp"][-1]) * (1 + 1 / max(found - 1, 1))
+    if stream.container.demuxer == "avi" and end + 3 < 0.9 * stream.track.frames:
         raise stream.file.damaged("its last frames cannot be found")
 
 
@@ -170,6 +172,7 @@ def decode_plainly(stream: Stream, packets: Array, count: int) -> Iterator[Any]:
 
 def _decode_from_start(stream: Stream, count: int, may_fail: Array) -> Iterator[Any]:
     stream.rewind()
+    stream.expect_reordering(_DEEPEST_USUAL_REORDERING)
     for number, packet in enumerate(islice(stream.packets(), count)):
         try:
             yield from stream.decode(packet, number)

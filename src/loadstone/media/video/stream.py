@@ -92,6 +92,11 @@ class Stream:
                 return []  # the decoder takes in a packet of headers alone, and then complains
             raise Undecodable from error
 
+    def expect_reordering(self, frames: int) -> None:
+        """H.264 need not say how far it reorders frames. Left to guess, FFmpeg drops the first late ones."""
+        if self.codec == "h264":
+            self.decoder.reorder_depth = max(self.decoder.reorder_depth, frames)
+
     def drain(self) -> list[Any]:
         """The frames that the decoder holds back. It is then ready for any keyframe."""
         try:
