@@ -4,6 +4,7 @@ The floor is what no implementation avoids: decoding the file, and writing the o
 SmolVLM's pixel mask as int64 and loadstone as bool, which is part of the difference.
 """
 
+import gc
 import json
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -25,6 +26,7 @@ QWEN = SHARED / "data/models/qwen2-vl"
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 SMALL_PHOTO = str(SHARED / "data/media/photo_2mp_1800x1200.jpg")
 LARGE_PHOTO = str(SHARED / "data/media/photo_12mp_3072x4080.jpg")
+HALF_OF_LARGE_PHOTO = (1536, 2040)  # What a reduced decode gives for both models.
 
 
 def chat_about(image: object) -> list[dict]:
@@ -59,6 +61,7 @@ def floor_of(image: object, batch: dict, at_least: tuple[int, int] | None) -> Ca
 def rows_of(name: str, model: object, peer: object) -> Iterator[Row]:
     exact = loadstone.Processor.from_pretrained(model, threads=1)
     reduced = loadstone.Processor.from_pretrained(model, threads=1, fast_jpeg=True)
+    gc.freeze()  # Otherwise collecting garbage between rounds takes far longer than the rounds.
     for work, processor, image, target in [
         ("decoded 2 MP array", exact, read_image(SMALL_PHOTO), 3.5),
         ("2 MP JPEG file", exact, SMALL_PHOTO, 2),
@@ -70,10 +73,9 @@ def rows_of(name: str, model: object, peer: object) -> Iterator[Row]:
         assert torch.equal(batch["input_ids"], expected["input_ids"])
         if processor is exact:
             torch.testing.assert_close(batch["pixel_values"], expected["pixel_values"], rtol=0, atol=1e-5)
-        at_least = None if processor is exact else processor.plan(chat_about(image)).media[0].size
-        floor = floor_of(image, batch, at_least)
+        floor = floor_of(image, batch, None if processor is exact else HALF_OF_LARGE_PHOTO)
         del batch, expected
-        seconds, peer_seconds, least = race(ours, theirs, floor, rounds=9)
+        seconds, peer_seconds, least = race(ours, theirs, floor, rounds=11)
         yield Row(
             f"{name}, {work} ({kernel_path()})",
             seconds,
