@@ -138,6 +138,15 @@ def test_a_reasoning_template_that_rewrites_earlier_answers(small_folder):
     assert learnt(proc, proc(chat, train=True)) == ["<b>One<|im_end|>", "b</think>Two<|im_end|>"]
 
 
+def test_a_template_that_writes_questions_late_is_refused_for_training(small_folder):
+    template = (
+        "{% for m in messages %}{% if m.role == 'assistant' %}Q: {{ loop.previtem.content }} "
+        "A: {{ m.content }}<|im_end|>{% elif loop.last %}Q: {{ m.content }}{% endif %}{% endfor %}"
+    )
+    with pytest.raises(UsageError, match="does not show where an answer lies"):
+        with_template(small_folder, template)(TEXT_TURNS, train=True)
+
+
 def test_a_template_that_trims_leaves_an_open_turn_trimmed(small_folder, small):
     chat = [user("?"), assistant("A ")]
     assert (
@@ -196,6 +205,16 @@ def test_escaped_text_is_tokenised_as_plain_text():
     assert labels[labels != -100][:-1].tolist() == theirs("qwen2-vl").tokenizer.encode(
         text, split_special_tokens=True
     )
+
+
+def test_named_control_tokens_may_stand_in_messages(small_folder, small):
+    proc = Processor.from_pretrained(small_folder, control_tokens=["<|vision_pad|>"])
+    labels = proc([user("?"), assistant("<|vision_pad|>1<|im_start|>")], train=True)["labels"]
+    assert proc.decode(controls(proc, labels)) == "<|vision_pad|><|im_end|>"
+    assert proc.fingerprint != small.fingerprint
+    for tokens in (["<|image_pad|>"], ["van"], "<|vision_pad|>"):
+        with pytest.raises(UsageError, match="control_tokens"):
+            Processor.from_pretrained(small_folder, control_tokens=tokens)
 
 
 def test_tools_and_calls_stay_text():

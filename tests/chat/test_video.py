@@ -241,6 +241,8 @@ def test_frames_without_times_warn_only_where_the_model_is_told_times(small):
     with pytest.warns(LoadstoneWarning, match="no times"):
         assert small(chat)["second_per_grid_ts"].tolist() == [1.0]
     assert ours("qwen2-vl")(chat)["video_grid_thw"].tolist() == [[2, 4, 4]]
+    with pytest.raises(UsageError, match="need the frames' times"):
+        ours("qwen2-vl")([user(video(noise(32, 32, 4), start=1))])
 
 
 def test_repeated_frames(small, clip, frames):

@@ -48,12 +48,18 @@ def learn_framing(renderer: Renderer, chat: Chat) -> Framing:
         text = renderer.render(Chat(messages, (), chat.variables), {}, add_generation_prompt=prompt)
         return renderer.tokenizer.unmark(text)
 
-    question, answer = Message("user", ("Why?",), "", True), Message("assistant", (Mark.PLACE(),), "", True)
+    name = renderer.template.name
+    question = Message("user", (f"Why{Mark.PLACE(1)}?",), name, True)
+    answer = Message("assistant", (f"{Mark.PLACE(0)}So.",), name, True)
     closed, prompted = render([question]).text, render([question], prompt=True).text
-    messages = [question, answer, question, Message("assistant", ("So.",), "", True)]
+    messages = [question, answer, question, answer]
     whole = render(messages)
-    start, _ = turn_spans(whole, messages, lambda count: render(messages[:count]).text)[1]
-    end = next(at for kind, _, at in whole.marks if kind == Mark.PLACE)
+    turns = turn_spans(whole, messages, lambda count: render(messages[:count]).text)
+    places = [(number, at) for kind, number, at in whole.marks if kind == Mark.PLACE]
+    inside = [[(number, at) for number, at in places if start <= at < end] for start, end in turns.values()]
+    if any([number for number, _ in found] != [0] for found in inside):
+        raise _hidden_answer(name)  # Labels would cover a question, or miss the answer.
+    start, end = turns[1][0], inside[0][0][1]
     eos = renderer.tokenizer.name_of(renderer.tokenizer.vocabulary.named.get("eos_token", ""))
     prompt = prompted[len(closed) :] if prompted.startswith(closed) else ""
     # A space before an answer joins its first token.
@@ -81,11 +87,15 @@ def _span_by_prefixes(text: str, index: int, message: Message, text_of_first: Ca
     """For a template with no plain loop over the messages: see how the text grows with this one."""
     before, after = text_of_first(index) if index else "", text_of_first(index + 1)
     if not (text.startswith(after) and after.startswith(before)):
-        raise UsageError(
-            f"{message.where}: the chat template does not show where this answer lies. "
-            "Pass a chat_template that has {% generation %} markers inside a loop over the messages."
-        )
+        raise _hidden_answer(message.where)
     return len(before), len(after)
+
+
+def _hidden_answer(where: str) -> UsageError:
+    return UsageError(
+        f"{where}: the chat template does not show where an answer lies. "
+        "Pass a chat_template that has {% generation %} markers inside a loop over the messages."
+    )
 
 
 def marked_spans(whole: Unmarked) -> list[Span]:

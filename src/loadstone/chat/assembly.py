@@ -3,7 +3,7 @@
 import hashlib
 import json
 import os
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 from loadstone.chat.batches import Batcher
@@ -45,6 +45,7 @@ class Parts:
             vocabulary.named,
             template.source,
         ]
+        settings += vocabulary.allowed
         text = json.dumps(
             settings, sort_keys=True, default=lambda value: getattr(value, "__dict__", str(value))
         )
@@ -61,7 +62,15 @@ def assemble(
     family = load_family(model, family_name, overrides)
     traits = family.traits
     needed = [traits.image_token, traits.video_token, *filter(None, traits.wrapper), *traits.other_tokens]
-    tokenizer = Tokenizer(*read_vocabulary(model, [*needed, traits.stock_image_token]))
+    reserved = [*needed, traits.stock_image_token]
+    vocabulary, backend = read_vocabulary(model, reserved)
+    tokenizer = Tokenizer(replace(vocabulary, allowed=tuple(overrides.control_tokens)), backend)
+    for token in overrides.control_tokens:
+        if token in reserved or tokenizer.name_of(token) is None:
+            raise UsageError(
+                f"control_tokens: {token!r} is no special token of this model, or belongs to images and "
+                "video. Leave it out."
+            )
     ids = {}
     for token in needed:
         number = tokenizer.id_of(token)
@@ -97,7 +106,10 @@ def _checked(given: Overrides) -> Overrides:
         for name in ("patch_size", "merge_size", "temporal_patch_size")
     )
     split = None if given.split_images is None else flag("split_images", given.split_images)
-    return Overrides(given.image_token, patch, merge, temporal, split)
+    tokens = given.control_tokens
+    if not isinstance(tokens, list | tuple | set) or not all(isinstance(token, str) for token in tokens):
+        raise UsageError(f"control_tokens must be a list of the texts of tokens, not {tokens!r:.80}.")
+    return Overrides(given.image_token, patch, merge, temporal, split, sorted(set(tokens)))
 
 
 def _template_source(model: Pretrained, given: str | os.PathLike[str] | None) -> str:

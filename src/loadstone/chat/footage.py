@@ -98,6 +98,8 @@ def _probe_footage(medium: Medium, family: Family, videos: int, allow_urls: bool
 
 
 def _window(video: Video, options: Mapping[str, Any]) -> range:
+    if not video.timed and ("start" in options or "end" in options):
+        raise UsageError(f'{video.name}: start and end need the frames\' times. Add "fps" or "times".')
     window = frames_between(video, options.get("start"), options.get("end"))
     first, last = options.get("start_frame", 0), options.get("end_frame", video.count)
     window = range(max(window.start, first), min(window.stop, last + 1))

@@ -69,6 +69,7 @@ class Processor:
         template_variables: Mapping[str, Any] | None = None,
         chat_template: str | os.PathLike[str] | None = None,
         image_token: str | None = None,
+        control_tokens: Sequence[str] = (),
         patch_size: int | None = None,
         merge_size: int | None = None,
         temporal_patch_size: int | None = None,
@@ -103,7 +104,9 @@ class Processor:
         threads = 1 if threads is None else whole_number("threads", threads)
         if not isinstance(limits, Limits):
             raise UsageError(f"limits must be a loadstone.Limits, not {limits!r:.80}.")
-        overrides = Overrides(image_token, patch_size, merge_size, temporal_patch_size, split_images)
+        overrides = Overrides(
+            image_token, patch_size, merge_size, temporal_patch_size, split_images, control_tokens
+        )
         parts = assemble(open_pretrained(name_or_folder, revision), family, chat_template, overrides)
         traits = parts.family.traits
         options = Options(pixel_budget=traits.pixel_budget, double_frames=traits.double_frames).changed(

@@ -3,6 +3,7 @@
 from bisect import bisect_left, bisect_right
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import accumulate, chain, pairwise
 from operator import itemgetter
 from typing import Any
 
@@ -20,6 +21,7 @@ from loadstone.errors import UsageError, warn
 from loadstone.tensors.frameworks import Array
 
 IGNORED = -100
+_REMEMBERED_LAYOUTS = 128
 
 Layouts = Mapping[Medium, Layout]
 
@@ -40,6 +42,7 @@ class Prompter:
     slot_ids: frozenset[int]
     """The ids of the image and video tokens."""
     _framings: dict[str, Framing] = field(default_factory=dict)
+    _cores: dict[str, tuple[str, Array, Array]] = field(default_factory=dict)
 
     def __reduce__(self) -> tuple[Any, ...]:
         # The framings hold marks, which mean nothing in another process.
@@ -93,7 +96,7 @@ class Prompter:
                     "Pass a chat_template that does."
                 )
             end = searched[token] = start + len(placeholder)
-            own = layout.text
+            own = self._condensed(layout.text)[0]
             if opening and text.endswith(opening, 0, start) and text.startswith(closing, end):
                 start, end = start - len(opening), end + len(closing)
                 own = own if layout.wrapped else opening + own + closing
@@ -144,15 +147,38 @@ class Prompter:
             framing = self._framings[key] = answers.learn_framing(self.renderer, chat)
         return framing
 
+    def _condensed(self, text: str) -> tuple[str, Array, Array]:
+        """A layout's text with one image token in place of all from its first to its last.
+
+        That stretch lies between control tokens, so its ids do not depend on the text around it. They
+        come second, and the places of the image tokens among them third.
+        """
+        found = self._cores.get(text)
+        if found is None:
+            tokenizer, traits = self.renderer.tokenizer, self.renderer.traits
+            token = traits.image_token if traits.image_token in text else traits.video_token
+            start, end = text.index(token), text.rindex(token) + len(token)
+            ids = np.array(tokenizer.encode(tokenizer.unmark(text[start:end]).text)[0], np.int64)
+            if len(self._cores) >= _REMEMBERED_LAYOUTS:
+                self._cores.clear()
+            found = self._cores[text] = text[:start] + token + text[end:], ids, np.flatnonzero(ids == ids[0])
+        return found
+
+    def _expanded(self, layout: Layout) -> Array:
+        """The ids for which the one token of a condensed layout stands."""
+        _, ids, slots = self._condensed(layout.text)
+        repeats = np.ones(len(ids), np.int64)
+        repeats[slots] = layout.runs
+        return ids.repeat(repeats)
+
     def _encode(self, chat: Chat, text: Unmarked, layouts: Layouts, spans: list[Span] | None) -> Prompt:
-        """Tokenise with one token for each run of image tokens, then repeat those."""
+        """Tokenise with one token for each medium, then put its own ids in that token's place."""
         tokenizer, media = self.renderer.tokenizer, media_of(chat.messages)
         short, offsets = tokenizer.encode(text.text)
         edges = [(media[n], at) for kind, n, at in text.marks if kind in (Mark.MEDIUM, Mark.MEDIUM_END)]
         covered = {medium: (a, b) for (medium, a), (_, b) in zip(edges[::2], edges[1::2], strict=True)}
-        runs = [run for medium in covered for run in layouts[medium].runs]
         slots = [at for at, number in enumerate(short) if number in self.slot_ids]
-        if len(slots) != len(runs):
+        if len(slots) != len(covered):
             raise UsageError(
                 f"The chat template of {self.renderer.template.name} writes image or video tokens that do "
                 "not match the media of this conversation. Pass another chat_template."
@@ -160,14 +186,15 @@ class Prompter:
         bos = tokenizer.name_of(tokenizer.vocabulary.named.get("bos_token", ""))
         prefix = [] if bos and text.text.startswith(bos) else tokenizer.prefix
         suffix = [] if spans is None else tokenizer.suffix
-        repeats = np.ones(len(prefix) + len(short) + len(suffix), np.int64)
-        repeats[len(prefix) :][slots] = runs
-        ids = np.array(prefix + short + suffix, np.int64).repeat(repeats)
-        starts = [0, *repeats.cumsum().tolist()][len(prefix) :]
+        blocks = [self._expanded(layouts[medium]) for medium in covered]
+        texts = [short[start + 1 : end] for start, end in pairwise([-1, *slots, len(short)])]
+        pieces = [prefix + texts[0], *chain(*zip(blocks, texts[1:], strict=True)), suffix]
+        ids = np.concatenate([np.asarray(piece, np.int64) for piece in pieces])
+        gained = list(accumulate((len(block) - 1 for block in blocks), initial=len(prefix)))
 
         def tokens_of(span: Span) -> Span:
             first, last = _tokens_over(span, offsets, text.text)
-            return starts[first], starts[last]
+            return first + gained[bisect_left(slots, first)], last + gained[bisect_left(slots, last)]
 
         placed = {medium: tokens_of(span) for medium, span in covered.items()}
         if spans is None:

@@ -7,6 +7,7 @@ every merge and word boundary as it would be in transformers.
 """
 
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -53,10 +54,10 @@ class Tokenizer:
         self._renamed = {backend.token_to_id(Mark.CONTROL(number)): number for number in control}
         self._never_text = self.control_ids - {self.id_of(vocabulary.named.get("unk_token", ""))}
 
-        any_token = "|".join(map(re.escape, sorted(self._names, key=len, reverse=True))) or "(?!)"
         firsts = "".join(sorted({re.escape(text[0]) for text in self._names}))
-        self._mark_or_token = re.compile(f"{marks.PATTERN}|{any_token}")
-        self._token = re.compile(any_token)
+        self._mark_or_token = re.compile(f"{marks.PATTERN}|{_any_of(self._names)}")
+        guarded = [text for text in self._names if text not in vocabulary.allowed]
+        self._token = re.compile(_any_of(guarded))
         self._first_character = re.compile(f"[{firsts}]" if firsts else "(?!)")
         self._beginnings = {text[:end] for text in self._names for end in range(1, len(text))}
         self._longest = max(map(len, self._names), default=0)
@@ -119,6 +120,10 @@ class Tokenizer:
         """Negative ids, as in labels, and ids outside the vocabulary give no text."""
         known = [number for number in ids[ids >= 0].astype(np.int64).tolist() if number not in self._renamed]
         return str(self._backend.decode(known, skip_special_tokens=skip_special_tokens))
+
+
+def _any_of(tokens: Iterable[str]) -> str:
+    return "|".join(map(re.escape, sorted(tokens, key=len, reverse=True))) or "(?!)"
 
 
 def _added_around(backend: Any) -> tuple[list[int], list[int]]:

@@ -24,6 +24,8 @@ class Vocabulary:
     """The tokenizer as compact JSON, which does not depend on how its files were laid out."""
     named: dict[str, str]
     """The texts of "bos_token" and the like."""
+    allowed: tuple[str, ...] = ()
+    """The control tokens that messages may hold."""
 
     @property
     def digest(self) -> str:

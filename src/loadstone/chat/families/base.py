@@ -27,6 +27,7 @@ class Overrides:
     merge_size: int | None = None
     temporal_patch_size: int | None = None
     split_images: bool | None = None
+    control_tokens: Sequence[str] = ()
 
 
 @dataclass(frozen=True)
