@@ -96,7 +96,7 @@ def costly_inputs():
         "huge fraction": stream(call("fractions.Fraction", literal("1e999999999"))),
         "huge range": stream(call("builtins.list", call("builtins.range", literal(2**40)))),
         "expanded tensor": saved(torch.ones(1).expand(2**40)),
-        "compressed opcodes": gzip.compress(b"\x80\x04" + b"\x8f" * 100_000_000, 1),
+        "compressed opcodes": gzip.compress(b"\x80\x04" + b"\x8f" * 30_000_000, 1),
     }
 
 

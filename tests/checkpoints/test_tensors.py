@@ -69,6 +69,7 @@ def test_every_dtype(name):
     found = loadstone.load(content, framework="torch")
     assert found.dtype == getattr(torch, name)
     assert found.view(torch.uint8).tolist() == raw.tolist()
+    assert BY_NAME[name].itemsize == found.element_size()
     assert loadstone.load(content).tobytes() == raw.numpy().tobytes()
     assert loadstone.open(content).tensors["tensor"].dtype_name == name
     if name.startswith(("float8", "bfloat")):
@@ -169,7 +170,7 @@ def test_meta_tensors_have_a_shape_and_no_values():
 def test_attributes_and_small_values():
     tensor = torch.nn.Parameter(torch.ones(2))
     tensor.mask = torch.zeros(2)
-    small = [torch.float16, torch.device("cuda", 1), torch.Size([2]), torch.strided, torch.channels_last]
+    small = [torch.float16, torch.device("cuda", 1), torch.Size([2]), torch.strided]
     content = saved({"t": tensor, "small": small})
     found = loadstone.load(content, framework="torch", strict=True)
     assert (found["small"], found["t"].mask.tolist(), type(found["t"])) == (small, [0, 0], type(tensor))

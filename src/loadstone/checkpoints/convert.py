@@ -171,10 +171,10 @@ def _outputs(
 ) -> dict[str, Output]:
     outputs: dict[str, Output] = {}
     for key, tensor, may_cast in _parts(chosen):
-        element = BY_NAME.get(tensor.dtype.name) if tensor.quantization else tensor._element
+        element = BY_NAME[tensor.dtype.name] if tensor.quantization else tensor._element
         if tensor.is_meta:
             left_out[key] = "a meta tensor has no values"
-        elif element is None or element.safetensors is None:
+        elif element.safetensors is None:
             left_out[key] = f"safetensors has no dtype for {tensor.dtype_name}"
         elif key == METADATA_KEY or key in outputs or not _is_unicode(key):
             left_out[key] = "safetensors cannot hold this name"

@@ -30,7 +30,7 @@ class Output:
 
     @property
     def nbytes(self) -> int:
-        return self.tensor.size * self.dtype.numpy.itemsize
+        return self.tensor.size * self.dtype.itemsize
 
 
 def _index_path(path: Path) -> Path:

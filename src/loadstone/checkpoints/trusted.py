@@ -72,14 +72,14 @@ class TrustedObjects:
             if policy.covers_by_preset(name):
                 self._never_called.add(id(self.objects[name]))
         for name, value in self.objects.items():
-            if framework != "torch" and _is_from_torch(value):
-                raise self._needs_torch(name)
             module, _, own_name = (qualified_name(value) or name).rpartition(".")
             if UNPICKLES in (harm_of(module, own_name), harm_of(*name.rpartition(".")[::2])):
                 raise UntrustedError(
                     f"{where}: {name} {UNPICKLES}, so trusting it would trust everything. Leave it out, and "
                     "give the bytes in its stand-in's arguments to loadstone.load."
                 )
+            if framework != "torch" and _is_from_torch(value):
+                raise self._needs_torch(name)
         self._names = {id(value): name for name, value in self.objects.items()}
 
     def _needs_torch(self, name: str) -> UsageError:

@@ -121,8 +121,11 @@ def _value_rows(values: dict[str, Any], indent: str, full: bool) -> Iterator[tup
     for key, value in values.items():
         name = indent + (key if full or len(key) <= 50 else f"{key[:47]}...")
         text = json.dumps(value, ensure_ascii=False)
-        # A module's settings and a long table would crowd out the hyperparameters.
-        is_detail = isinstance(value, dict) and ("__class__" in value or len(value) > 200 or len(indent) >= 4)
+        if not full and isinstance(value, dict) and value.keys() >= {"__class__", "training"}:
+            yield name, f"a module, {value['__class__']}"
+            continue
+        # Deep or long tables would crowd out the hyperparameters.
+        is_detail = isinstance(value, dict) and (len(value) > 200 or len(indent) >= 4)
         if isinstance(value, dict) and value and (full or (not is_detail and len(text) > 60)):
             yield name, ""
             yield from _value_rows(value, indent + "  ", full)

@@ -9,7 +9,7 @@ import numpy as np
 
 from loadstone.errors import UsageError
 from loadstone.loading.order import Indices
-from loadstone.tensors.dtypes import BY_NUMPY
+from loadstone.tensors.dtypes import dtype_for
 from loadstone.tensors.frameworks import import_torch, is_torch_tensor, to_numpy, to_torch
 
 
@@ -81,7 +81,7 @@ def _array_of(value: Any) -> Any:
 
 
 def _tensor_of(value: Any) -> Any:
-    numeric = isinstance(value, np.ndarray) and (value.dtype.kind in "biufc" or value.dtype in BY_NUMPY)
+    numeric = isinstance(value, np.ndarray) and (value.dtype.kind in "biufc" or dtype_for(value.dtype).in_torch)
     return to_torch(value) if numeric else value
 
 

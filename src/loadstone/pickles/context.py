@@ -111,6 +111,8 @@ class Context(Budget):
         finally:
             self._depth -= 1
             self.machine = outer
+            if not self._depth:
+                del self.machine  # it refers back to us, and the cycle would keep the file mapped
 
     # Python 2 has one type for text and bytes.
 

@@ -198,6 +198,8 @@ class Machine:
             self.opcode_position = start
             self.memo_size = len(memo)
             context.objects_left -= step
+            for held in (stack, outer, memo):
+                held.clear()  # an error's traceback would keep all of it alive
 
     def _close_mark(self, opcode: int, items: list[Any], stack: list[Any]) -> None:
         context = self.context

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from loadstone.errors import UsageError
 from loadstone.extras import require
-from loadstone.tensors.dtypes import BY_NAME, BY_NUMPY, DType
+from loadstone.tensors.dtypes import BY_NAME, DType, dtype_for
 
 Framework = Literal["numpy", "torch"]
 Array = NDArray[Any]
@@ -44,8 +44,8 @@ def to_torch(array: Array) -> Any:
     torch = import_torch()
     if not (array.flags.writeable and array.dtype.isnative) or min(array.strides, default=0) < 0:
         array = array.astype(array.dtype.newbyteorder("="))
-    dtype = BY_NUMPY.get(array.dtype)
-    if dtype is None:
+    dtype = dtype_for(array.dtype)
+    if not dtype.in_torch:
         raise UsageError(f"torch has no dtype for NumPy's {array.dtype}. Read this array with NumPy.")
     if array.dtype.isbuiltin == 1:
         return torch.from_numpy(array)
@@ -57,7 +57,7 @@ def to_numpy(tensor: Any) -> Array:
     tensor = tensor.detach().cpu().resolve_conj().resolve_neg()
     dtype = BY_NAME[str(tensor.dtype).removeprefix("torch.")]
     if dtype.numpy.isbuiltin != 1 or dtype.numpy.name != dtype.name:
-        tensor = tensor.view(getattr(import_torch(), _CARRIERS[dtype.numpy.itemsize]))
+        tensor = tensor.view(getattr(import_torch(), _CARRIERS[dtype.itemsize]))
     array: Array = np.asarray(tensor.numpy()).view(dtype.numpy)
     return array
 

@@ -21,12 +21,12 @@ def build_header(
 
     The data is little-endian and in C order. Wide dtypes go first, which keeps all of it aligned.
     """
-    order = sorted(tensors, key=lambda key: -tensors[key][0].numpy.itemsize)
+    order = sorted(tensors, key=lambda key: -tensors[key][0].itemsize)
     spans = {}
     offset = 0
     for key in order:
         dtype, shape = tensors[key]
-        end = offset + math.prod(shape) * dtype.numpy.itemsize
+        end = offset + math.prod(shape) * dtype.itemsize
         spans[key] = (offset, end)
         offset = end
     entries: dict[str, object] = {METADATA_KEY: dict(metadata)} if metadata else {}

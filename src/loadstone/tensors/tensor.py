@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from loadstone.errors import UsageError
-from loadstone.tensors.dtypes import BY_NUMPY, DType
+from loadstone.tensors.dtypes import DType, dtype_for
 from loadstone.tensors.frameworks import Array, to_torch
 from loadstone.tensors.storage import STREAM_PIECE, ArraySource, Storage
 
@@ -37,26 +37,26 @@ class Tensor:
     def __init__(
         self,
         storage: Storage | None,
-        dtype: np.dtype[Any],
-        element: DType | None,
+        element: DType,
         shape: tuple[int, ...],
         strides: tuple[int, ...],
         offset: int,
     ) -> None:
         """Strides count elements and the offset counts bytes. A meta tensor has no storage."""
         self.shape = shape
-        self.dtype = dtype
         self._storage = storage
         self._element = element
         self._strides = strides
         self._offset = offset
 
     @property
+    def dtype(self) -> np.dtype[Any]:
+        return self._element.numpy
+
+    @property
     def dtype_name(self) -> str:
         """torch's name for the dtype, which also tells apart those that NumPy holds as raw bits."""
-        if self._element:
-            return self._element.name
-        return "record" if self.dtype.names else self.dtype.name
+        return self._element.name
 
     @property
     def size(self) -> int:
@@ -64,7 +64,7 @@ class Tensor:
 
     @property
     def nbytes(self) -> int:
-        return 0 if self.is_meta else self.size * self.dtype.itemsize
+        return 0 if self.is_meta else self.size * self._element.itemsize
 
     @property
     def is_meta(self) -> bool:
@@ -81,7 +81,7 @@ class Tensor:
         from loadstone.tensors.memory import Memory
         from loadstone.tensors.torch_maker import TorchMaker
 
-        if self._element is None:
+        if not self._element.in_torch:
             return to_torch(self.numpy())
         if self.is_meta:
             return TorchMaker(Memory()).dense(self)
@@ -111,16 +111,16 @@ def holds_numbers(dtype: np.dtype[Any]) -> bool:
 def from_array(array: Array, element: DType | None = None) -> Tensor:
     dtype = array.dtype if array.dtype.isnative else array.dtype.newbyteorder("=")
     storage = Storage(array.nbytes, lambda: (ArraySource(np.asarray(array, dtype)), 0))
-    return Tensor(storage, dtype, element or BY_NUMPY.get(dtype), array.shape, c_strides(array.shape), 0)
+    return Tensor(storage, element or dtype_for(dtype), array.shape, c_strides(array.shape), 0)
 
 
 def converted(tensor: Tensor, element: DType) -> Tensor:
     """`tensor` in another dtype, still unread."""
     if tensor._element is element:
         return copy.copy(tensor)
-    nbytes = tensor.size * element.numpy.itemsize
+    nbytes = tensor.size * element.itemsize
     storage = Storage(nbytes, lambda: (ArraySource(tensor.numpy().astype(element.numpy)), 0))
-    return Tensor(storage, element.numpy, element, tensor.shape, c_strides(tensor.shape), 0)
+    return Tensor(storage, element, tensor.shape, c_strides(tensor.shape), 0)
 
 
 def identity(tensor: Tensor) -> object:

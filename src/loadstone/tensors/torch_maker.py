@@ -24,7 +24,7 @@ class TorchMaker(NumpyMaker):
 
     def dense(self, tensor: Tensor, requires_grad: bool = False, serial: int = -1) -> Any:
         torch = self._torch
-        if tensor._element is None:
+        if not tensor._element.in_torch:
             return self.array(tensor)
         dtype = torch_dtype(tensor._element)
         if tensor.is_meta:

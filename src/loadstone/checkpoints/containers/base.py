@@ -79,9 +79,9 @@ def storage_dtype(context: Context, cls: object) -> DType:
 
 
 def flat_view(storage: Storage, element: DType, count: object, offset: object = 0) -> Tensor:
-    itemsize = element.numpy.itemsize
+    itemsize = element.itemsize
     if type(count) is not int or type(offset) is not int or count < 0 or offset < 0:
         raise ValueError("a storage has no valid size")
     if (offset + count) * itemsize > storage.nbytes:
         raise ValueError(f"the storage {storage.label} holds only {storage.nbytes:,} bytes, which is too few")
-    return Tensor(storage, element.numpy, element, (count,), (1,), offset * itemsize)
+    return Tensor(storage, element, (count,), (1,), offset * itemsize)

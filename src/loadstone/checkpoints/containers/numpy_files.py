@@ -19,7 +19,7 @@ from loadstone.files.sniff import sniff
 from loadstone.pickles.builders.arrays import checked_shape
 from loadstone.pickles.context import Context
 from loadstone.pickles.machine import Machine
-from loadstone.tensors.dtypes import BY_NUMPY, number_width
+from loadstone.tensors.dtypes import dtype_for, number_width
 from loadstone.tensors.storage import Storage
 from loadstone.tensors.tensor import Tensor, c_strides, holds_numbers
 
@@ -43,7 +43,7 @@ class ArrayLayout:
             storage.swap = number_width(dtype)
             dtype = dtype.newbyteorder("=")
         strides = c_strides(self.shape[::-1])[::-1] if self.fortran else c_strides(self.shape)
-        return Tensor(storage, dtype, BY_NUMPY.get(dtype), self.shape, strides, 0)
+        return Tensor(storage, dtype_for(dtype), self.shape, strides, 0)
 
 
 def make_array(context: Context, tensor: Tensor, *, as_tensor: bool) -> Any:

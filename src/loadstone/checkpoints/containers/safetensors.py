@@ -48,12 +48,12 @@ class Safetensors(Container):
             if element.safetensors == "F4" and shape:  # two values in each byte
                 shape = (*shape[:-1], shape[-1] // 2)
             first, last = entry["data_offsets"]
-            nbytes = math.prod(shape) * element.numpy.itemsize
+            nbytes = math.prod(shape) * element.itemsize
             if type(first) is not int or type(last) is not int or last - first != nbytes:
                 raise ValueError(f"the byte range of {key} does not fit its shape")
             self._blob.check(start + first, nbytes)
             storage = self.storages[key] = Storage.at(self._blob, start + first, nbytes)
-            self._tensors[key] = Tensor(storage, element.numpy, element, shape, c_strides(shape), 0)
+            self._tensors[key] = Tensor(storage, element, shape, c_strides(shape), 0)
             spans.append((first, last))
         end = 0
         for first, last in sorted(spans):

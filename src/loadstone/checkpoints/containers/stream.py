@@ -101,10 +101,10 @@ class PickleStream(Container):
         if type(key) is not str or type(count) is not int or not 0 <= count < 1 << 62:
             raise ValueError("a storage has no valid key and size")
         if key not in self.storages:
-            storage = Storage(count * element.numpy.itemsize, partial(self._locate, key), 0, key[:50])
+            storage = Storage(count * element.itemsize, partial(self._locate, key), 0, key[:50])
             storage.location = location if type(location) is str else "cpu"
             self.storages[key] = storage
-            self._itemsizes[key] = element.numpy.itemsize
+            self._itemsizes[key] = element.itemsize
         offset, count = (0, count) if window is None else window[1:]
         flat = flat_view(self.storages[key], element, count, offset)
         return flat if self._lazy_storages else context.make_storage(flat)

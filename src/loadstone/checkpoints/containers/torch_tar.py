@@ -90,7 +90,7 @@ class TorchTar(Container):
             key, location, cls = machine.load()
             element = storage_dtype(context, cls)
             count = int.from_bytes(self._blob.read(machine.take(8), 8), "little")
-            nbytes = count * element.numpy.itemsize
+            nbytes = count * element.itemsize
             offset = machine.take(nbytes)
             storage = self.storages.setdefault(offset, Storage.at(self._blob, offset, nbytes))
             storage.location = location if type(location) is str else "cpu"

@@ -4,13 +4,13 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from loadstone.pickles.builders.array_dtypes import build_dtype, checked_dtype
 from loadstone.pickles.context import Builder, Context, Declined
 from loadstone.pickles.graph import ATOMS
 from loadstone.pickles.stub import Stub, describe
+from loadstone.tensors.dtypes import BY_NAME
 from loadstone.tensors.frameworks import Array
 
 MAX_RANK = 64
@@ -136,6 +136,10 @@ def _from_buffer(context: Context, content: Any, dtype: Any, shape: Any, order: 
     return flat.reshape(checked_shape(shape), order=order)
 
 
+def _narrow_float(name: str) -> Builder:
+    return Builder(value=lambda context: BY_NAME[name].numpy.type)
+
+
 def _constant(value: Any) -> Builder:
     return Builder(value=lambda context: value)
 
@@ -150,7 +154,7 @@ _SCALAR_TYPES = {cls.__name__: cls for cls in np.sctypeDict.values()} | {
     "bool_": np.bool_,
     "record": np.record,
 }
-_NARROW_FLOATS = [name for name in ml_dtypes.__all__ if name.startswith(("bfloat", "float", "int", "uint"))]
+_NARROW_FLOATS = [name for name in BY_NAME if name.startswith(("bfloat", "float8"))]
 
 BUILDERS: dict[str, Builder] = {
     **{
@@ -161,7 +165,7 @@ BUILDERS: dict[str, Builder] = {
     **{name: _constant(cls) for name, cls in _CLASSES.items()},
     **{name: Builder() for name in (*_MEMMAPS, *_MASKED)},
     **{f"numpy.{name}": _constant(cls) for name, cls in _SCALAR_TYPES.items()},
-    **{f"ml_dtypes.{name}": _constant(getattr(ml_dtypes, name)) for name in _NARROW_FLOATS},
+    **{f"ml_dtypes.{name}": _narrow_float(name) for name in _NARROW_FLOATS},
     "numpy.dtype": Builder(build_dtype, lambda context: np.dtype),
     "numpy.ma.core._mareconstruct": Builder(_masked),
 }

@@ -23,8 +23,7 @@ _LAYOUTS = ("strided", "jagged", *(name for name in PART_NAMES if name != "neste
 _CONSTANTS = (
     *BY_NAME,
     *("per_tensor_affine", "per_tensor_symmetric", "per_channel_affine", "per_channel_symmetric"),
-    *("per_channel_affine_float_qparams", "contiguous_format", "preserve_format"),
-    *("channels_last", "channels_last_3d"),
+    "per_channel_affine_float_qparams",
 )
 _TYPED = {
     f"{home}.{dtype.storage}": dtype
@@ -61,7 +60,7 @@ def view(
     """Describe a view of `storage`, after holding it against the bytes that are there."""
     flat = storage if type(storage) is Tensor else context.described(storage)
     bytes_ = flat._storage
-    if bytes_ is None or flat._strides != (1,) or flat._element is None:
+    if bytes_ is None or flat._strides != (1,):
         raise ValueError("a storage was expected")
     if element is None:
         element = flat._element
@@ -78,8 +77,8 @@ def view(
             raise ValueError("a tensor has no valid offset, shape and strides")
         count *= length
         reach += (length - 1) * stride
-    itemsize = element.numpy.itemsize
-    available = flat.shape[0] * flat.dtype.itemsize
+    itemsize = element.itemsize
+    available = flat.shape[0] * flat._element.itemsize
     if not count:
         checked_shape(shape)
         offset = min(offset, available // itemsize)
@@ -93,7 +92,7 @@ def view(
         if count * itemsize > limit:
             what = f"a tensor of shape {checked_shape(shape)} expands to {count * itemsize:,} bytes"
             raise past_limit(context.name, what, "max_tensor_bytes", limit)
-    return Tensor(bytes_, element.numpy, element, shape, strides, flat._offset + offset * itemsize)
+    return Tensor(bytes_, element, shape, strides, flat._offset + offset * itemsize)
 
 
 def _flagged(tensor: Tensor, flags: Any) -> Tensor:
@@ -208,7 +207,7 @@ def _sparse(context: Context, layout: Any, data: Any) -> Any:
 def _meta(context: Context, dtype: Any, shape: Any, strides: Any, requires_grad: Any) -> Any:
     element = _dtype(dtype)
     strides = tuple(checked_shape((stride,))[0] for stride in strides[:MAX_RANK])
-    tensor = Tensor(None, element.numpy, element, checked_shape(shape), strides, 0)
+    tensor = Tensor(None, element, checked_shape(shape), strides, 0)
     return context.make_tensor(tensor, requires_grad is True)
 
 

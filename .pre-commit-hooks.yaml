@@ -1,0 +1,6 @@
+- id: loadstone-scan
+  name: loadstone scan
+  description: Refuse checkpoints and pickles that name code.
+  entry: loadstone scan
+  language: python
+  files: '(?i)\.(pt|pth|pth\.tar|ckpt|bin|pkl|pickle|joblib|npy|npz|jit|safetensors)(\.(gz|bz2|xz|z))?$'

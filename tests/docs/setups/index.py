@@ -1,0 +1,3 @@
+from tests.docs.setups.checkpoints import prepare
+
+__all__ = ["prepare"]
