@@ -12,6 +12,7 @@ import pytest
 from loadstone.media import kernel
 from loadstone.media.kernel import reference
 from loadstone.media.kernel.program import DTYPES, Normalization, Pass, Sink, resize_pass
+from loadstone.media.pixels import pixel_dtype
 from tests.support import need
 
 need(len(kernel.PATHS) > 1, "the C kernel")
@@ -70,7 +71,7 @@ def random_divisor(rng, number):
 
 
 def random_sink(rng, after, height, width):
-    dtype = list(DTYPES.values())[rng.integers(4)]
+    dtype = pixel_dtype(DTYPES[rng.integers(4)])
     interleaved = dtype == np.uint8 and rng.random() < 0.5
     run_height, run_width = 1 if interleaved else random_divisor(rng, height), random_divisor(rng, width)
     copies = 1 if interleaved else int(rng.integers(1, 4))
@@ -82,7 +83,7 @@ def random_sink(rng, after, height, width):
 
 
 def planes_sink(after, height, width, dtype="uint8"):
-    out = np.zeros(3 * height * width, DTYPES[dtype])
+    out = np.zeros(3 * height * width, pixel_dtype(dtype))
     return Sink(after, out, 1, width, np.arange(height) * width, np.arange(1), height * width)
 
 

@@ -12,6 +12,7 @@ from loadstone.media import kernel
 from loadstone.media.colors import array_of
 from loadstone.media.kernel.program import DTYPES, FILTERS, Normalization, Pass, Sink, resize_pass
 from loadstone.media.steps import Crop, Filter, Pad, Resize, Size, Step, size_after
+from loadstone.tensors.dtypes import BY_NAME
 from loadstone.tensors.frameworks import Array
 
 __all__ = ["Normalization", "flatten_out", "pixel_dtype", "transform", "write_patches", "write_tiles"]
@@ -24,7 +25,7 @@ def pixel_dtype(dtype: object) -> np.dtype[Any]:
     name = str(getattr(dtype, "__name__", dtype)).removeprefix("torch.")
     if name not in DTYPES:
         raise UsageError(f"Pixels cannot be made as {name}. Choose one of {', '.join(DTYPES)}.")
-    return DTYPES[name]
+    return BY_NAME[name].numpy
 
 
 def transform(image: Array, steps: Sequence[Step], *, out: Array | None = None, threads: int = 1) -> Array:
@@ -205,7 +206,7 @@ def _check_divides(unit: Size, size: Size) -> None:
 
 def flatten_out(out: Array, shape: tuple[int, ...]) -> Array:
     """`out` as one axis on the same memory, if the kernel can fill it as `shape`."""
-    if out.dtype not in DTYPES.values():
+    if out.dtype.name not in DTYPES or not out.dtype.isnative:
         raise UsageError(f"out is {out.dtype}. Give an array of {', '.join(DTYPES)}.")
     if out.shape != shape or not (out.flags.c_contiguous and out.flags.writeable and out.flags.aligned):
         raise UsageError(f"out has the shape {out.shape}. Give a writable, contiguous array of {shape}.")

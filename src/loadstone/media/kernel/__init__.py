@@ -19,7 +19,6 @@ except ImportError:
 else:
     PATHS = (*_native.paths(), "numpy")
 
-_TYPE_CODES = {dtype: code for code, dtype in enumerate(DTYPES.values())}
 # Below this, waking a thread costs more than the pixels that it would take.
 _PIXELS_A_THREAD = 1 << 17
 # An output this large would only push other data out of the cache, so it is written past the cache.
@@ -53,7 +52,7 @@ def run(image: Array, passes: Sequence[Pass], sinks: Sequence[Sink], constants: 
 def _native_sink(sink: Sink) -> tuple[object, ...]:
     streaming = sink.out.nbytes >= _STREAMING_BYTES
     # As bytes, because the buffer protocol has no name for bfloat16.
-    return (*sink._replace(out=sink.out.view(np.uint8)), _TYPE_CODES[sink.out.dtype], streaming)
+    return (*sink._replace(out=sink.out.view(np.uint8)), DTYPES.index(sink.out.dtype.name), streaming)
 
 
 @cache

@@ -7,10 +7,9 @@ from typing import NamedTuple
 import numpy as np
 
 from loadstone.errors import UsageError
-from loadstone.tensors.dtypes import BY_NAME
 from loadstone.tensors.frameworks import Array
 
-DTYPES = {name: BY_NAME[name].numpy for name in ("float32", "bfloat16", "float16", "uint8")}
+DTYPES = ("float32", "bfloat16", "float16", "uint8")
 """What the kernel can write, in the order of `Type` in kernel.h."""
 _MOST_PRECISION = 22
 
