@@ -26,10 +26,13 @@ def saving(scratch: Path) -> Iterator[Row]:
     weights = {f"layer{index}.weight": torch.rand(512, 1024) for index in range(512)}
     run, peer_file, floor_file = Run.create(scratch / "save"), scratch / "peer.pt", scratch / "floor.bin"
 
-    def synced(path, write):
-        with open(path, "wb") as file:
-            write(file)
-            file.flush()
+    def bare():
+        with open(floor_file, "wb", buffering=0) as file:
+            for tensor in weights.values():
+                start = file.tell()
+                file.write(tensor.numpy())
+                if hasattr(os, "posix_fadvise"):  # the disk starts at once, as it does for us
+                    os.posix_fadvise(file.fileno(), start, tensor.nbytes, os.POSIX_FADV_DONTNEED)
             os.fsync(file.fileno())
 
     def peer():
@@ -37,11 +40,7 @@ def saving(scratch: Path) -> Iterator[Row]:
         with open(peer_file, "rb+") as file:
             os.fsync(file.fileno())
 
-    contenders = (
-        lambda: run.save(1, model=weights),
-        peer,
-        lambda: synced(floor_file, lambda file: file.writelines(t.numpy() for t in weights.values())),
-    )
+    contenders = (lambda: run.save(1, model=weights), peer, bare)
     seconds = [[], [], []]
     for _ in range(3):
         for taken, contender in zip(seconds, contenders, strict=True):
@@ -114,6 +113,6 @@ def listing(scratch: Path) -> Row:
         return lambda: subprocess.run([sys.executable, *words], check=True, capture_output=True)
 
     ours, floor = race(
-        command("-m", "loadstone", "runs", "list", str(root)), command("-c", "import numpy, typer"), rounds=3
+        command("-m", "loadstone", "runs", "list", str(root)), command("-c", "import typer"), rounds=3
     )
     return Row("`runs list` of 1,000 runs with 2,000 rows each, whole process", ours, floor=floor, at_most=2)

@@ -63,7 +63,7 @@ def train(run, data_root, stop_at):
     scheduler = torch.optim.lr_scheduler.OneCycleLR(optimizer, settings.learning_rate, total_steps=last_step)
     things = {"model": model, "optimizer": optimizer, "scheduler": scheduler, "loader": loader}
 
-    step = run.restore(**things) if run.steps else 0
+    step = run.resume(**things)
     print(f"{run.path.name}: starting at step {step} of {last_step}")
     while step < last_step:
         for batch in loader:

@@ -160,3 +160,9 @@ def test_a_long_curve_keeps_its_spikes_and_gaps():
     values[[12_345, 50_000]] = 9, math.inf
     steps, kept = _thinned(Curve(range(100_000), values, "red"))
     assert len(kept) < 1000 and kept[steps == 12_345] == 9 and np.isnan(kept[steps == 50_000])
+
+
+def test_listing_our_own_runs_imports_no_numpy(sweep):
+    code = "import sys; sys.modules['numpy'] = None; from loadstone.cli.main import main; main()"
+    result = run_python("-c", code, "runs", "list", sweep)
+    assert result.returncode == 0 and "group/b" in result.stdout, result.stderr

@@ -143,10 +143,9 @@ def test_any_series_of_crashes_gives_the_uninterrupted_history(crashes, first_st
     with tempfile.TemporaryDirectory() as root:
         whole, path = Run.create(root), Run.create(root).path
         list(job(whole, 0, first_step, validate_after_save))
-        Run.open(path).save(0)
         for lifetime in [*crashes, 1000]:
             run = Run.open(path)
-            list(zip(range(lifetime), job(run, run.restore(), first_step, validate_after_save), strict=False))
+            list(zip(range(lifetime), job(run, run.resume(), first_step, validate_after_save), strict=False))
         run = Run.open(path)
         for split in ("train", "validation"):
             assert run.history(split) == whole.history(split)
@@ -181,6 +180,17 @@ def test_a_file_that_an_editor_saved_again_reads_the_same(run):
         run.history("train")
     with pytest.raises(FormatError, match="UTF-16"):
         run.log("train", 3, loss=3)
+
+
+def test_rows_with_other_line_ends_are_reported_and_never_truncated(run):
+    run.log("train", 1, loss=1)
+    metrics = run.path / "metrics.jsonl"
+    content = metrics.read_bytes().replace(b"\n", b"\r") * 2
+    metrics.write_bytes(content)
+    with pytest.warns(LoadstoneWarning, match="line 1 is damaged"):
+        run.history("train")
+    run.log("train", 2, loss=2)
+    assert metrics.read_bytes().startswith(content)
 
 
 def test_a_damaged_line_is_named_and_costs_only_itself(run):

@@ -140,7 +140,7 @@ def test_a_damaged_file_costs_only_its_own_part(folder, part, damage):
     file.unlink() if damage == "missing" else file.write_bytes(content[damage])
     with pytest.raises(LoadstoneError, match=f"{part}.pkl"):
         READERS[part](Run.open(folder))
-    assert compare(folder).entries[0].problems or damage in ("cut off", "something else")
+    assert compare(folder).entries[0].problems or damage == "something else"
     imported = import_run(folder, None)
     assert len(imported.problems) == 1 and f"{part}.pkl" in imported.problems[0]
     for run in (Run.open(folder), Run.open(imported.destination)):

@@ -320,6 +320,8 @@ def test_asking_for_what_is_not_there_lists_what_is(run):
         run.restore(4)
     with pytest.raises(MismatchError, match="'net', found 'model'"):
         run.restore(net={})
+    with pytest.raises(UsageError, match="Pass the model"):
+        run.restore(model=nn.Linear(1, 1).state_dict())
 
 
 @pytest.mark.parametrize("log_first", [True, False])
@@ -351,6 +353,19 @@ def test_the_best_save_can_come_from_predictions_that_count_epochs(tmp_path):
         run.log_predictions("validation", epoch, [1, 1], predicted)
         run.save(100 * epoch + 100)
     assert run.steps == [200, 400]
+
+
+def test_the_best_step_means_the_save_that_restore_takes(tmp_path):
+    run = Run.create(tmp_path, keep_last=5, keep_best="accuracy")
+    for step, accuracy in [(1, 0.5), (2, 0.9)]:
+        run.log("validation", step, accuracy=accuracy)
+        run.save(step)
+    run.save(2)
+    assert run.best_step == 2
+    run.restore(1)
+    run.log("validation", 2, accuracy=0.1)
+    run.save(2)
+    assert run.best_step == 1
 
 
 def test_a_misspelt_metric_warns_and_removes_nothing(tmp_path):

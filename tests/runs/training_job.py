@@ -33,7 +33,7 @@ def train(path, die_at, rank=0):
     own = {"seen": 0.0}
     things = {"model": model, "optimizer": optimizer, "scheduler": scheduler, "loader": loader, "own": own}
     run = Run.open(path) if path.exists() else Run.create(path.parent, name=path.name, keep_last=1)
-    step = run.restore(**things) if run.steps else 0
+    step = run.resume(**things)
     while step < LAST_STEP:
         for batch in loader:
             noisy = batch[:, :6] + 0.1 * random.gauss(0, 1) + 0.1 * np.random.randn()

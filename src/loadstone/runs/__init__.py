@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING
 from loadstone.runs.layout import is_run_folder
 
 if TYPE_CHECKING:
-    from loadstone.runs.history import History, Predictions
+    from loadstone.runs.history import History
+    from loadstone.runs.predictions import Predictions
     from loadstone.runs.run import Run
 
 __all__ = ["History", "Predictions", "Run", "is_run_folder"]
@@ -17,4 +18,4 @@ if not TYPE_CHECKING:
         """Import on first use, so that asking `is_run_folder` costs next to nothing."""
         if name not in __all__:
             raise AttributeError(f"module 'loadstone.runs' has no attribute {name!r}")
-        return getattr(import_module(f"loadstone.runs.{'run' if name == 'Run' else 'history'}"), name)
+        return getattr(import_module(f"loadstone.runs.{name.lower()}"), name)

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from loadstone.errors import FormatError, LoadstoneError, LoadstoneWarning, UsageError
 from loadstone.limits import Limits
@@ -17,10 +17,12 @@ from loadstone.runs import journal
 from loadstone.runs.folder import Folder
 from loadstone.runs.history import history_of, series_of
 from loadstone.runs.layout import PICKLED_PARTS, find_runs
-from loadstone.runs.pickled import PickledFolder
+from loadstone.runs.opening import open_folder
 from loadstone.runs.retention import Goal, Mode
-from loadstone.runs.run import open_folder
 from loadstone.runs.saves import list_saves
+
+if TYPE_CHECKING:
+    from loadstone.runs.pickled import PickledFolder
 
 # Tried in turn when no metric is named.
 _USUAL_METRICS = [
@@ -36,7 +38,7 @@ class Entry:
 
     name: str
     path: Path
-    folder: Folder | PickledFolder | None = None
+    folder: "Folder | PickledFolder | None" = None
     settings: dict[Any, Any] = field(default_factory=dict)
     score: float | None = None
     step: int | None = None
@@ -46,6 +48,11 @@ class Entry:
     @property
     def from_pickles(self) -> bool:
         return self.folder is not None and self.folder.from_pickles
+
+    @property
+    def has_known_settings(self) -> bool:
+        """Settings that could not be read say nothing about what differs."""
+        return bool(self.settings) or not self.problems
 
     @contextmanager
     def noting_problems(self) -> Iterator[None]:
@@ -84,9 +91,9 @@ class Comparison:
         """The mean and not the sum, so that a value does not win by being tried often. Best first."""
         groups: dict[str, list[float]] = {}
         for entry, value in zip(self.entries, self.varied[setting], strict=True):
-            if entry.score is not None and math.isfinite(entry.score) and value is not ABSENT:
+            if entry.score is not None and math.isfinite(entry.score) and entry.has_known_settings:
                 groups.setdefault(_identity(value), []).append(entry.score)
-        shown = {_identity(value): show_value(value) for value in self.varied[setting] if value is not ABSENT}
+        shown = {_identity(value): show_value(value, "(not set)") for value in self.varied[setting]}
         scores = [
             ValueScore(shown[key], len(group), statistics.fmean(group)) for key, group in groups.items()
         ]
@@ -104,10 +111,10 @@ def show_number(value: float | None) -> str:
     return "" if value is None else f"{value:.5g}" if isinstance(value, float) else str(value)
 
 
-def show_value(value: object) -> str:
+def show_value(value: object, absent: str = "") -> str:
     """A setting on one line. Objects from pickles read like the calls that would make them."""
     if value is ABSENT:
-        return ""
+        return absent
     return value if isinstance(value, str) else _nested(value)
 
 
@@ -126,6 +133,8 @@ def _nested(value: object) -> str:
 
 def _identity(value: object) -> str:
     """1 and 1.0 are one value, and so is a class before and after its package was renamed."""
+    if type(value) in (int, str, bool):
+        return repr(value)
     if isinstance(value, float) and value.is_integer():
         value = int(value)
     return "" if value is ABSENT else _nested(value)
@@ -158,10 +167,10 @@ def read_entry(path: Path, name: str, limits: Limits) -> Entry:
         entry.settings = folder.settings()
         if isinstance(folder, Folder) and (problem := folder.settings_problem()):
             raise FormatError(problem)
-    if isinstance(folder, PickledFolder):
+    if not isinstance(folder, Folder):
         for part in PICKLED_PARTS:
             with entry.noting_problems():
-                folder.size_of(part)
+                folder.check_whole(part)
         return entry
     with entry.noting_problems():
         if journal.ends_damaged(folder.metrics):
@@ -172,7 +181,7 @@ def read_entry(path: Path, name: str, limits: Limits) -> Entry:
     return entry
 
 
-def last_point(folder: Folder | PickledFolder, goal: Goal) -> tuple[int, float] | None:
+def last_point(folder: "Folder | PickledFolder", goal: Goal) -> tuple[int, float] | None:
     records = _last_rows(folder.metrics, goal) if isinstance(folder, Folder) else None
     if records is None:
         records = folder.records(goal.split, labels=False)
@@ -229,7 +238,7 @@ def _without_imported_originals(entries: list[Entry]) -> list[Entry]:
         for entry in entries
         if isinstance(entry.folder, Folder) and entry.folder.from_pickles
     }
-    return [e for e in entries if not (isinstance(e.folder, PickledFolder) and e.path in originals)]
+    return [e for e in entries if isinstance(e.folder, Folder) or e.path not in originals]
 
 
 def _score(entries: Sequence[Entry], goal: Goal) -> bool:
@@ -277,10 +286,7 @@ def _rescale_percentages(entries: Sequence[Entry]) -> bool:
 
 def _varied(entries: Sequence[Entry]) -> dict[str, list[Any]]:
     flat = [flatten(entry.settings) for entry in entries]
-    # Settings that could not be read say nothing about what differs.
-    readable = [
-        settings for settings, entry in zip(flat, entries, strict=True) if settings or not entry.problems
-    ]
+    readable = [settings for settings, entry in zip(flat, entries, strict=True) if entry.has_known_settings]
     return {
         key: [settings.get(key, ABSENT) for settings in flat]
         for key in dict.fromkeys(key for settings in flat for key in settings)

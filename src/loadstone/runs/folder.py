@@ -5,7 +5,7 @@ import json
 import os
 import re
 import shutil
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
@@ -27,8 +27,8 @@ from loadstone.runs.layout import (
     new_manifest,
     read_manifest,
 )
-from loadstone.runs.saves import Save, Stored, list_saves, remove_leftovers, write_save
-from loadstone.runs.settings import settings_checksum, settings_from_json
+from loadstone.runs.saves import Save, list_saves, remove_leftovers
+from loadstone.runs.settings_file import settings_checksum, settings_from_json
 
 T = TypeVar("T")
 
@@ -169,7 +169,7 @@ class Folder:
     def _saves_at(self, step: int | None) -> list[Save]:
         saves = list_saves(self.path)
         if not saves:
-            raise UsageError(f"{self.path}: the run has no save yet. Check run.steps before you read one.")
+            raise UsageError(f"{self.path}: the run has no save yet. To start afresh then, call resume().")
         if chosen := [save for save in saves if step in (None, save.step)]:
             return chosen
         raise UsageError(f"{self.path}: step {step} has no save. There is one at {list_steps(self.steps())}.")
@@ -181,9 +181,3 @@ class Folder:
         with locked(self.path / SAVES / ".lock"):
             remove_leftovers(self.path)
             yield
-
-    def add_save(self, step: int, things: Mapping[str, Stored]) -> None:
-        """The mark is durable before the save, so every save finds its place in the metrics."""
-        number = max((save.number for save in list_saves(self.path)), default=0) + 1
-        journal.append(self.metrics, journal.to_line({"saved": number, "step": step}), sync=True)
-        write_save(self.path, number, step, things)

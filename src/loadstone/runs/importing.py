@@ -11,12 +11,12 @@ from loadstone.limits import Limits
 from loadstone.runs import journal
 from loadstone.runs.compare import Entry
 from loadstone.runs.folder import Folder, write_start
-from loadstone.runs.layout import find_runs, has_pickled_part, is_ours, names_in
+from loadstone.runs.layout import METRICS, find_runs, has_pickled_part, is_ours, names_in
+from loadstone.runs.opening import open_folder
 from loadstone.runs.packing import pack
 from loadstone.runs.pickled import TRACKER_OF, PickledFolder
-from loadstone.runs.run import open_folder
-from loadstone.runs.saves import Stored
 from loadstone.runs.settings import settings_to_json
+from loadstone.runs.states import Stored, write_save
 
 SUFFIX = "-imported"
 
@@ -70,10 +70,9 @@ def import_run(source: Path, parent: Path | None, limits: Limits = Limits()) -> 
         )
     with atomic_folder(destination) as staged:
         write_start(staged, settings or {}, imported=origin | {"left_out": entry.problems})
-        folder = Folder(staged)
-        journal.append(folder.metrics, b"".join(map(journal.to_line, records)), sync=True)
+        journal.append(staged / METRICS, b"".join(map(journal.to_line, records)), sync=True)
         if things:
-            folder.add_save(pickled.last_epoch(), things)
+            write_save(staged, pickled.last_epoch(), things)
     return Imported(source, destination, entry.problems, written=True)
 
 

@@ -52,10 +52,15 @@ def append(path: Path, lines: bytes, *, sync: bool = False) -> None:
         raise file_error(path, error, doing="write") from error
 
 
+def _could_be_cut_off(line: bytes) -> bool:
+    """A power cut may leave zeros. We never write a carriage return."""
+    return line.startswith((b"{", b"\0")) and not line.endswith(b"\n") and b"\r" not in line
+
+
 def _mend_last_line(path: Path, descriptor: int) -> None:
     """Drop what a kill or a full disk cut off. An editor may have dropped just the newline."""
     line = next(_raw_lines_backwards(path))
-    if parse_line(line) is None:
+    if parse_line(line) is None and _could_be_cut_off(line):
         os.ftruncate(descriptor, os.fstat(descriptor).st_size - len(line))
     else:
         os.write(descriptor, b"\n")
@@ -116,7 +121,7 @@ def parse_lines(lines: Iterable[bytes], *, labels: bool) -> tuple[list[Record], 
     for number, line in enumerate(lines, 1):
         if record := parse_line(line, labels=labels):
             records.append(record)
-        elif line.strip() and (line.endswith(b"\n") or not line.startswith((b"{", b"\0"))):
+        elif line.strip() and not _could_be_cut_off(line):
             damaged.append(number)
     return records, damaged
 

@@ -16,7 +16,7 @@ import numpy as np
 
 from loadstone.errors import UsageError
 from loadstone.runs.settings import check_depth, describe_type
-from loadstone.tensors.dtypes import BY_NAME, BY_NUMPY, DType
+from loadstone.tensors.dtypes import BY_NAME, DType, dtype_for
 from loadstone.tensors.frameworks import Array, import_torch, is_torch_tensor, to_torch, torch_dtype
 from loadstone.tensors.safetensors_header import METADATA_KEY
 
@@ -34,7 +34,8 @@ class Packed:
 
 def dtype_of(array: Any) -> DType | None:
     if isinstance(array, np.ndarray):
-        return BY_NUMPY.get(array.dtype if array.dtype.isnative else array.dtype.newbyteorder("="))
+        dtype = dtype_for(array.dtype if array.dtype.isnative else array.dtype.newbyteorder("="))
+        return dtype if dtype.in_torch else None
     return BY_NAME.get(str(array.dtype).removeprefix("torch."))
 
 

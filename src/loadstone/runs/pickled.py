@@ -11,6 +11,7 @@ from loadstone.checkpoints.checkpoint import open as open_checkpoint
 from loadstone.checkpoints.load import load
 from loadstone.checkpoints.reading import Reading
 from loadstone.errors import FormatError, LoadstoneError, MissingFileError, UsageError, file_error
+from loadstone.files.sniff import HEAD_BYTES, explain_impostor
 from loadstone.limits import Limits
 from loadstone.pickles.renames import Renames
 from loadstone.runs.journal import Record
@@ -22,6 +23,12 @@ from loadstone.tensors.frameworks import Framework
 TRACKER_OF = {"train": "tracker_training", "validation": "tracker_validation"}
 TRACKED_METRICS = {"loss": "loss", "accuracy": "accuracies", "learning_rate": "learning_rate"}
 """Our name for each of a tracker's lists."""
+
+_PLAIN_PICKLES = (
+    b"\x80\x03",
+    b"\x80\x04",
+    b"\x80\x05",
+)  # torch's old format has protocol 2, and more after it
 
 
 class PickledFolder:
@@ -62,6 +69,19 @@ class PickledFolder:
                 f"{file}: the file is empty, as a failed save leaves it. The run's other parts can be read."
             )
         return size
+
+    def check_whole(self, part: str) -> None:
+        """What can be told without parsing: a plain pickle ends with its STOP opcode."""
+        size, file = self.size_of(part), self._file(part)
+        try:
+            with file.open("rb") as stream:
+                head = stream.read(HEAD_BYTES)
+                stream.seek(size - 1)
+                is_cut_off = head.startswith(_PLAIN_PICKLES) and stream.read(1) != b"."
+        except OSError as error:
+            raise file_error(file, error) from error
+        if cause := "the file is cut off. Copy it again." if is_cut_off else explain_impostor(head):
+            raise FormatError(f"{file}: {cause}")
 
     def _inert(self, part: str) -> Any:
         self.size_of(part)

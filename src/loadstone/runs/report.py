@@ -7,7 +7,8 @@ from dataclasses import dataclass, field
 from loadstone.errors import printable
 from loadstone.runs.charts import Curve, draw
 from loadstone.runs.compare import Comparison, Entry, show_number, show_value, splits_of
-from loadstone.runs.history import History, Predictions, history_of, predictions_of, series_of
+from loadstone.runs.history import History, history_of, series_of
+from loadstone.runs.predictions import Predictions, predictions_of
 
 MAX_MATRIX_SHOWN = 50
 _MAX_CHARTS = 30

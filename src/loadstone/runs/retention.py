@@ -73,7 +73,10 @@ def scores_of(saves: Sequence[Save], goal: Goal, metrics: Path) -> dict[Save, fl
     scores = {}
     for save in saves:
         if place := place_of.get(save.number):
-            before = _values(between[place - 1], goal)
+            first = place  # of a row of saves of one step, which share their score
+            while "saved" in marks[first - 1] and marks[first - 1]["step"] == save.step:
+                first -= 1
+            before = _values([row for rows in between[first - 1 : place] for row in rows], goal)
             # What a job logs before it goes on from this save is about this save too.
             resumed = [at for at, mark in enumerate(marks) if mark.get("restored") == save.number]
             at_step = [
@@ -82,7 +85,7 @@ def scores_of(saves: Sequence[Save], goal: Goal, metrics: Path) -> dict[Save, fl
                 for step, value in values
                 if step == save.step
             ]
-            earlier = marks[place - 1].get("step")
+            earlier = marks[first - 1].get("step")
             if candidates := at_step or [value for step, value in before if step != earlier]:
                 scores[save] = candidates[-1]
     return scores
@@ -94,8 +97,9 @@ def _values(rows: list[Record], goal: Goal) -> list[tuple[int, float]]:
 
 
 def best_of(saves: Sequence[Save], goal: Goal, metrics: Path) -> Save | None:
-    """The earliest of equals. NaN is never best."""
-    scores = {save: goal.sort_key(score) for save, score in scores_of(saves, goal, metrics).items()}
+    """The earliest of equals. NaN is never best, nor is a save whose step was saved and scored again."""
+    newest = {save.step: (save, score) for save, score in scores_of(saves, goal, metrics).items()}
+    scores = {save: goal.sort_key(score) for save, score in newest.values()}
     return min((save for save in scores if scores[save][0] == 0), key=scores.__getitem__, default=None)
 
 

@@ -10,16 +10,20 @@ from loadstone.files.atomic import StrPath
 from loadstone.limits import Limits
 from loadstone.runs import journal
 from loadstone.runs.folder import Folder, check_name, create_folder
-from loadstone.runs.history import History, Predictions, Series, history_of, predictions_of, series_of
+from loadstone.runs.history import History, Series, history_of, series_of
 from loadstone.runs.journal import Record
-from loadstone.runs.layout import MANIFEST, has_pickled_part, is_ours, is_run_folder, names_in
+from loadstone.runs.layout import MANIFEST
+from loadstone.runs.opening import open_folder
 from loadstone.runs.pickled import TRACKED_METRICS, PickledFolder
+from loadstone.runs.predictions import Predictions, predictions_of
 from loadstone.runs.random_state import RandomState
 from loadstone.runs.ranks import ALONE, Ranks, current_ranks
 from loadstone.runs.retention import Goal, Mode, best_of, check_logged, expendable
 from loadstone.runs.rows import check_split, check_step, metrics_row, predictions_row
-from loadstone.runs.saves import RANDOM_STATE, Save, Stored, list_saves, remove_save
-from loadstone.runs.settings import as_dataclass, settings_to_json
+from loadstone.runs.saves import RANDOM_STATE, Save, list_saves, remove_save
+from loadstone.runs.settings import settings_to_json
+from loadstone.runs.settings_types import as_dataclass
+from loadstone.runs.states import Stored, read_states, write_save
 from loadstone.runs.things import collect, give_back
 from loadstone.tensors.frameworks import Framework, check_framework
 
@@ -176,7 +180,7 @@ class Run:
         def read(save: Save) -> tuple[Save, dict[str, list[Any]]]:
             save.require(things)
             names = [name for name in save.manifest["things"] if name in things or name == RANDOM_STATE]
-            return save, {name: save.read(name, None) for name in names}
+            return save, {name: read_states(save, name, None) for name in names}
 
         save, each = self._folder.read_save(step, None, read)
         kinds = {name: str(entry.get("class")) for name, entry in save.manifest["things"].items()}
@@ -186,6 +190,13 @@ class Run:
         give_back(random, states, kinds, save.path)  # last, since loading a thing may draw random numbers
         self._restored = {"restored": save.number, "step": save.step, "except": []}
         return save.step
+
+    def resume(self, /, **things: Any) -> int:
+        """`restore` the newest save. If there is none yet, start the history again and return 0."""
+        if self._writable().steps():
+            return self.restore(**things)
+        self._restored = {"restored": 0, "step": 0, "except": []}
+        return 0
 
     def state_dict(
         self, name: str = "model", *, step: int | None = None, framework: Framework = "numpy"
@@ -198,7 +209,7 @@ class Run:
 
         def read(save: Save) -> Any:
             save.require([name])
-            states = save.read(name, framework)
+            states = read_states(save, name, framework)
             return states[self._ranks().rank % len(states)]
 
         return self._folder.read_save(step, name, read)
@@ -242,7 +253,7 @@ class Run:
             if self._restored:
                 journal.append(folder.metrics, journal.to_line(self._restored))
                 self._restored = None
-            folder.add_save(step, stored)
+            write_save(self.path, step, stored)
             try:
                 self._prune(folder)
             except LoadstoneError as error:
@@ -260,19 +271,6 @@ class Run:
         return best_of(
             [s for s in list_saves(self.path) if s not in folder.damaged_saves], goal, folder.metrics
         )
-
-
-def open_folder(
-    path: Path, rename: Mapping[str, str] | None = None, trust: Iterable[Any] = (), limits: Limits = Limits()
-) -> Folder | PickledFolder:
-    names = names_in(path)
-    if is_ours(path, names):
-        return Folder(path)
-    if has_pickled_part(names):
-        return PickledFolder(path, names, rename, trust, limits)
-    inner = next((name for name in sorted(names, reverse=True) if is_run_folder(path / name)), None)
-    advice = f"Give one of the runs in it, such as {path / inner}." if inner else "Check the path."
-    raise FormatError(f"{path}: not a run folder, as it has no {MANIFEST} of ours and no pickles. {advice}")
 
 
 def _parse_retention(options: Mapping[str, Any]) -> tuple[int | None, Goal | None]:

@@ -1,41 +1,25 @@
 """The saves of a run: each is a folder that appears whole, and leaves whole."""
 
-import json
 import os
 import re
 import shutil
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from loadstone.checkpoints.load import load
-from loadstone.errors import FormatError, LoadstoneError, MismatchError, file_error
-from loadstone.files.atomic import STAGING_SUFFIX, atomic_folder, staging_path, synced_file
-from loadstone.files.text import read_json
-from loadstone.progress import progress
-from loadstone.runs.checked_files import check_content, check_size, safetensors_parts, write_checked
-from loadstone.runs.layout import MANIFEST, SAVE_FORMAT, SAVES, new_manifest, read_manifest
-from loadstone.runs.packing import Packed, unpack
+from loadstone.errors import FormatError, MismatchError, file_error
+from loadstone.files.atomic import STAGING_SUFFIX, staging_path
+from loadstone.runs.checked_files import check_content, check_size
+from loadstone.runs.layout import MANIFEST, SAVE_FORMAT, SAVES, read_manifest
 
 RANDOM_STATE = "random-state"
 """Stored like a thing, under a name that no keyword argument has."""
 
 _FOLDER_NAME = re.compile(r"([0-9]+)-step-(-?[0-9]+)")
 _FILE_NAME = re.compile(r"[\w-]+\.(state\.json|safetensors)")
-
-
-@dataclass(frozen=True)
-class Stored:
-    """One thing on its way into a save."""
-
-    packed: Packed
-    kind: str
-    """The name of its class, which is never imported."""
-    per_rank: bool = False
-    """Whether the state is a list with an entry for each rank."""
 
 
 @dataclass(frozen=True, order=True)
@@ -85,18 +69,6 @@ class Save:
                     f"{', '.join(map(repr, self.names)) or 'nothing'}. Use the names given to save()."
                 )
 
-    def read(self, name: str, framework: str | None) -> list[Any]:
-        """The state of one thing: one for each rank if theirs differed, else just one."""
-        tensors, structure = f"{name}.safetensors", self.path / f"{name}.state.json"
-        arrays = load(self.path / tensors) if tensors in self.manifest["files"] else {}
-        try:
-            state = unpack(read_json(structure), arrays, framework)
-            return [state[0], *state[1:]] if self.manifest["things"][name].get("per_rank") else [state]
-        except LoadstoneError:
-            raise
-        except (TypeError, ValueError, LookupError, AttributeError, RuntimeError) as error:
-            raise FormatError(f"{structure}: not a valid state ({error!r}). Use another save.") from error
-
 
 def list_saves(run: Path) -> list[Save]:
     """Oldest first."""
@@ -109,26 +81,6 @@ def list_saves(run: Path) -> list[Save]:
         raise file_error(folder, error) from error
     matches = filter(None, map(_FOLDER_NAME.fullmatch, names))
     return sorted(Save(int(match[1]), int(match[2]), folder / match[0]) for match in matches)
-
-
-def write_save(run: Path, number: int, step: int, things: Mapping[str, Stored]) -> None:
-    total = sum(array.nbytes for thing in things.values() for array in thing.packed.arrays.values())
-    with (
-        atomic_folder(run / SAVES / f"{number:06d}-step-{step}") as folder,
-        progress(f"Saving step {step}", total, unit="bytes") as advance,
-    ):
-        files: dict[str, Any] = {}
-        for name, thing in things.items():
-            tree = json.dumps(thing.packed.tree, separators=(",", ":"), allow_nan=False).encode()
-            contents: dict[str, Iterable[Any]] = {f"{name}.state.json": [tree]}
-            if thing.packed.arrays:
-                contents[f"{name}.safetensors"] = safetensors_parts(thing.packed.arrays)
-            files |= {file: write_checked(folder / file, parts, advance) for file, parts in contents.items()}
-        described = {
-            name: {"class": thing.kind, "per_rank": thing.per_rank} for name, thing in things.items()
-        }
-        with synced_file(folder / MANIFEST) as file:
-            file.write(new_manifest(SAVE_FORMAT, step=step, things=described, files=files))
 
 
 def remove_save(save: Save) -> None:

@@ -7,8 +7,8 @@ from loadstone.limits import Limits
 from loadstone.runs.compare import Entry, read_entry, splits_of
 from loadstone.runs.folder import Folder
 from loadstone.runs.history import History, history_of, series_of
+from loadstone.runs.opening import open_folder
 from loadstone.runs.retention import Goal
-from loadstone.runs.run import open_folder
 from loadstone.runs.saves import Save, list_saves
 
 
@@ -28,14 +28,11 @@ def summarize(path: Path, *, verify: bool, limits: Limits) -> dict[str, Any]:
             saves = [_save(entry, save, verify) for save in list_saves(path)]
     else:
         with entry.noting_problems():
-            saves = [
-                {
-                    "step": folder.last_epoch(),
-                    "things": ["model"],
-                    "bytes": folder.size_of("model"),
-                    "sound": True,
-                }
-            ]
+            size = folder.size_of("model")
+            folder.check_whole("model")
+            if verify:
+                folder.model_attributes()
+            saves = [{"step": folder.last_epoch(), "things": ["model"], "bytes": size, "sound": True}]
     return {
         "name": entry.name,
         "path": str(path),

@@ -10,13 +10,13 @@ from typing import Any
 import numpy as np
 
 from loadstone.errors import MismatchError, UsageError
-from loadstone.runs.checked_files import safetensors_parts
 from loadstone.runs.matching import check_fit, is_module, is_optimizer
 from loadstone.runs.packing import Packed, pack, unpack
 from loadstone.runs.random_state import RandomState
 from loadstone.runs.ranks import Ranks
-from loadstone.runs.saves import RANDOM_STATE, Stored
+from loadstone.runs.saves import RANDOM_STATE
 from loadstone.runs.settings import describe_type
+from loadstone.runs.states import Stored, safetensors_parts
 from loadstone.tensors.frameworks import to_numpy
 
 _PER_RANK_BYTES = 1 << 20
@@ -106,6 +106,10 @@ def _content(packed: Packed) -> tuple[object, bytes]:
 
 
 def _check_loadable(thing: object, name: str) -> None:
+    if isinstance(thing, dict) and hasattr(thing, "_metadata") and not hasattr(thing, "load_state_dict"):
+        raise UsageError(
+            f"{name}: filling a model's state_dict() would not change the model. Pass the model."
+        )
     is_generator = isinstance(thing, np.random.Generator | random.Random) or _is_torch_generator(thing)
     if not (hasattr(thing, "load_state_dict") or isinstance(thing, dict) or is_generator):
         raise UsageError(

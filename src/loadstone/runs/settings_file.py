@@ -1,0 +1,37 @@
+"""Reading settings.json, which needs neither NumPy nor torch."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from isal.isal_zlib import crc32
+
+from loadstone.errors import FormatError
+
+
+def settings_checksum(encoded: object) -> str:
+    """Taken over the values, so that another layout or line ending is no change."""
+    return f"{crc32(json.dumps(encoded, sort_keys=True, separators=(',', ':')).encode()):08x}"
+
+
+def settings_from_json(encoded: object, path: Path) -> dict[Any, Any]:
+    try:
+        settings = _decode(encoded)
+    except (TypeError, ValueError, RecursionError):
+        settings = None
+    if not isinstance(settings, dict):
+        raise FormatError(f"{path}: it does not hold an object of settings. Mend the file or restore it.")
+    return settings
+
+
+def _decode(node: Any) -> Any:
+    match node:
+        case {"$float": text}:
+            return float(text)
+        case {"$dict": pairs}:
+            return {key: _decode(item) for key, item in pairs}
+        case dict():
+            return {key: _decode(item) for key, item in node.items()}
+        case list():
+            return [_decode(item) for item in node]
+    return node

@@ -1,0 +1,5 @@
+from tests.runs.pickled_project import write_project
+
+
+def prepare(folder):
+    write_project(folder)
