@@ -35,6 +35,8 @@ class Row:
 def race(*contenders: Callable[[], object], rounds: int = 7) -> list[float]:
     """Each contender's median seconds. They take turns after a warm-up, so noise hits all alike."""
     seconds: list[list[float]] = [[] for _ in contenders]
+    gc.collect()
+    gc.freeze()  # or each collection would walk all of torch
     for _ in range(rounds + 1):
         for taken, contender in zip(seconds, contenders, strict=True):
             gc.collect()
