@@ -238,6 +238,15 @@ def test_large_frames_are_refused_from_the_header(clip_path):
         probe_video(clip_path, limits=Limits(max_image_pixels=6000))
 
 
+def test_large_frames_are_refused_where_the_header_hides_them(tmp_path):
+    path = write_clip(tmp_path / "large.mp4", 1, size=(1600, 1200), options={"preset": "ultrafast"})
+    overwrite(path, path.read_bytes().rindex(b"avc1") + 28, b"\0\x20\0\x20")
+    with pytest.raises(LimitError):
+        read_video(path, limits=Limits(max_image_pixels=1_000_000))
+    with pytest.raises(LoadstoneError):  # so far past the limit that the decoder refuses to look
+        read_video(path, limits=Limits(max_image_pixels=2000))
+
+
 def test_a_file_that_is_replaced_after_the_probe(tmp_path):
     video = probe_video(write_clip(tmp_path / "clip.mp4"))
     write_clip(tmp_path / "clip.mp4", size=(64, 64))

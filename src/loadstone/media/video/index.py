@@ -39,9 +39,11 @@ class Index:
 
 
 def build_index(stream: Stream) -> Index:
-    packets = _list_packets(stream)
     decoder = stream.decoder
-    size = turned_size((decoder.width, decoder.height), stream.orientation)
+    declared = decoder.width, decoder.height
+    packets = _list_packets(stream)
+    # The first keyframe's header has now told the decoder the true size, unless it was unreadable.
+    size = turned_size((decoder.width, decoder.height) if decoder.width else declared, stream.orientation)
     if min(size) < 1:
         raise stream.file.damaged("its frames have no size")
     stream.file.check_size(*size)
@@ -65,7 +67,6 @@ def build_index(stream: Stream) -> Index:
 
 def _list_packets(stream: Stream) -> Array:
     table = array("q")
-    declared_size = stream.decoder.width, stream.decoder.height
     parameters, has_size = b"", False
     for number, packet in enumerate(stream.packets()):
         try:
@@ -83,8 +84,6 @@ def _list_packets(stream: Stream) -> Array:
         is_shown = not (packet.is_discard or picture.is_hidden)
         table.extend((stream.stamp(packet), packet.pos or 0, packet.size, packet.duration or 0))
         table.extend((is_key, is_shown, picture.is_reference, picture.layer, sets_up))
-    if not (stream.decoder.width and stream.decoder.height):
-        stream.decoder.width, stream.decoder.height = declared_size
     packets = np.frombuffer(table, [(column, np.int64) for column in _COLUMNS])
     _check_complete(stream, packets)
     return packets
