@@ -107,7 +107,7 @@ def write_dataset(folder, count):
 
 
 def assert_same(ours, expected):
-    assert list(ours) == list(expected)
+    assert ours.keys() == expected.keys()
     for key, value in expected.items():
         np.testing.assert_array_equal(np.asarray(ours[key]), np.asarray(value), err_msg=key, strict=True)
 

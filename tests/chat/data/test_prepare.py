@@ -15,16 +15,18 @@ import pyarrow.parquet as pq
 import pytest
 import torch
 
-from loadstone import ChatDataset, Loader, PreparedDataset, Processor
+from loadstone import ChatDataset, Limits, Loader, PreparedDataset, Processor
 from loadstone.chat.data import prepare
-from loadstone.chat.data.engine import LocalEngine
+from loadstone.chat.data.engine import LocalEngine, choose_engine
 from loadstone.errors import (
     FileError,
     FormatError,
     LoadstoneError,
+    LoadstoneWarning,
     MismatchError,
     MissingFileError,
     UsageError,
+    warn,
 )
 from loadstone.files.locks import locked
 from tests.chat.data.support import (
@@ -77,6 +79,7 @@ def test_it_yields_what_the_processor_would(data, processor, prepared):
     assert_same_samples(pickle.loads(pickle.dumps(dataset)), source)
     assert dataset.lengths.tolist() == source.lengths.tolist()
     assert all(value.flags.writeable for value in dataset[1].values())
+    assert_same(dataset.get_batch([5, 2, 0]), processor.collate([source[5], source[2], source[0]]))
 
 
 @pytest.mark.parametrize("name", ["qwen2.5-vl", "qwen3-vl"])
@@ -152,7 +155,7 @@ def test_it_resumes_after_any_shard(data, processor, prepared, tmp_path, count):
         prepare(data, processor, tmp_path, shard_rows=5, engine=stop_after(count))
     with pytest.raises(FormatError, match="not finished"):
         PreparedDataset(tmp_path, processor)
-    assert prepare(data, processor, tmp_path, workers=1).reused_rows == 5 * count
+    assert prepare(data, processor, tmp_path, workers=1, overwrite=count == 3).reused_rows == 5 * count
     assert files_of(tmp_path) == files_of(prepared)
 
 
@@ -187,6 +190,12 @@ def test_a_dead_worker_is_an_error():
         list(LocalEngine(2)(os._exit, [1, 1]))
 
 
+def test_the_warnings_of_workers_reach_the_caller_once():
+    with pytest.warns(LoadstoneWarning) as caught:
+        list(choose_engine(None, 2)(warn, ["one", "two", "one"]))
+    assert [str(each.message) for each in caught] == ["one", "two"]
+
+
 def test_the_engine_reads_only_a_little_ahead():
     batches = iter(range(1000))
     results = LocalEngine(2)(abs, batches)
@@ -217,6 +226,18 @@ def test_what_changed_since_the_stop_is_done_again(processor, tmp_path):
     assert prepare(data, processor, out, workers=1).reused_rows == 1
     assert_same_samples(PreparedDataset(out, processor), ChatDataset(data, processor))
     assert len(os.listdir(out / "shards")) == 3
+
+
+def test_a_resumed_run_tries_its_rejects_again(model, processor, tmp_path):
+    small, large = write_image(tmp_path / "a.png").name, write_image(tmp_path / "b.png", (200, 200)).name
+    data = write_rows(tmp_path / "a.jsonl", map(llava_row, [small, "gone.png", small, large, small]))
+    strict = Processor.from_pretrained(model, limits=Limits(max_image_pixels=10_000))
+    with pytest.raises(KeyboardInterrupt):
+        prepare(data, strict, tmp_path / "out", skip_bad=True, shard_rows=2, engine=stop_after(2))
+    with pytest.raises(FormatError, match=r"gone\.png"):
+        prepare(data, processor, shutil.copytree(tmp_path / "out", tmp_path / "other"), workers=1)
+    report = prepare(data, processor, tmp_path / "out", skip_bad=True, workers=1)
+    assert (report.rows, report.rejected, report.reused_rows) == (4, 1, 1)
 
 
 def test_skipped_rows_are_listed_and_counted(model, processor, tmp_path):
@@ -294,15 +315,33 @@ def test_an_incomplete_copy_is_refused(processor, copied, tmp_path):
         PreparedDataset(tmp_path, processor)
 
 
-def test_a_flipped_byte_never_gives_a_wrong_sample(processor, copied):
+def test_large_rows_are_read_without_the_parquet_decoder(processor, tmp_path, monkeypatch):
+    names = [write_image(tmp_path / f"{size}.png", (size, 700)).name for size in (560, 700)]
+    data = write_rows(tmp_path / "a.jsonl", [llava_row(names[0]), llava_row(names, "<image><image>")])
+    prepare(data, processor, tmp_path / "out", workers=1)
+    decoded, read_row_group = set(), pq.ParquetFile.read_row_group
+
+    def spy(file, group, columns, **options):
+        decoded.update(columns)
+        return read_row_group(file, group, columns, **options)
+
+    monkeypatch.setattr(pq.ParquetFile, "read_row_group", spy)
+    assert_same_samples(PreparedDataset(tmp_path / "out", processor), ChatDataset(data, processor))
+    assert "pixels" not in decoded
+
+
+@pytest.mark.parametrize("rows", [1, 3])
+def test_a_flipped_byte_never_gives_a_wrong_sample(processor, tmp_path, rows):
+    write_image(tmp_path / "a.png")
+    data, copied = write_rows(tmp_path / "a.jsonl", [llava_row("a.png")] * rows), tmp_path / "out"
+    prepare(data, processor, copied)
     shard = copied / "shards/000000.parquet"
-    whole, expected = shard.read_bytes(), [PreparedDataset(copied, processor)[row] for row in range(5)]
+    whole, expected = shard.read_bytes(), list(ChatDataset(data, processor))
     refused = 0
     for offset in (*range(0, 700, 11), len(whole) // 2, *range(len(whole) - 2500, len(whole), 17)):
         shard.write_bytes(whole[:offset] + bytes([whole[offset] ^ 0x15]) + whole[offset + 1 :])
         try:
-            dataset = PreparedDataset(copied, processor)
-            assert_same_samples((dataset[row] for row in range(5)), expected)
+            assert_same_samples(PreparedDataset(copied, processor), expected)
         except FormatError:
             refused += 1
     assert refused > 50

@@ -18,6 +18,7 @@ from loadstone.chat.data.rows import Chat
 from loadstone.chat.data.source import Data, Record, Source
 from loadstone.chat.errors import locate
 from loadstone.chat.processor import Processor
+from loadstone.chat.resized import Resized
 from loadstone.errors import LoadstoneError, MismatchError
 from loadstone.files.atomic import StrPath
 from loadstone.progress import progress
@@ -112,9 +113,14 @@ class ChatDataset:
         with self._chat(index) as chat:
             return self.processor(**chat, train=self.train)
 
+    def resized(self, index: int) -> Resized:
+        """The row with its pixels still in uint8. `processor.collate` writes these straight into a batch."""
+        with self._chat(index) as chat:
+            return self.processor.resize(self.processor.plan(**chat, train=self.train))
+
     def get_batch(self, indices: Array) -> dict[str, Any]:
         """The collated rows. A `Loader` with no `collate` of its own calls this."""
-        return self.processor.collate([self[index] for index in indices])
+        return self.processor.collate(map(self.resized, indices))
 
     @cached_property
     def lengths(self) -> Array:

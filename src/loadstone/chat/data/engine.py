@@ -4,14 +4,17 @@ import os
 import signal
 import threading
 import time
+import warnings
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import BrokenExecutor, Future
+from contextlib import closing
 from dataclasses import dataclass
+from functools import partial
 from itertools import chain, islice
 from typing import Any
 
-from loadstone.errors import LoadstoneError, UsageError
+from loadstone.errors import LoadstoneError, LoadstoneWarning, UsageError, warn
 from loadstone.extras import require
 from loadstone.loading.order import whole_number
 
@@ -74,11 +77,29 @@ class LocalEngine:
             pool.shutdown(kill_workers=True)
 
 
+def _noting_warnings(work: Work, batch: Any) -> tuple[Any, list[str]]:
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", LoadstoneWarning)
+        return work(batch), [str(each.message) for each in caught if each.category is LoadstoneWarning]
+
+
+def _relaying_warnings(engine: Engine, work: Work, batches: Iterable[Any]) -> Generator[Any, None, None]:
+    """Give each warning once, in the caller's process. A worker's own would be repeated, or never seen."""
+    given: set[str] = set()
+    with closing(engine(partial(_noting_warnings, work), batches)) as results:
+        for result, messages in results:
+            for message in messages:
+                if message not in given:
+                    given.add(message)
+                    warn(message)
+            yield result
+
+
 def choose_engine(engine: Engine | None, workers: int | None) -> Engine:
     if engine is None:
-        return LocalEngine(None if workers is None else whole_number("workers", workers, least=1))
-    if not callable(engine):
+        engine = LocalEngine(None if workers is None else whole_number("workers", workers, least=1))
+    elif not callable(engine):
         raise UsageError(f"engine must be one such as loadstone.interop.ray.RayEngine(), not {engine!r}.")
-    if workers is not None:
+    elif workers is not None:
         raise UsageError("workers is for the local engine, and Ray sizes its own pool. Give one of the two.")
-    return engine
+    return partial(_relaying_warnings, engine)

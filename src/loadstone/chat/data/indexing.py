@@ -5,6 +5,7 @@ import operator
 from typing import Any, Protocol
 
 from loadstone.chat.processor import Processor
+from loadstone.chat.resized import Resized
 from loadstone.errors import UsageError
 from loadstone.tensors.frameworks import Array
 
@@ -22,6 +23,7 @@ class Samples(Protocol):
     def fingerprint(self) -> str: ...
     def __len__(self) -> int: ...
     def __getitem__(self, index: int) -> Sample: ...
+    def resized(self, index: int) -> Resized: ...
 
 
 class RowIndexError(UsageError, IndexError):

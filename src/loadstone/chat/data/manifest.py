@@ -44,17 +44,13 @@ class Recipe:
         if processor.fingerprint == self.fingerprint:
             return None
         then = {"family": self.family, **self.options}
-        now = {"family": processor.family, **options_of(processor)}
+        now = {"family": processor.family, **processor.options}
         changes = [
             f"{key} was {then[key]!r} and is {now[key]!r}"
             for key in now
             if then.get(key, now[key]) != now[key]
         ]
         return "; ".join(changes) or "its tokenizer, chat template or image settings differ"
-
-
-def options_of(processor: Processor) -> dict[str, Any]:
-    return asdict(processor._options)
 
 
 @dataclass(frozen=True)

@@ -16,6 +16,7 @@ from loadstone.loading.order import whole_number
 from loadstone.tensors.frameworks import Array, Framework, check_framework, to_framework
 
 _IGNORED = -100
+_PER_TOKEN = {"input_ids", "labels", "mm_token_type_ids", "position_ids"}
 _GROUPS_IN_A_WINDOW = 64
 
 
@@ -28,33 +29,28 @@ def _order(length: int, seed: int, epoch: int, shuffle: bool) -> Array:
     return permutation(length, seed=seed, epoch=epoch) if shuffle else np.arange(length)
 
 
-def _positions(processor: Processor, sample: Sample) -> Array:
-    """Attention starts afresh wherever the first row starts again from 0. M-RoPE's three axes follow it."""
-    positions = processor.positions(sample)
-    if positions.ndim == 1:
-        return positions[None]
-    return np.concatenate([np.arange(positions.shape[1])[None], positions])[:, None]
+def _join(processor: Processor, framework: Framework, rows: Sequence[list[Any]]) -> dict[str, Any]:
+    """Collate the samples, then take the padding out.
 
-
-def _join(processor: Processor, framework: Framework, rows: Sequence[list[Sample]]) -> dict[str, Any]:
+    The batch is one row, since flash attention looks for packed samples only in a batch of one.
+    """
     if not rows or not all(isinstance(row, list) for row in rows):
         raise UsageError(
             "Expected a list of a PackedDataset's items. Collate other samples with the processor."
         )
-    # One row for the whole batch: flash attention looks for packed samples only in a batch of one.
-    samples = [sample for row in rows for sample in row]
-    boundaries = np.cumsum([0, *(len(sample["input_ids"]) for sample in samples)], dtype=np.int32)
-    batch = {
-        key: np.concatenate([sample[key] for sample in samples])[None]
-        for key in ("input_ids", "labels", "mm_token_type_ids")
-        if key in samples[0]
-    }
+    batch = processor.collate(
+        (sample for row in rows for sample in row), padding_side="right", positions=True
+    )
+    # With an attention mask or a cache, transformers ignores the restarts, and samples see each other.
+    real = batch.pop("attention_mask").astype(bool)
     if "labels" in batch:
-        # A first token would be predicted from the sample before it.
-        batch["labels"][0, boundaries[:-1]] = _IGNORED
-    batch["position_ids"] = np.concatenate([_positions(processor, sample) for sample in samples], axis=-1)
-    batch |= {"boundaries": boundaries, **processor.join_media(samples)}
-    # With a cache or an attention mask, transformers ignores the restarts and samples see each other.
+        batch["labels"][:, 0] = _IGNORED  # or a first token would be predicted from the sample before it
+    if batch["position_ids"].ndim == 3:
+        # M-RoPE's axes are no plain count, so one goes before them to show where each sample starts.
+        batch["position_ids"] = np.concatenate([[real.cumsum(axis=1) - 1], batch["position_ids"]])
+    for key in _PER_TOKEN & batch.keys():
+        batch[key] = np.ascontiguousarray(batch[key][..., real][..., None, :])
+    batch["boundaries"] = np.cumsum([0, *real.sum(axis=1)], dtype=np.int32)
     return {**{key: to_framework(value, framework) for key, value in batch.items()}, "use_cache": False}
 
 
@@ -128,7 +124,8 @@ class PackedDataset:
 
     def get_batch(self, indices: Array) -> dict[str, Any]:
         """The joined rows. A `Loader` with no `collate` of its own calls this."""
-        return _join(self.dataset.processor, "numpy", [self[index] for index in indices])
+        rows = [[self.dataset.resized(member) for member in self.indices(index)] for index in indices]
+        return _join(self.dataset.processor, "numpy", rows)
 
 
 class GroupedDataset:
@@ -173,4 +170,4 @@ class GroupedDataset:
 
     def get_batch(self, indices: Array) -> dict[str, Any]:
         """The collated rows. A `Loader` with no `collate` of its own calls this."""
-        return self.dataset.processor.collate([self[index] for index in indices])
+        return self.dataset.processor.collate(map(self.dataset.resized, self._order[indices]))

@@ -18,6 +18,7 @@ from loadstone.chat.data.manifest import (
 from loadstone.chat.data.places import Place
 from loadstone.chat.data.shards import ShardReader
 from loadstone.chat.processor import Processor
+from loadstone.chat.resized import Resized
 from loadstone.errors import FormatError, MismatchError, MissingFileError
 from loadstone.files.atomic import StrPath
 from loadstone.tensors.frameworks import Array
@@ -67,14 +68,19 @@ class PreparedDataset:
     def __len__(self) -> int:
         return self._manifest.rows
 
-    def __getitem__(self, index: int) -> Sample:
+    def resized(self, index: int) -> Resized:
+        """The row as it is stored. `processor.collate` writes these straight into a batch."""
         row = position_of(index, len(self))
         number = int(np.searchsorted(self._starts, row, side="right")) - 1
-        return self.processor.finish(self._shard(number).read(row - int(self._starts[number])))
+        shard: ShardReader = self._shard(number)
+        return shard.read(row - int(self._starts[number]))
+
+    def __getitem__(self, index: int) -> Sample:
+        return self.processor.finish(self.resized(index))
 
     def get_batch(self, indices: Array) -> dict[str, Any]:
         """The collated rows. A `Loader` with no `collate` of its own calls this."""
-        return self.processor.collate([self[index] for index in indices])
+        return self.processor.collate(map(self.resized, indices))
 
     @cached_property
     def lengths(self) -> Array:

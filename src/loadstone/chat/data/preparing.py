@@ -20,7 +20,7 @@ from loadstone.chat.data.problems import Problem, RowError
 from loadstone.chat.data.shard_job import Receipt, ShardJob, stamp_of
 from loadstone.chat.data.source import Data, Source
 from loadstone.chat.processor import Processor
-from loadstone.errors import LoadstoneError, MismatchError
+from loadstone.errors import FormatError, LoadstoneError, MismatchError
 from loadstone.files.atomic import StrPath
 from loadstone.limits import MIB
 from loadstone.loading.order import whole_number
@@ -106,18 +106,28 @@ def _check_finished(job: ShardJob, run: Engine, done: Manifest) -> None:
     manifest.check_shards(job.folder, done)
 
 
-def _begin(job: ShardJob, total: int, shard_rows: int | None, overwrite: bool) -> Recipe:
+def _recipe_to_resume(job: ShardJob, shard_rows: int | None, overwrite: bool) -> Recipe | None:
+    """A run with `overwrite` resumes too, since a job script repeats its arguments after a kill."""
     place = job.folder / UNFINISHED / RECIPE
-    if place.is_file() and not overwrite:
+    if not place.is_file():
+        return None
+    try:
         recipe = manifest.read_recipe(place)
         _check_recipe(job, recipe, shard_rows)
-    else:
+    except (FormatError, MismatchError):
+        if overwrite:
+            return None
+        raise
+    return recipe
+
+
+def _begin(job: ShardJob, total: int, shard_rows: int | None, overwrite: bool) -> Recipe:
+    recipe = _recipe_to_resume(job, shard_rows, overwrite)
+    if recipe is None:
         processor, shard_rows = job.processor, shard_rows or _choose_shard_rows(job, total)
-        recipe = Recipe(
-            processor.fingerprint, processor.family, manifest.options_of(processor), job.train, shard_rows
-        )
+        recipe = Recipe(processor.fingerprint, processor.family, processor.options, job.train, shard_rows)
         output_folder.remove_receipts(job.folder)
-        manifest.write_stored(place, recipe)
+        manifest.write_stored(job.folder / UNFINISHED / RECIPE, recipe)
     output_folder.remove_results(job.folder)
     return recipe
 

@@ -31,7 +31,7 @@ class Receipt:
 
 
 class _Stop(Exception):
-    """Carries a bad row's problem through the shard's writer, which then leaves no file."""
+    """Ends a shard's writer at a bad row, so that it leaves no file."""
 
 
 def stamp_of(source: Source, batch: list[Record]) -> str:
@@ -60,7 +60,7 @@ class ShardJob:
         shard = self.folder / SHARDS / shard_name(number)
         proof = self.folder / UNFINISHED / f"{number:06}.json"
         receipt = Receipt(stamp_of(self.source, batch))
-        if earlier := self._earlier(proof, shard, receipt.stamp):
+        if earlier := self._earlier(proof, shard, batch, receipt.stamp):
             return earlier
         proof.remove()
         try:
@@ -70,31 +70,43 @@ class ShardJob:
         proof.write(json.dumps(asdict(receipt)).encode())
         return receipt
 
-    def _earlier(self, proof: Place, shard: Place, stamp: str) -> Receipt | None:
+    def _earlier(self, proof: Place, shard: Place, batch: list[Record], stamp: str) -> Receipt | None:
         if not proof.is_file():
             return None
         try:
-            receipt = Receipt(**json.loads(proof.read()) | {"reused": True})
-            receipt.problems = [Problem(**problem) for problem in receipt.problems]  # type: ignore[arg-type]
-        except (ValueError, TypeError):
+            stored = json.loads(proof.read())
+            rejected = {problem["row"] for problem in stored["problems"]}
+            receipt = Receipt(**stored | {"problems": [], "reused": True})
+        except (ValueError, TypeError, KeyError):
             return None
         size, _ = shard.stamp() or (0, 0)
-        is_current = receipt.stamp == stamp and receipt.bytes == size
-        return receipt if is_current and (self.skip_bad or not receipt.problems) else None
+        if (receipt.stamp, receipt.bytes) != (stamp, size):
+            return None
+        # A reject may be good by now, as after a failed download or with a higher limit.
+        for record in (record for record in batch if record.row in rejected):
+            outcome = self._process(record)
+            if not (isinstance(outcome, Problem) and self.skip_bad):
+                return None
+            receipt.problems.append(outcome)
+        return receipt
+
+    def _process(self, record: Record) -> StoredRow | Problem:
+        try:
+            plan = self.processor.plan(**self.source.chat(record), train=self.train)
+            return StoredRow.of(record.row, self.processor.resize(plan))
+        except LoadstoneError as error:
+            return self.source.problem(record, error)
 
     def _rows(self, batch: list[Record], receipt: Receipt) -> Iterator[StoredRow]:
-        for record in batch:
-            try:
-                plan = self.processor.plan(**self.source.chat(record), train=self.train)
-                stored = StoredRow.of(record.row, self.processor.resize(plan))
-            except LoadstoneError as error:
-                receipt.problems.append(self.source.problem(record, error))
-                if not self.skip_bad:
-                    raise _Stop from None
+        for outcome in map(self._process, batch):
+            if isinstance(outcome, StoredRow):
+                receipt.lengths.append(len(outcome.resized.input_ids))
+                receipt.checksums.append(outcome.crc32)
+                yield outcome
                 continue
-            receipt.lengths.append(plan.length)
-            receipt.checksums.append(stored.crc32)
-            yield stored
+            receipt.problems.append(outcome)
+            if not self.skip_bad:
+                raise _Stop
 
     def _write(self, shard: Place, batch: list[Record], receipt: Receipt) -> None:
         rows = self._rows(batch, receipt)

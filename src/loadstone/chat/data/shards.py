@@ -1,5 +1,6 @@
 """Resized samples as rows of a Parquet file."""
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cache
@@ -20,6 +21,7 @@ from loadstone.tensors.frameworks import Array
 
 # A row group is the least that can be read, so it is kept small enough to read for one row.
 _GROUP_BYTES = MIB // 4
+_LENGTH_BYTES = 4
 _MAX_ROW_BYTES = 2000 * MIB  # a Parquet page counts its bytes in 31 bits
 
 
@@ -113,14 +115,40 @@ def write_shard(file: IO[bytes], rows: Iterable[StoredRow], fingerprint: str) ->
             writer.write_table(_table(group))
 
 
-def _open(place: Place, metadata: Any = None) -> Any:
+def _open(place: Place) -> Any:
     with place.errors():
-        file = _arrow().OSFile(place.path) if place.is_local else place.open()
-    return _arrow("pyarrow.parquet").ParquetFile(file, metadata=metadata, pre_buffer=not place.is_local)
+        return _arrow().OSFile(place.path) if place.is_local else place.open()
 
 
 def _tokens(scalar: Any) -> Array | None:
     return np.asarray(scalar.values.to_numpy()) if scalar.is_valid else None
+
+
+def _resized(row: dict[str, Any], pixels: Iterable[Array]) -> Resized:
+    """Damage can turn any value into null, which the checksum then finds."""
+    ids = _tokens(row["input_ids"])
+    return Resized(
+        input_ids=np.empty(0, np.int32) if ids is None else ids,
+        labels=_tokens(row["labels"]),
+        pixels=tuple(pixels),
+        description=row["description"].as_py() or "",
+    )
+
+
+def _raw_pixels(file: Any, chunk: Any, shapes: Any) -> list[Array]:
+    """The media of a row that has a row group to itself, in one read and with no copy after it.
+
+    Plain, uncompressed values end their column chunk, each after four bytes that give its length.
+    """
+    sizes = [math.prod(side or 0 for side in shape or ()) for shape in shapes or ()]
+    needed = sum(sizes) + _LENGTH_BYTES * len(sizes)
+    if not (sizes and min(sizes) > 0 and needed <= chunk.total_compressed_size <= file.size()):
+        return []
+    file.seek(chunk.data_page_offset + chunk.total_compressed_size - needed)
+    values = np.empty(needed, np.uint8)
+    file.readinto(values)
+    ends = accumulate(size + _LENGTH_BYTES for size in sizes)
+    return [values[end - size : end] for size, end in zip(sizes, ends, strict=True)]
 
 
 class ShardReader:
@@ -129,27 +157,37 @@ class ShardReader:
     def __init__(self, place: Place, rows: int, fingerprint: str) -> None:
         self._place = place
         with parquet_errors(place, REPAIR), _open(place) as file:
-            self._footer = file.metadata
+            shard = _arrow("pyarrow.parquet").ParquetFile(file)
+            self._footer, schema = shard.metadata, shard.schema_arrow
             groups = (self._footer.row_group(at).num_rows for at in range(self._footer.num_row_groups))
             self._starts = np.array([0, *accumulate(groups)])
-            made_by = (file.schema_arrow.metadata or {}).get(b"fingerprint")
-            if self._starts[-1] != rows or made_by != fingerprint.encode() or file.schema_arrow != _schema():
-                raise FormatError(f"{place}: this is not the shard that the manifest lists. {REPAIR}")
+        made_by = (schema.metadata or {}).get(b"fingerprint")
+        if self._starts[-1] != rows or made_by != fingerprint.encode() or schema != _schema():
+            raise FormatError(f"{place}: this is not the shard that the manifest lists. {REPAIR}")
+
+    def _row(self, file: Any, group: int, at: int, pixel_column: str) -> dict[str, Any]:
+        columns = ["input_ids", "labels", "description", "crc32", pixel_column]
+        parquet = _arrow("pyarrow.parquet")
+        shard = parquet.ParquetFile(file, metadata=self._footer, pre_buffer=not self._place.is_local)
+        table = shard.read_row_group(group, columns=columns, use_threads=False)
+        if at >= len(table):
+            raise ValueError("a row group is too short")
+        return {name: table[name][at] for name in columns}
 
     def read(self, index: int) -> Resized:
         group = int(np.searchsorted(self._starts, index, side="right")) - 1
         at = index - int(self._starts[group])
-        with parquet_errors(self._place, REPAIR), _open(self._place, self._footer) as file:
-            wanted = ["input_ids", "labels", "pixels", "description", "crc32"]
-            table = file.read_row_group(group, columns=wanted, use_threads=False)
-            ids, labels, pixels, description, crc32 = (column[at] for column in table.columns)
-            media = [medium.as_buffer() for medium in pixels.values or () if medium.is_valid]
-            resized = Resized(
-                input_ids=np.asarray(_tokens(ids) if ids.is_valid else ()),
-                labels=_tokens(labels),
-                pixels=tuple(np.frombuffer(buffer, np.uint8) for buffer in media),
-                description=description.as_py() or "",
-            )
-        if _checksum(resized) != crc32.as_py():
+        with parquet_errors(self._place, REPAIR), _open(self._place) as file:
+            # pyarrow's own reading copies the pixels twice more, which takes as long as normalising them.
+            if self._starts[group + 1] - self._starts[group] == 1:
+                row = self._row(file, group, at, "pixel_shapes")
+                chunk = self._footer.row_group(group).column(_schema().get_field_index("pixels"))
+                resized = _resized(row, _raw_pixels(file, chunk, row["pixel_shapes"].as_py()))
+                if _checksum(resized) == row["crc32"].as_py():
+                    return resized
+            row = self._row(file, group, at, "pixels")
+            media = (medium.as_buffer() for medium in row["pixels"].values or () if medium.is_valid)
+            resized = _resized(row, (np.frombuffer(buffer, np.uint8) for buffer in media))
+        if _checksum(resized) != row["crc32"].as_py():
             raise FormatError(f"{self._place}: its row {index} is damaged (the checksum differs). {REPAIR}")
         return resized
