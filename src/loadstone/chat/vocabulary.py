@@ -95,7 +95,9 @@ def _from_merges(model: Pretrained, tokenizers: Any) -> Any:
         steps = tokenizers.pre_tokenizers
         split = steps.Split(tokenizers.Regex(_QWEN_WORDS), "isolated")
         tokenizer.normalizer = tokenizers.normalizers.NFC()
-        tokenizer.pre_tokenizer = steps.Sequence([split, steps.ByteLevel(False, use_regex=False)])
+        tokenizer.pre_tokenizer = steps.Sequence(
+            [split, steps.ByteLevel(add_prefix_space=False, use_regex=False)]
+        )
     return tokenizer
 
 
