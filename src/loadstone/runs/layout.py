@@ -9,7 +9,6 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
-from loadstone import __version__
 from loadstone.errors import FormatError, UsageError, file_error
 from loadstone.files.atomic import STAGING_SUFFIX, StrPath
 from loadstone.files.text import read_json
@@ -24,7 +23,7 @@ SAVE_FORMAT = "loadstone-save"
 
 PICKLED_PARTS = ("model", "settings", "tracker_training", "tracker_validation")
 _PICKLED_FILES = {f"{part}.pkl" for part in PICKLED_PARTS}
-_LIBRARIES = ("numpy", "torch", "torchvision", "transformers")
+_LIBRARIES = ("loadstone", "numpy", "torch", "torchvision", "transformers")
 
 
 def is_ours(folder: Path, names: set[str]) -> bool:
@@ -87,7 +86,7 @@ def find_runs(root: Path) -> Iterator[Path]:
 
 
 def new_manifest(kind: str, **fields: object) -> bytes:
-    libraries = {"loadstone": __version__, "python": platform.python_version()}
+    libraries = {"python": platform.python_version()}
     for name in _LIBRARIES:
         if version := getattr(sys.modules.get(name), "__version__", None):
             libraries[name] = str(version)
