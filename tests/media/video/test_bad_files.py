@@ -116,6 +116,14 @@ def test_tables_that_contradict_each_other(box, offset, tmp_path):
         probe_video(path)
 
 
+@pytest.mark.parametrize(("box", "offset"), [(b"tfhd", 8), (b"tfhd", 0), (b"trun", 0), (b"moof", 0)])
+def test_a_broken_fragment_does_not_shorten_the_clip(box, offset, tmp_path):
+    path = write_clip(tmp_path / "parts.mp4", muxer={"movflags": "frag_keyframe+empty_moov"})
+    overwrite(path, path.read_bytes().rindex(box) + offset, bytes(4))
+    with pytest.raises(FormatError, match="damaged"):
+        probe_video(path)
+
+
 def test_a_live_recording_that_ends_within_a_frame(tmp_path):
     path = write_clip(tmp_path / "live.webm", codec="libvpx-vp9", muxer={"live": "1"})
     path.write_bytes(path.read_bytes()[:-5])

@@ -31,7 +31,7 @@ def check(file: VideoFile, raw: BinaryIO, size: int) -> list[Track]:
     if movie is None:
         raise file.cut_off("its index, the moov box, is missing, as when a recording or download stops early")
     try:
-        _check_fragments(file, raw, top, size)
+        _check_fragments(file, raw, top, movie, size)
         return list(_video_tracks(file, raw, movie, size))
     except (struct.error, IndexError, ValueError) as error:
         raise file.damaged("a box in its index is missing or too short") from error
@@ -66,7 +66,7 @@ def _find(file: VideoFile, raw: BinaryIO, box: Box, *path: bytes) -> Box:
     return box
 
 
-def _check_fragments(file: VideoFile, raw: BinaryIO, top: list[Box], size: int) -> None:
+def _check_fragments(file: VideoFile, raw: BinaryIO, top: list[Box], movie: Box, size: int) -> None:
     """A fragmented file has no one table of its frames, so FFmpeg just leaves out what is broken."""
     for box in top:
         if box.kind == b"sidx" and (end := _end_of_fragments(raw, box)) > size:
@@ -76,12 +76,19 @@ def _check_fragments(file: VideoFile, raw: BinaryIO, top: list[Box], size: int) 
         return
     if parts[-1] == b"moof" or top[-1].end != size:
         raise file.cut_off("its last fragment is incomplete")
-    for box in _sound_children(file, raw, Box(b"", 0, size)):
-        if box.kind == b"moof":
-            tracks = [child for child in _sound_children(file, raw, box) if child.kind == b"traf"]
-            for track in tracks or [box]:
-                if b"tfhd" not in [child.kind for child in _sound_children(file, raw, track)]:
-                    raise file.damaged(f"the fragment at byte {box.start - 8:,} has no header")
+    headers = (
+        _read(raw, _find(file, raw, box, b"tkhd")) for box in _boxes(file, raw, movie) if box.kind == b"trak"
+    )
+    track_ids = {header[20:24] if header[0] else header[12:16] for header in headers}
+    for fragment in _sound_children(file, raw, Box(b"", 0, size)):
+        if fragment.kind != b"moof":
+            continue
+        for part in [box for box in _sound_children(file, raw, fragment) if box.kind == b"traf"] or [
+            fragment
+        ]:
+            ids = [_read(raw, box)[4:8] for box in _sound_children(file, raw, part) if box.kind == b"tfhd"]
+            if not track_ids.intersection(ids):
+                raise file.damaged(f"the fragment at byte {fragment.start - 8:,} belongs to no track")
 
 
 def _sound_children(file: VideoFile, raw: BinaryIO, parent: Box) -> list[Box]:
