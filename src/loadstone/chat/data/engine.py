@@ -1,21 +1,26 @@
 """Run one function over batches of rows, on the cores of this machine."""
 
 import os
+import pickle
+import shutil
 import signal
+import tempfile
 import threading
 import time
 import warnings
 from collections import deque
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import BrokenExecutor, Future
-from contextlib import closing
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain, islice
+from pathlib import Path
 from typing import Any
 
 from loadstone.errors import LoadstoneError, LoadstoneWarning, UsageError, warn
 from loadstone.extras import require
+from loadstone.files.atomic import write_atomically
 from loadstone.loading.order import whole_number
 
 Work = Callable[[Any], Any]
@@ -29,18 +34,43 @@ _work: Work
 """In a worker: what it runs. It holds the tokenizer, so it is sent once and not with each batch."""
 
 
-def _end_with(parent: int) -> None:
+def _end_with(parent: int, work_file: str) -> None:
     """A worker that outlived a killed job would go on writing beside the job's next run."""
     while os.getppid() == parent:
         time.sleep(0.1)
+    shutil.rmtree(os.path.dirname(work_file), ignore_errors=True)
     os._exit(1)
 
 
-def _start_worker(sent: Any) -> None:
+def _start_worker(parent: int, work_file: str) -> None:
     global _work
     signal.signal(signal.SIGINT, signal.SIG_IGN)
-    threading.Thread(target=_end_with, args=(os.getppid(),), daemon=True).start()
-    _work = sent
+    if os.name == "posix":  # on Windows a process keeps its parent's id for good
+        threading.Thread(target=_end_with, args=(parent, work_file), daemon=True).start()
+    _work = pickle.loads(Path(work_file).read_bytes())
+
+
+@contextmanager
+def _pool(work: Work, workers: int) -> Iterator[Any]:
+    # Through a private file, because on a pipe each worker would have to load it before the next could start.
+    with tempfile.TemporaryDirectory(prefix="loadstone-work-", ignore_cleanup_errors=True) as folder:
+        work_file = os.path.join(folder, "work")
+        write_atomically(work_file, pickle.dumps(work))
+        pool = _loky().ProcessPoolExecutor(
+            workers, initializer=_start_worker, initargs=(os.getpid(), work_file), env=_ONE_THREAD
+        )
+        try:
+            yield pool
+        except BrokenExecutor as error:
+            raise LoadstoneError(
+                "A worker process died, most often for lack of memory. Run this again with fewer workers."
+            ) from error
+        finally:
+            pool.shutdown(kill_workers=True)
+
+
+def _loky() -> Any:
+    return require("loky", "Using several cores")
 
 
 def _run(batch: Any) -> Any:
@@ -52,29 +82,20 @@ class LocalEngine:
     workers: int | None = None
 
     def __call__(self, work: Work, batches: Iterable[Any]) -> Generator[Any, None, None]:
-        loky = require("loky", "Using several cores")
         batches = iter(batches)
-        first = list(islice(batches, self.workers or loky.cpu_count()))
-        if len(first) <= 1:
-            yield from map(work, chain(first, batches))
+        first = list(islice(batches, self.workers or _loky().cpu_count()))
+        workers, batches = len(first), chain(first, batches)
+        if workers <= 1:
+            yield from map(work, batches)
             return
-        pool = loky.ProcessPoolExecutor(
-            len(first), initializer=_start_worker, initargs=(work,), env=_ONE_THREAD
-        )
         running: deque[Future[Any]] = deque()
-        try:
-            for batch in chain(first, batches):
+        with _pool(work, workers) as pool:
+            for batch in batches:
                 running.append(pool.submit(_run, batch))
-                if len(running) >= _BATCHES_AHEAD * len(first):
+                if len(running) >= _BATCHES_AHEAD * workers:
                     yield running.popleft().result()
             while running:
                 yield running.popleft().result()
-        except BrokenExecutor as error:
-            raise LoadstoneError(
-                "A worker process died, most often for lack of memory. Run this again with fewer workers."
-            ) from error
-        finally:
-            pool.shutdown(kill_workers=True)
 
 
 def _noting_warnings(work: Work, batch: Any) -> tuple[Any, list[str]]:

@@ -1,7 +1,7 @@
 """Resized samples as rows of a Parquet file."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cache
 from itertools import accumulate
@@ -71,29 +71,55 @@ class StoredRow:
         return StoredRow(row, resized, _checksum(resized), size)
 
 
-def _pixel_column(rows: list[StoredRow]) -> Any:
-    arrow = _arrow()
-    media = [pixels.reshape(-1) for stored in rows for pixels in stored.resized.pixels]
-    joined = media[0] if len(media) == 1 else np.concatenate([np.empty(0, np.uint8), *media])
-    ends = np.cumsum([0, *map(len, media)], dtype=np.int64)
-    buffers = [None, arrow.py_buffer(ends), arrow.py_buffer(joined)]
-    values = arrow.Array.from_buffers(arrow.large_binary(), len(media), buffers)
-    starts = np.cumsum([0, *(len(stored.resized.pixels) for stored in rows)], dtype=np.int32)
-    return arrow.ListArray.from_arrays(starts, values)
+def _column(name: str, values: Sequence[Array], *levels: Sequence[int]) -> Any:
+    """The Arrow column of `values` laid end to end. `levels` has the item counts, from the innermost.
+
+    pyarrow's own converters import pandas wherever it is installed, which doubles a worker's start-up.
+    """
+    arrow, kinds = _arrow(), [_schema().field(name).type]
+    while hasattr(kinds[0], "value_type"):
+        kinds.insert(0, kinds[0].value_type)
+    joined = values[0] if len(values) == 1 else np.concatenate(values or [np.empty(0, np.uint8)])
+    content, counts = arrow.py_buffer(joined), list(levels)
+
+    def offsets(kind: Any, sizes: Sequence[int]) -> Any:
+        return arrow.py_buffer(
+            np.cumsum([0, *sizes], dtype=np.int64 if kind == arrow.large_binary() else np.int32)
+        )
+
+    if arrow.types.is_integer(kinds[0]):
+        column = arrow.Array.from_buffers(kinds[0], len(joined), [None, content])
+    else:
+        sizes = counts.pop(0)
+        column = arrow.Array.from_buffers(kinds[0], len(sizes), [None, offsets(kinds[0], sizes), content])
+    for kind, sizes in zip(kinds[1:], counts, strict=True):
+        column = arrow.Array.from_buffers(kind, len(sizes), [None, offsets(kind, sizes)], children=[column])
+    return column
 
 
 def _table(rows: list[StoredRow]) -> Any:
     samples = [stored.resized for stored in rows]
-    columns = {
-        "row": [stored.row for stored in rows],
-        "input_ids": [sample.input_ids.astype(np.int32) for sample in samples],
-        "labels": [None if sample.labels is None else sample.labels.astype(np.int32) for sample in samples],
-        "pixels": _pixel_column(rows),
-        "pixel_shapes": [[pixels.shape for pixels in sample.pixels] for sample in samples],
-        "description": [sample.description for sample in samples],
-        "crc32": [stored.crc32 for stored in rows],
-    }
-    return _arrow().table(columns, schema=_schema())
+    lengths, media_counts = [len(s.input_ids) for s in samples], [len(s.pixels) for s in samples]
+    media = [pixels for sample in samples for pixels in sample.pixels]
+    labels = [sample.labels.astype(np.int32) for sample in samples if sample.labels is not None]
+    texts = [np.frombuffer(sample.description.encode(), np.uint8) for sample in samples]
+    columns = [
+        _column("row", [np.array([stored.row for stored in rows], np.int64)]),
+        _column("input_ids", [sample.input_ids.astype(np.int32) for sample in samples], lengths),
+        _column("labels", labels, lengths)
+        if labels
+        else _arrow().nulls(len(rows), _schema().field("labels").type),
+        _column("pixels", [m.reshape(-1) for m in media], [m.size for m in media], media_counts),
+        _column(
+            "pixel_shapes",
+            [np.array(m.shape, np.int32) for m in media],
+            [m.ndim for m in media],
+            media_counts,
+        ),
+        _column("description", texts, list(map(len, texts))),
+        _column("crc32", [np.array([stored.crc32 for stored in rows], np.uint32)]),
+    ]
+    return _arrow().Table.from_arrays(columns, schema=_schema())
 
 
 def write_shard(file: IO[bytes], rows: Iterable[StoredRow], fingerprint: str) -> None:
@@ -121,7 +147,10 @@ def _open(place: Place) -> Any:
 
 
 def _tokens(scalar: Any) -> Array | None:
-    return np.asarray(scalar.values.to_numpy()) if scalar.is_valid else None
+    if not scalar.is_valid:
+        return None
+    values = scalar.values
+    return np.frombuffer(values.buffers()[1], np.int32, len(values), 4 * values.offset)
 
 
 def _resized(row: dict[str, Any], pixels: Iterable[Array]) -> Resized:
