@@ -48,7 +48,7 @@ def build_app(commands: Iterable[str] = COMMANDS) -> typer.Typer:
         no_args_is_help=True,
         pretty_exceptions_enable=False,
         rich_markup_mode=None,
-        context_settings={"help_option_names": ["-h", "--help"]},
+        context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
     )
     app.callback()(_options)
     for command in commands:
@@ -61,6 +61,11 @@ def _run() -> None:
     asked = [word for word in sys.argv[1:2] if word in COMMANDS]
     try:
         build_app(asked or COMMANDS)(prog_name="loadstone")
+    except SystemExit as ending:
+        # typer answers a closed pipe with exit code 1, which here means a finding.
+        if isinstance(ending.__context__, BrokenPipeError):
+            raise ending.__context__ from None
+        raise
     finally:
         sys.stdout.flush()
 
@@ -79,7 +84,7 @@ def main() -> None:
         sys.exit(_EXIT_INTERRUPTED)
     except BrokenPipeError:
         # Python flushes once more at exit, and would complain.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
         sys.exit(_EXIT_PIPE_CLOSED)
     except OSError as error:
         note(f"error: {file_error(error.filename or 'the output', error, doing='use')}")

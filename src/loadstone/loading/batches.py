@@ -81,7 +81,9 @@ def _array_of(value: Any) -> Any:
 
 
 def _tensor_of(value: Any) -> Any:
-    numeric = isinstance(value, np.ndarray) and (value.dtype.kind in "biufc" or dtype_for(value.dtype).in_torch)
+    numeric = isinstance(value, np.ndarray) and (
+        value.dtype.kind in "biufc" or dtype_for(value.dtype).in_torch
+    )
     return to_torch(value) if numeric else value
 
 

@@ -1,0 +1,40 @@
+site_name: loadstone
+theme: readthedocs
+validation:
+  omitted_files: warn
+  anchors: warn
+nav:
+  - index.md
+  - Checkpoints:
+      - checkpoints.md
+      - trust.md
+      - scan.md
+  - Runs:
+      - runs.md
+      - pickled-runs.md
+  - Datasets:
+      - datasets.md
+      - loader.md
+  - Chats:
+      - chats.md
+      - models.md
+      - images.md
+      - video.md
+      - chat-datasets.md
+      - packing.md
+      - ray.md
+  - Moving over:
+      - from-torch-load.md
+      - from-torchvision.md
+      - from-transformers.md
+  - Reference:
+      - api.md
+      - commands.md
+      - formats.md
+      - run-format.md
+      - prepared-format.md
+      - security.md
+      - benchmarks.md
+  - Contributing:
+      - architecture.md
+      - testing.md
