@@ -36,12 +36,12 @@ def test_the_public_names():
 
 
 def test_importing_loads_nothing_heavy():
-    code = (
-        "import sys, loadstone.cli.main as m; m.build_app(); import loadstone as l; l.load, l.Run, l.Loader\n"
-    )
-    code += (
-        "print(*{'torch', 'PIL', 'av', 'tokenizers', 'ray', 'transformers'} & sys.modules.keys(), end='.')"
-    )
+    code = """if True:
+        import sys, loadstone.cli.main
+        loadstone.cli.main.build_app(), loadstone.load, loadstone.Run, loadstone.Loader
+        heavy = {"torch", "PIL", "av", "tokenizers", "ray", "transformers", "ml_dtypes"}
+        print(*heavy & sys.modules.keys(), end=".")
+    """
     assert run_python("-c", code).stdout == "."
 
 

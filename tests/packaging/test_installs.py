@@ -75,15 +75,8 @@ def test_an_install_does_the_main_job(kind, repository, dist, tmp_path):
     options = {"cwd": tmp_path, "env": environment if has_compiler else environment | {"CC": "/no/compiler"}}
     pip = [sys.executable, "-m", "pip", "--python", programs / "python"]
     # pip would otherwise reuse the wheel that it built with a compiler.
-    run(
-        *pip,
-        "install",
-        "-q",
-        "--no-compile",
-        *([] if has_compiler else ["--no-cache-dir"]),
-        source,
-        **options,
-    )
+    cache = [] if has_compiler else ["--no-cache-dir"]
+    run(*pip, "install", "-q", "--no-compile", *cache, source, **options)
 
     command = programs / "loadstone"
     shutil.copy(ROOT / "examples" / "example.ckpt", tmp_path)
