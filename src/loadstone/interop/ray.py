@@ -80,7 +80,9 @@ def _connect(address: str | None) -> None:
     options: dict[str, Any] = {"logging_level": logging.ERROR, "log_to_driver": False}
     if address in (None, "local"):
         os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
-        options |= {"include_dashboard": False, "_node_ip_address": "127.0.0.1"}
+        # This keeps Ray on loopback on Linux too, which a node address of 127.0.0.1 does not.
+        os.environ.setdefault("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
+        options["include_dashboard"] = False
     try:
         _ray().init(address=address or "local", **options)
     except (ConnectionError, ValueError, RuntimeError) as error:

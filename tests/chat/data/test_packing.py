@@ -220,4 +220,11 @@ def test_packed_logits_equal_unpacked_ones_with_plain_positions(name, tmp_path):
     data = write_rows(write_dataset(tmp_path, 0), [*rows, rows[0]])
     torch.manual_seed(0)
     model = getattr(transformers, f"{name}ForConditionalGeneration")(config).eval()
-    assert_packing_is_invisible(model, ChatDataset(data, Processor.from_pretrained(tmp_path)))
+    dataset = ChatDataset(data, Processor.from_pretrained(tmp_path))
+    assert_packing_is_invisible(model, dataset)
+
+    packed = PackedDataset(dataset, max_length=int(dataset.lengths.sum()))
+    expected = model(**packed.collator()([packed[0]])).loss.item()
+    arguments = transformers.TrainingArguments(tmp_path, max_steps=1, use_cpu=True, save_strategy="no")
+    trainer = transformers.Trainer(model, arguments, packed.collator(), packed)
+    assert trainer.train().training_loss == pytest.approx(expected, rel=1e-4)

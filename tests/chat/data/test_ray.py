@@ -117,6 +117,7 @@ def test_without_an_address_it_starts_its_own_ray(cluster, data, model, processo
     result = cluster.python("-m", "loadstone", "check", data, "--model", model, "--json", "--engine", "ray")
     assert result["code"] == 0, result["stderr"]
     assert json.loads(result["stdout"]) == check(data, processor).summary()
+    assert "local IP" not in result["stderr"]  # Ray says so when it has looked for an outward address
 
 
 @pytest.mark.parametrize(
