@@ -214,3 +214,22 @@ def test_no_global_random_state_is_touched():
 def test_unusable_arguments(options):
     with pytest.raises(UsageError):
         Loader(**{"dataset": range(4), "batch_size": 2, **options})
+
+
+def test_a_random_split_is_fetched_in_whole_batches():
+    class Whole:
+        __len__, __getitem__ = (lambda self: 10), None
+
+        def get_batch(self, indices):
+            return indices * 10
+
+    part = torch.utils.data.random_split(Whole(), [7, 3])[0]
+    assert listed(Loader(part, batch_size=7)) == [[10 * index for index in part.indices]]
+    inner = torch.utils.data.Subset(part, torch.tensor([2, 0]))
+    assert listed(Loader(inner, batch_size=7)) == [[10 * part.indices[2], 10 * part.indices[0]]]
+
+
+def test_a_dict_of_splits_or_columns_is_refused():
+    with pytest.raises(UsageError, match="keys such as 'train'"):
+        Loader({"train": range(9), "test": range(3)}, batch_size=2)
+    assert listed(Loader({0: 5, 1: 6}, batch_size=2)) == [[5, 6]]

@@ -183,3 +183,47 @@ def test_a_pickled_folder_is_never_written_to(folder):
 def test_percentages_do_not_beat_fractions(folder):
     Run.create(folder.parent, name="ours").log_predictions("validation", 1, [0, 1], [0, 1])
     assert [(e.name, e.score) for e in compare(folder.parent).entries] == [("ours", 1), ("lstm_000", 0.5)]
+
+
+def with_tracker(folder, **changes):
+    """The folder before and after its import, with a training tracker that differs from the usual one."""
+    tracker = {"epochs": [1, 2], "accuracies": [50.0, 100.0], "loss": [2.0, 1.0], "learning_rate": []}
+    tracker["predictions"] = [[([0, 1], [0, 0])], [([0, 1], [0, 1])]]
+    (folder / "tracker_training.pkl").write_bytes(pickle.dumps(tracker | changes))
+    imported = import_run(folder, None)
+    return Run.open(folder), Run.open(imported.destination), imported.problems
+
+
+@pytest.mark.parametrize(
+    ("changes", "history", "classes"),
+    [
+        ({"learning_rate": [[0.2], [0.1]]}, {"learning_rate": [0.2, 0.1]}, ["0", "1"]),
+        (
+            {"learning_rate": [[4, 2], [2, 1]]},
+            {"learning_rate": [4, 2], "learning_rate_1": [2, 1]},
+            ["0", "1"],
+        ),
+        ({"loss": None, "epochs": [1.0, 2.0], "labels": ["a", "b"]}, {"loss": []}, ["a", "b"]),
+        ({"accuracies": [50.0], "labels": {"class_labels": ["a"]}}, {}, ["a", "1"]),
+        ({"accuracies": []}, {}, ["0", "1"]),
+    ],
+)
+def test_trackers_as_other_scripts_fill_them(folder, changes, history, classes):
+    *runs, problems = with_tracker(folder, **changes)
+    assert not problems
+    for run in runs:
+        assert run.history("train") == {"accuracy": [50, 100], "loss": [2, 1], "learning_rate": []} | history
+        assert run.history("train").steps("accuracy") == [1, 2]
+        assert run.predictions("train").classes == classes
+
+
+def test_unreadable_predictions_do_not_cost_the_curves(folder):
+    *runs, problems = with_tracker(folder, predictions=[[([0.5], [0.25])]])
+    assert len(problems) == 1 and "its predictions cannot be read" in problems[0]
+    assert [run.history("train")["loss"] for run in runs] == [[2, 1], [2, 1]]
+
+
+def test_a_pickle_beside_runs_does_not_hide_them(folder):
+    Run.create(folder / "tuned", name="ours").log("validation", 1, accuracy=60)
+    shutil.copy(folder / "model.pkl", folder.parent)
+    assert [entry.name for entry in compare(folder.parent).entries] == ["lstm_000/tuned/ours", "lstm_000"]

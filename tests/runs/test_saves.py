@@ -411,3 +411,46 @@ def test_a_newer_version_is_refused_and_not_taken_for_damage(tmp_path, manifest)
     file.write_text(json.dumps(json.loads(file.read_text()) | {"version": 2}))
     with pytest.raises(FormatError, match=r"version 2.*Upgrade loadstone"):
         Run.open(path).restore()
+
+
+def test_parameters_in_a_dict_stay_those_that_the_optimizer_trains(run):
+    def build():
+        free = {"scale": nn.Parameter(torch.ones(2)), "layers": [{"w": torch.ones(3, requires_grad=True)}]}
+        return free, torch.optim.Adam([free["scale"], free["layers"][0]["w"]], lr=0.1)
+
+    def train(free, optimizer):
+        optimizer.zero_grad()
+        (free["scale"].square().sum() * free["layers"][0]["w"].sum()).backward()
+        optimizer.step()
+        return free["scale"].tolist(), free["layers"][0]["w"].tolist()
+
+    (free, optimizer), (resumed, its_optimizer) = build(), build()
+    train(free, optimizer)
+    run.save(1, free=free, optimizer=optimizer)
+    run.restore(free=resumed, optimizer=its_optimizer)
+    assert train(resumed, its_optimizer) == train(free, optimizer)
+    with pytest.raises(MismatchError, match=r"free\.scale: expected float32 of shape \(4, 2\), found"):
+        run.restore(free={"scale": nn.Parameter(torch.ones(4, 2))})
+
+
+def test_other_tensors_in_a_dict_are_replaced_and_not_written_to(run):
+    run.save(1, kept={"best": torch.zeros(2)})
+    kept = {"best": (shared_with_a_model := torch.ones(2))}
+    run.restore(kept=kept)
+    assert kept["best"].tolist() == [0, 0] and shared_with_a_model.tolist() == [1, 1]
+
+
+def test_the_step_may_be_a_keyword_and_a_thing_may_be_none(run):
+    for step in (1, 2):
+        run.save(step, progress={"epoch": step}, scheduler=None)
+    progress = {}
+    assert run.restore(step=1, progress=progress, scheduler=None) == 1 and progress == {"epoch": 1}
+    assert run.restore(step=None, progress=progress) == 2 and progress == {"epoch": 2}
+
+
+def test_a_schedulers_last_rate_is_logged_as_it_comes(run):
+    scheduler = schedulers.StepLR(torch.optim.SGD(nn.Linear(1, 1).parameters(), lr=0.5), 1)
+    run.log("train", 1, learning_rate=scheduler.get_last_lr())
+    assert run.history("train")["learning_rate"] == [0.5]
+    with pytest.raises(UsageError, match="learning_rate: a metric is one number, and this has 2"):
+        run.log("train", 2, learning_rate=[0.5, 0.1])

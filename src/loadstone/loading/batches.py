@@ -27,9 +27,17 @@ def fetch_batch(dataset: Any, indices: Indices) -> Any:
         return np.asarray(dataset[indices])
     if is_torch_tensor(dataset):
         return dataset[indices]
-    if type(dataset) is getattr(sys.modules.get("torch.utils.data"), "TensorDataset", None):
+    if _is_torchs(dataset, "TensorDataset"):
         return tuple(fetch_batch(tensor, indices) for tensor in dataset.tensors)
+    if _is_torchs(dataset, "Subset"):  # what random_split() gives
+        rows = [int(dataset.indices[at]) for at in indices.tolist()]
+        return fetch_batch(dataset.dataset, np.array(rows, np.int64))
     return stack(fetch_samples(dataset, indices))
+
+
+def _is_torchs(dataset: object, name: str) -> bool:
+    """A subclass may fetch in a way of its own."""
+    return type(dataset) is getattr(sys.modules.get("torch.utils.data"), name, None)
 
 
 def _like(model: Sequence[Any], items: list[Any]) -> Any:

@@ -45,6 +45,11 @@ class Cursor:
                 f"A {type(self.dataset).__name__} is not an indexable dataset. "
                 "Pass an object with __len__ and __getitem__."
             )
+        if isinstance(self.dataset, dict) and self.dataset and 0 not in self.dataset:
+            raise UsageError(
+                f"This {type(self.dataset).__name__} has keys such as {next(iter(self.dataset))!r:.60}, "
+                "and not the numbers of samples. Pass one split of it, or a list with a dict for each sample."
+            )
         if self.uneven not in get_args(Uneven):
             raise UsageError(f'uneven must be "exact", "pad" or "drop", not {self.uneven!r}.')
         self.batch_size = whole_number("batch_size", self.batch_size, least=1)

@@ -78,11 +78,15 @@ def find_runs(root: Path) -> Iterator[Path]:
         except OSError:
             yield folder
             continue
-        if is_ours(folder, names) or has_pickled_part(names):
+        if is_ours(folder, names):
             yield folder
             continue
-        inner = (folder / name for name in sorted(names, reverse=True) if not name.endswith(STAGING_SUFFIX))
-        pending.extend(filter(os.path.isdir, inner))
+        paths = (folder / name for name in sorted(names, reverse=True) if not name.endswith(STAGING_SUFFIX))
+        inner = list(filter(os.path.isdir, paths))
+        # A model.pkl beside runs is a copy of one of theirs. On its own, it is what is left of a run.
+        if is_pickled(names) or (has_pickled_part(names) and not any(map(is_run_folder, inner))):
+            yield folder
+        pending += inner
 
 
 def new_manifest(kind: str, **fields: object) -> bytes:

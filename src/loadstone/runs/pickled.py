@@ -17,18 +17,13 @@ from loadstone.pickles.renames import Renames
 from loadstone.runs.journal import Record
 from loadstone.runs.layout import PICKLED_PARTS
 from loadstone.runs.plain import attributes_of, to_plain
-from loadstone.runs.rows import metrics_row, predictions_row
+from loadstone.runs.trackers import tracker_rows
 from loadstone.tensors.frameworks import Framework
 
 TRACKER_OF = {"train": "tracker_training", "validation": "tracker_validation"}
-TRACKED_METRICS = {"loss": "loss", "accuracy": "accuracies", "learning_rate": "learning_rate"}
-"""Our name for each of a tracker's lists."""
 
-_PLAIN_PICKLES = (
-    b"\x80\x03",
-    b"\x80\x04",
-    b"\x80\x05",
-)  # torch's old format has protocol 2, and more after it
+# torch's old format has protocol 2, and more after it.
+_PLAIN_PICKLES = (b"\x80\x03", b"\x80\x04", b"\x80\x05")
 
 
 class PickledFolder:
@@ -121,17 +116,9 @@ class PickledFolder:
         return [*reading.context.uses.mentions, *reading.context.names_built()]
 
     def records(self, split: str | None, *, labels: bool) -> list[Record]:
-        """A tracker as rows of a metrics file. The step is the epoch."""
         if split not in TRACKER_OF:
             return []
-        tracker = self._tracker(split)
-        try:
-            return _rows(split, tracker, labels)
-        except (TypeError, ValueError, LookupError) as error:
-            raise FormatError(
-                f"{self._file(TRACKER_OF[split])}: this is not an epoch tracker as we know them ({error}). "
-                "See what it holds with `loadstone inspect`."
-            ) from error
+        return tracker_rows(split, self._tracker(split), self._file(TRACKER_OF[split]), labels=labels)
 
     def times(self, split: str) -> list[float]:
         times = self._tracker(split).get("times")
@@ -179,21 +166,3 @@ class PickledFolder:
             except OSError as error:
                 raise file_error(file, error) from error
         return digests
-
-
-def _rows(split: str, tracker: Mapping[Any, Any], labels: bool) -> list[Record]:
-    if not any(name in tracker for name in TRACKED_METRICS.values()):
-        raise ValueError(f"it has none of {', '.join(TRACKED_METRICS.values())}")
-    columns = {metric: list(tracker.get(name, ())) for metric, name in TRACKED_METRICS.items()}
-    predictions = list(tracker.get("predictions", ())) if labels else []
-    epochs = list(tracker.get("epochs", ()))
-    classes = (attributes_of(tracker.get("labels")) or {}).get("class_labels")
-    rows = []
-    # An epoch that never ended has predictions but no accuracy, and must not get one from them.
-    for index in range(max(map(len, columns.values()))):
-        epoch = epochs[index] if index < len(epochs) else index + 1
-        for true, predicted in predictions[index] if index < len(predictions) else ():
-            rows.append(predictions_row(split, epoch, true, predicted, classes))
-        metrics = {metric: values[index] for metric, values in columns.items() if index < len(values)}
-        rows.append(metrics_row(split, epoch, {k: v for k, v in metrics.items() if v is not None}))
-    return [row for row in rows if row.get("count") != 0]

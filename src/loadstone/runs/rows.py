@@ -13,6 +13,7 @@ from loadstone.runs.settings import describe_type
 from loadstone.tensors.frameworks import Array, is_torch_tensor, to_numpy
 
 MAX_CLASSES = 1_000_000
+_BATCHES = "For a list of batches, join them or log each with the same step."
 
 
 def check_step(step: Any) -> int:
@@ -36,6 +37,10 @@ def metrics_row(split: str, step: int, metrics: Mapping[str, object]) -> Record:
 
 
 def _number(name: str, value: Any) -> int | float:
+    if isinstance(value, list | tuple):  # a scheduler's get_last_lr()
+        if len(value) != 1:
+            raise UsageError(f"{name}: a metric is one number, and this has {len(value)}. Give each a name.")
+        value = value[0]
     if type(value) not in (float, int) and hasattr(value, "item"):
         shape = tuple(getattr(value, "shape", ()))
         if math.prod(shape) != 1:
@@ -47,9 +52,8 @@ def _number(name: str, value: Any) -> int | float:
         return value
     if isinstance(value, int):
         return int(value)
-    raise UsageError(
-        f"{name}: a metric is a real number, not {describe_type(value)}. Put text in the settings."
-    )
+    advice = "Put text in the settings." if isinstance(value, str) else "Leave it out, or convert it."
+    raise UsageError(f"{name}: a metric is a real number, not {describe_type(value)}. {advice}")
 
 
 def predictions_row(
@@ -74,11 +78,11 @@ def check_labels(what: str, given: Any, classes: Sequence[str] | None) -> Array:
     try:
         labels = to_numpy(given) if is_torch_tensor(given) else np.asarray(given)
     except (TypeError, ValueError, RuntimeError) as error:
-        raise UsageError(f"{what}: these are not labels ({error}). Give one array of integers.") from error
+        raise UsageError(f"{what}: these are not labels ({error}). {_BATCHES}") from error
     if labels.ndim > 1 and labels.size != len(labels):
         raise UsageError(
             f"{what}: expected one label for each sample, found the shape {labels.shape}. "
-            "For scores, take argmax(-1)."
+            f"For scores, take argmax(-1). {_BATCHES}"
         )
     labels = labels.reshape(-1)
     if labels.dtype.kind == "U" and classes is not None:

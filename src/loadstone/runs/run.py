@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
+from numbers import Integral
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -14,7 +15,7 @@ from loadstone.runs.history import History, Series, history_of, series_of
 from loadstone.runs.journal import Record
 from loadstone.runs.layout import MANIFEST
 from loadstone.runs.opening import open_folder
-from loadstone.runs.pickled import TRACKED_METRICS, PickledFolder
+from loadstone.runs.pickled import PickledFolder
 from loadstone.runs.predictions import Predictions, predictions_of
 from loadstone.runs.random_state import RandomState
 from loadstone.runs.ranks import ALONE, Ranks, current_ranks
@@ -25,6 +26,7 @@ from loadstone.runs.settings import settings_to_json
 from loadstone.runs.settings_types import as_dataclass
 from loadstone.runs.states import Stored, read_states, write_save
 from loadstone.runs.things import collect, give_back
+from loadstone.runs.trackers import TRACKED_METRICS
 from loadstone.tensors.frameworks import Framework, check_framework
 
 T = TypeVar("T")
@@ -158,10 +160,11 @@ class Run:
     def save(self, step: int, /, **things: Any) -> None:
         """Store each thing's `state_dict()` and the random states: all of it, durably, or nothing.
 
-        A thing may also be a dict or a random generator. Under torch.distributed every rank calls this.
+        A thing may also be a dict or a random generator, and None is passed over.
+        Under torch.distributed every rank calls this.
         """
         folder, ranks, step = self._writable(), self._ranks(), check_step(step)
-        stored = collect(things, step, ranks)
+        stored = collect(_given(things), step, ranks)
         ranks.on_first(lambda: self._write(folder, step, stored))
         self._restored = None
 
@@ -171,6 +174,9 @@ class Run:
         By default this is the newest save whose checksums hold. The history goes back to that step.
         Restoring writes nothing: other readers see that once the job logs or saves again.
         """
+        things = _given(things)
+        if step is None and isinstance(things.get("step"), Integral):  # no number is a thing
+            step = things.pop("step")
         step = None if step is None else check_step(step)
         if isinstance(self._folder, PickledFolder):
             states = {name: self._folder.state_dict(name, step, "torch") for name in things}
@@ -271,6 +277,11 @@ class Run:
         return best_of(
             [s for s in list_saves(self.path) if s not in folder.damaged_saves], goal, folder.metrics
         )
+
+
+def _given(things: Mapping[str, Any]) -> dict[str, Any]:
+    """A job that may have no scheduler passes scheduler=None."""
+    return {name: thing for name, thing in things.items() if thing is not None}
 
 
 def _parse_retention(options: Mapping[str, Any]) -> tuple[int | None, Goal | None]:

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from loadstone.errors import MismatchError, UsageError
-from loadstone.runs.matching import check_fit, is_module, is_optimizer
+from loadstone.runs.matching import check_fit, is_module, is_optimizer, is_parameter, paired
 from loadstone.runs.packing import Packed, pack, unpack
 from loadstone.runs.random_state import RandomState
 from loadstone.runs.ranks import Ranks
@@ -39,15 +39,26 @@ def state_of(thing: Any, name: str) -> Any:
     if _is_torch_generator(thing):
         return thing.get_state()
     raise UsageError(
-        f"{name}: a {describe_type(thing)} has no state_dict(). "
+        f"{name}: a value of type {describe_type(thing)} has no state_dict(). "
         f"Put plain values in a dict, as in progress={{{name!r}: ...}}."
     )
+
+
+def _into_parameters(current: Any, saved: Any) -> Any:
+    """`saved`, with its values copied into the tensors that are trained: an optimizer holds on to those."""
+    if is_parameter(current):
+        current.detach().copy_(saved)
+        return current
+    for key, inner in paired(current, saved):
+        saved[key] = _into_parameters(inner, saved[key])
+    return saved
 
 
 def _set_state(thing: Any, state: Any) -> None:
     if hasattr(thing, "load_state_dict"):
         thing.load_state_dict(state)
     elif isinstance(thing, dict):
+        state = _into_parameters(thing, state)
         thing.clear()
         thing.update(state)
     elif isinstance(thing, np.random.Generator):
@@ -113,7 +124,7 @@ def _check_loadable(thing: object, name: str) -> None:
     is_generator = isinstance(thing, np.random.Generator | random.Random) or _is_torch_generator(thing)
     if not (hasattr(thing, "load_state_dict") or isinstance(thing, dict) or is_generator):
         raise UsageError(
-            f"{name}: a {describe_type(thing)} has no load_state_dict(). "
+            f"{name}: a value of type {describe_type(thing)} has no load_state_dict(). "
             f"Read it with run.state_dict({name!r})."
         )
 
@@ -127,10 +138,10 @@ def give_back(
         _check_loadable(thing, name)
         current = state_of(thing, name)
         check_fit(name, thing, current, states[name], kinds.get(name, ""), where)
-        if not is_module(thing) and not is_optimizer(thing):
+        if not (is_module(thing) or is_optimizer(thing) or type(thing) is dict):
             before[name] = copy.copy(current)
-    # Things that make their own checks go first, while the large ones are still untouched.
-    order = sorted(things, key=lambda name: name not in before)
+    # Things that make their own checks go first, and plain dicts, which make none, go last.
+    order = sorted(things, key=lambda name: (name not in before, type(things[name]) is dict))
     for done, name in enumerate(order):
         try:
             _set_state(things[name], states[name])
