@@ -29,7 +29,7 @@ class OverflowName(StrEnum):
 
 Data = Annotated[
     list[str],
-    typer.Argument(metavar="DATA...", help="JSON Lines, JSON array or Parquet files: paths or URIs."),
+    typer.Argument(metavar="DATA", help="JSON Lines, JSON array or Parquet files: paths or URIs."),
 ]
 Model = Annotated[str, typer.Option("--model", "-m", metavar="MODEL", help="A hub name or a folder.")]
 MaxLength = Annotated[int | None, typer.Option(min=1, metavar="N", help="The most tokens in a sample.")]

@@ -15,7 +15,7 @@ def prepare(
     model: shared.Model,
     output: Annotated[str, typer.Option("--output", "-o", metavar="DIR", help="The folder to write.")],
     skip_bad: Annotated[bool, typer.Option("--skip-bad", help="List bad rows in a file, and go on.")] = False,
-    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace prepared data in DIR.")] = False,
+    force: Annotated[bool, typer.Option("--force", help="Replace prepared data in DIR.")] = False,
     shard_rows: Annotated[
         int | None, typer.Option(min=1, metavar="N", help="Rows in a shard. By default, from their size.")
     ] = None,
@@ -45,7 +45,7 @@ def prepare(
         shared.load_processor(model, max_length, overflow, max_pixels, settings, limits),
         output,
         skip_bad=skip_bad,
-        overwrite=overwrite,
+        force=force,
         shard_rows=shard_rows,
         train=train,
         media_root=media_root,

@@ -1,6 +1,5 @@
 """Packed rows hold every sample once, and the model cannot tell them from unpacked ones."""
 
-import importlib.util
 import json
 import pickle
 
@@ -24,6 +23,7 @@ from tests.chat.data.support import (
     write_settings,
     write_tokenizer,
 )
+from tests.chat.support import oracle
 from tests.support import shared
 
 
@@ -163,13 +163,10 @@ def assert_packing_is_invisible(model, dataset):
 
 @pytest.mark.parametrize("name", ["qwen2-vl", "qwen2.5-vl", "qwen3-vl"])
 def test_packed_logits_equal_unpacked_ones_on_qwen(name, tmp_path):
-    specification = importlib.util.spec_from_file_location("qwen_oracle", shared("tools/qwen_oracle.py"))
-    oracle = importlib.util.module_from_spec(specification)
-    specification.loader.exec_module(oracle)
     data = write_dataset(tmp_path, 6)
     data.write_text("".join(data.read_text().splitlines(keepends=True)[at] for at in (0, 2, 5)))
     processor = Processor.from_pretrained(shared(f"data/models/{name}"), max_pixels=8192)
-    assert_packing_is_invisible(oracle.tiny_model(name), ChatDataset(data, processor))
+    assert_packing_is_invisible(oracle().tiny_model(name), ChatDataset(data, processor))
 
 
 TEXT = {

@@ -155,7 +155,7 @@ def test_it_resumes_after_any_shard(data, processor, prepared, tmp_path, count):
         prepare(data, processor, tmp_path, shard_rows=5, engine=stop_after(count))
     with pytest.raises(FormatError, match="not finished"):
         PreparedDataset(tmp_path, processor)
-    assert prepare(data, processor, tmp_path, workers=1, overwrite=count == 3).reused_rows == 5 * count
+    assert prepare(data, processor, tmp_path, workers=1, force=count == 3).reused_rows == 5 * count
     assert files_of(tmp_path) == files_of(prepared)
 
 
@@ -267,23 +267,23 @@ def test_skipped_rows_are_listed_and_counted(model, processor, tmp_path):
 def test_prepared_data_is_replaced_only_on_request(data, model, processor, prepared, copied, tmp_path):
     assert prepare(data, processor, copied, workers=1).reused_rows == 24
     other = write_rows(tmp_path / "other.jsonl", [{"messages": turns("Hi")}])
-    with pytest.raises(MismatchError, match=r"have changed since.*--overwrite"):
+    with pytest.raises(MismatchError, match=r"have changed since.*--force"):
         prepare(other, processor, copied)
     with pytest.raises(MismatchError, match="processor is another"):
         prepare(data, Processor.from_pretrained(model, max_length=999), copied)
     assert files_of(copied) == files_of(prepared)
     (copied / "notes.txt").write_text("mine")
-    prepare(other, processor, copied, overwrite=True)
+    prepare(other, processor, copied, force=True)
     assert set(files_of(copied)) == {"notes.txt", "manifest.json", "lengths.npy", "shards/000000.parquet"}
 
 
 def test_a_folder_of_others_is_left_alone(data, processor, tmp_path):
     (tmp_path / "notes.txt").write_text("mine")
     with pytest.raises(UsageError, match=r"other files, such as notes\.txt"):
-        prepare(data, processor, tmp_path, overwrite=True)
+        prepare(data, processor, tmp_path, force=True)
     (tmp_path / "manifest.json").write_text("{}")
     with pytest.raises(FormatError, match="not written by"):
-        prepare(data, processor, tmp_path, overwrite=True)
+        prepare(data, processor, tmp_path, force=True)
     assert sorted(os.listdir(tmp_path)) == ["manifest.json", "notes.txt"]
     with locked(tmp_path / "busy" / ".lock"), pytest.raises(FileError, match="another process"):
         prepare(data, processor, tmp_path / "busy")

@@ -20,7 +20,7 @@ SHARDS = "shards"
 UNFINISHED = "unfinished"
 """The folder that holds a run's recipe and receipts until the manifest is written."""
 
-REPAIR = "Copy the folder again, or run `loadstone prepare` with --overwrite."
+REPAIR = "Copy the folder again, or run `loadstone prepare` with --force."
 SHARD_NAME = re.compile(r"\d{6,}\.parquet")
 
 

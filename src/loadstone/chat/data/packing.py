@@ -10,12 +10,12 @@ import numpy as np
 from loadstone.chat.data.binpack import deal, plan_slots
 from loadstone.chat.data.indexing import Sample, Samples, digest_of, position_of
 from loadstone.chat.processor import Processor
+from loadstone.chat.prompt import IGNORED
 from loadstone.errors import LimitError, UsageError
 from loadstone.loading import permutation
 from loadstone.loading.order import whole_number
 from loadstone.tensors.frameworks import Array, Framework, check_framework, to_framework
 
-_IGNORED = -100
 _PER_TOKEN = {"input_ids", "labels", "mm_token_type_ids", "position_ids"}
 _GROUPS_IN_A_WINDOW = 64
 
@@ -44,7 +44,7 @@ def _join(processor: Processor, framework: Framework, rows: Sequence[list[Any]])
     # With an attention mask or a cache, transformers ignores the restarts, and samples see each other.
     real = batch.pop("attention_mask").astype(bool)
     if "labels" in batch:
-        batch["labels"][:, 0] = _IGNORED  # or a first token would be predicted from the sample before it
+        batch["labels"][:, 0] = IGNORED  # or a first token would be predicted from the sample before it
     if batch["position_ids"].ndim == 3:
         # M-RoPE's axes are no plain count, so one goes before them to show where each sample starts.
         batch["position_ids"] = np.concatenate([[real.cumsum(axis=1) - 1], batch["position_ids"]])

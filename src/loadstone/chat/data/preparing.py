@@ -83,7 +83,7 @@ def _choose_shard_rows(job: ShardJob, total: int) -> int:
 def _refusal(folder: Place, why: str) -> MismatchError:
     return MismatchError(
         f"{folder}: it holds prepared data, and {why}. "
-        "Choose another folder, or replace it with --overwrite (overwrite=True)."
+        "Choose another folder, or replace it with --force (force=True)."
     )
 
 
@@ -106,8 +106,8 @@ def _check_finished(job: ShardJob, run: Engine, done: Manifest) -> None:
     manifest.check_shards(job.folder, done)
 
 
-def _recipe_to_resume(job: ShardJob, shard_rows: int | None, overwrite: bool) -> Recipe | None:
-    """A run with `overwrite` resumes too, since a job script repeats its arguments after a kill."""
+def _recipe_to_resume(job: ShardJob, shard_rows: int | None, force: bool) -> Recipe | None:
+    """A run with `force` resumes too, since a job script repeats its arguments after a kill."""
     place = job.folder / UNFINISHED / RECIPE
     if not place.is_file():
         return None
@@ -115,14 +115,14 @@ def _recipe_to_resume(job: ShardJob, shard_rows: int | None, overwrite: bool) ->
         recipe = manifest.read_recipe(place)
         _check_recipe(job, recipe, shard_rows)
     except (FormatError, MismatchError):
-        if overwrite:
+        if force:
             return None
         raise
     return recipe
 
 
-def _begin(job: ShardJob, total: int, shard_rows: int | None, overwrite: bool) -> Recipe:
-    recipe = _recipe_to_resume(job, shard_rows, overwrite)
+def _begin(job: ShardJob, total: int, shard_rows: int | None, force: bool) -> Recipe:
+    recipe = _recipe_to_resume(job, shard_rows, force)
     if recipe is None:
         processor, shard_rows = job.processor, shard_rows or _choose_shard_rows(job, total)
         recipe = Recipe(processor.fingerprint, processor.family, processor.options, job.train, shard_rows)
@@ -177,7 +177,7 @@ def prepare(
     output: StrPath,
     *,
     skip_bad: bool = False,
-    overwrite: bool = False,
+    force: bool = False,
     shard_rows: int | None = None,
     train: bool = True,
     media_root: StrPath | None = None,
@@ -197,13 +197,13 @@ def prepare(
     job = ShardJob(source, processor, folder, bool(train), skip_bad)
     total = source.count()
     with output_folder.claimed(folder):
-        if (folder / MANIFEST).is_file() and not overwrite:
+        if (folder / MANIFEST).is_file() and not force:
             done = manifest.read_manifest(folder)
             _check_recipe(job, done.recipe, shard_rows)
             _check_finished(job, run, done)
             reused = done.rows
         else:
-            recipe = _begin(job, total, shard_rows, overwrite)
+            recipe = _begin(job, total, shard_rows, force)
             tally = _write_shards(job, run, recipe, total)
             done, reused = _finish(folder, recipe, tally), tally.reused_rows
         output_folder.remove_unfinished(folder)

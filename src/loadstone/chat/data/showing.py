@@ -10,11 +10,11 @@ from loadstone.chat.data.problems import Problem
 from loadstone.chat.data.source import Data, Source
 from loadstone.chat.plan import Plan
 from loadstone.chat.processor import Processor
+from loadstone.chat.prompt import IGNORED
 from loadstone.errors import LoadstoneError
 from loadstone.files.atomic import StrPath
 from loadstone.tensors.frameworks import Array
 
-_IGNORED = -100
 _LONG_RUN = 4
 
 
@@ -36,7 +36,7 @@ class ShownRow:
 
 
 def _pieces(processor: Processor, plan: Plan) -> list[Piece]:
-    learned = [False] * plan.length if plan.labels is None else (plan.labels != _IGNORED).tolist()
+    learned = [False] * plan.length if plan.labels is None else (plan.labels != IGNORED).tolist()
     tokens = zip(plan.input_ids.tolist(), learned, strict=True)
     runs = [(token, supervised, len(list(run))) for (token, supervised), run in groupby(tokens)]
     pieces = []
