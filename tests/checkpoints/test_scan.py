@@ -110,3 +110,14 @@ def test_a_folder_is_judged_by_content_and_goes_on_past_bad_files(tmp_path):
     assert [finding.file for finding in report.findings] == [
         str(tmp_path / n) for n in ("a.pt", "x.index.json")
     ]
+
+
+def test_the_bookkeeping_of_a_download_is_not_a_checkpoint(tmp_path):
+    (tmp_path / "model.pt").write_bytes(WEIGHTS)
+    (tmp_path / "model.pt.lock").touch()
+    (tmp_path / "model.pt.metadata").write_text("0123abcd\n4567\n")
+    (tmp_path / ".no_exist" / "0123abcd").mkdir(parents=True)
+    (tmp_path / ".no_exist" / "0123abcd" / "model.safetensors").touch()
+    assert loadstone.scan(tmp_path).verdict == "data"
+    (tmp_path / "other.PTH.tar").touch()
+    assert loadstone.scan(tmp_path).verdict == "unreadable"

@@ -4,6 +4,7 @@ import collections
 import dataclasses
 import enum
 import functools
+import json
 import pickle
 import re
 import sys
@@ -292,3 +293,71 @@ def test_drift_warns(cls, state, message):
     content = stream(f"c{__name__}\n{cls.__name__}\n)\x81".encode("latin-1"), literal(state), b"b")
     with pytest.warns(LoadstoneWarning, match=message):
         assert type(loadstone.load(content, trust=[cls])) is cls
+
+
+class Wrapper(torch.Tensor):
+    """Made as DTensor is."""
+
+    __slots__ = ("inner",)
+    bits = 16
+
+    def __new__(cls, inner):
+        return torch.Tensor._make_wrapper_subclass(cls, inner.shape)
+
+    def __init__(self, inner):
+        self.inner, self.bits = inner, 4
+
+    @classmethod
+    def __torch_dispatch__(cls, function, types, args=(), kwargs=None):
+        return NotImplemented
+
+
+def test_a_trusted_subclass_gets_slots_and_attributes_with_defaults():
+    loaded = loadstone.load(saved(Wrapper(torch.ones(2))), framework="torch", trust=[Wrapper])
+    assert (loaded.inner.tolist(), loaded.bits) == ([1, 1], 4)
+
+
+class Restored:
+    @classmethod
+    def from_state(cls, value):
+        made = cls()
+        made.value = value
+        return made
+
+    def __reduce__(self):
+        return self.from_state, (self.value,)
+
+
+def suggested(content, **options):
+    with pytest.raises(UntrustedError, match="nothing was built") as caught:
+        loadstone.load(content, strict=True, **options)
+    return json.loads((re.findall(r"trust=(\[.*\])", str(caught.value)) or ["[]"])[0])
+
+
+@pytest.mark.parametrize("protocol", [2, 5])
+def test_the_suggested_line_works_for_methods(protocol):
+    content = pickle.dumps([Node().method, Restored.from_state(3)], protocol)
+    trust = suggested(content)
+    method, restored = loadstone.load(content, trust=trust, strict=True)
+    assert (method(), restored.value) == ("bound", 3)
+    assert loadstone.scan(content, trust=trust).verdict == "data"
+    assert suggested(content, trust=trust[:-1]) == [f"{__name__}.Restored.from_state"]
+    with pytest.raises(UntrustedError, match="named objects only"):
+        loadstone.load(content, trust=trust[:-1])
+
+
+@pytest.mark.parametrize("attribute", ["__subclasses__", "system"])
+def test_strict_never_suggests_a_harmful_method(attribute):
+    content = stream(call("builtins.getattr", b"cpkg\nNet\n", literal(attribute)), b")R")
+    assert suggested(content) == ["pkg.Net"]
+
+
+def test_a_file_never_holds_the_real_getattr():
+    held = loadstone.load(pickle.dumps(getattr), trust=[getattr])
+    with pytest.raises(UntrustedError):
+        held(Node, "__dict__")
+
+
+def test_torch_classes_as_values():
+    classes = [torch.Tensor, torch.FloatTensor, nn.Parameter, torch.Size, torch.device]
+    assert loadstone.load(saved(classes), framework="torch", strict=True) == classes

@@ -138,3 +138,71 @@ def test_a_file_without_weights():
     assert checkpoint.metadata() == {"value": ["a"]}
     with pytest.raises(UsageError, match="no weights"):
         checkpoint.state_dict()
+
+
+def flat(state_dict):
+    """A live state dict as ours spells it: tensors only, with tuples numbered."""
+    entries = {}
+    for key, value in state_dict.items():
+        parts = {f"{key}.{n}": part for n, part in enumerate(value)} if type(value) is tuple else {key: value}
+        entries |= {name: part for name, part in parts.items() if isinstance(part, torch.Tensor)}
+    return entries
+
+
+def quantized(net):
+    net = nn.Sequential(torch.ao.quantization.QuantStub(), nn.Conv2d(1, 2, 1), nn.Flatten(), net)
+    net.qconfig = torch.ao.quantization.get_default_qconfig(torch.backends.quantized.engine)
+    torch.ao.quantization.prepare(net, inplace=True)(torch.rand(4, 1, 1, 1))
+    return torch.ao.quantization.convert(net)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        quantized,
+        lambda net: torch.ao.quantization.quantize_dynamic(net),
+        lambda net: torch.compile(net, backend="eager"),
+        torch.fx.symbolic_trace,
+    ],
+)
+def test_modules_that_pickle_in_their_own_way_give_the_live_keys(wrap):
+    net = wrap(nn.Sequential(nn.Linear(2, 2), nn.ReLU()))
+    expected = flat(net.state_dict())
+    for value in (net, {"student": net, "epoch": 1}):
+        found = opened(value).state_dict(framework="torch")
+        assert list(found) == list(expected)
+        assert all(torch.equal(found[key], expected[key]) for key in expected)
+
+
+def test_an_optimizer_is_known_by_its_content():
+    net = nn.Linear(2, 2)
+    optimizer = torch.optim.Adam(net.parameters())
+    net(ONE).sum().backward()
+    optimizer.step()
+    for other in (optimizer, optimizer.state_dict(), torch.optim.lr_scheduler.StepLR(optimizer, 1)):
+        assert list(opened({"G": net.state_dict(), "adam": other}).state_dict()) == ["weight", "bias"]
+    assert "state.1.exp_avg" in opened(optimizer.state_dict()).state_dict()
+
+
+@pytest.mark.parametrize("key", ["params", "model", "dataset"])
+@pytest.mark.parametrize("kind", [dict, argparse.Namespace, Holder])
+def test_settings_with_an_array_are_not_the_weights(key, kind):
+    value = {key: kind(name="net", depth=3, mean=np.ones(3)), "generator": layer()}
+    assert list(opened(value).state_dict()) == ["weight", "bias"]
+
+
+class EasyDict(dict):
+    def __init__(self, **values):
+        super().__init__(values)
+        vars(self).update(values)
+
+
+def test_a_value_that_is_both_attribute_and_item_has_one_path():
+    assert list(opened(EasyDict(w=ONE)).tensors) == ["w"]
+
+
+def test_metadata_shows_content_without_bookkeeping():
+    pydantic_like = Holder()
+    vars(pydantic_like).update({"__dict__": {"ids": {10, 2}}, "__pydantic_extra__": None})
+    assert opened({"config": pydantic_like}).metadata() == {"config": {"ids": [2, 10]}}

@@ -5,6 +5,8 @@ No such list is complete. A name that is missing here is still `custom`, and is 
 
 import re
 
+from loadstone.pickles.stub import Stub, describe
+
 _RUNS = "runs commands"
 _EVALUATES = "evaluates code"
 _IMPORTS = "imports modules"
@@ -72,6 +74,8 @@ _MEMBERS_OF_COMMON_NAMES = re.compile(
     r"|profile\.(run|runctx|Profile|main)\b|commands\.get(status|output)|site\.(add|exec|main)|sh\.\w+$"
     r"|pipes\.Template|signal\.(alarm|raise_signal|signal|pthread_kill)"
 )
+# Ray, joblib, scikit-learn and others carry their own copies of these packages.
+_VENDORED = re.compile(r"^.*?\.(?=cloudpickle\.cloudpickle\.|joblib\.numpy_pickle\.)")
 
 _HARMFUL_ATTRIBUTES = {
     **dict.fromkeys(["system", "popen", "Popen", "check_output", "check_call", "getoutput", "spawn"], _RUNS),
@@ -79,7 +83,7 @@ _HARMFUL_ATTRIBUTES = {
     **dict.fromkeys(["import_module", "load_module", "exec_module"], _IMPORTS),
     **dict.fromkeys(
         """open tofile dump write write_text write_bytes read_text read_bytes touch unlink mkdir rmdir rmtree
-        chmod symlink_to hardlink_to to_pickle to_csv""".split(),  # noqa: SIM905
+        chmod symlink_to hardlink_to to_pickle to_csv from_file""".split(),  # noqa: SIM905
         _FILES,
     ),
     "urlopen": _NETWORK,
@@ -97,6 +101,7 @@ ATTRIBUTE_GETTERS = frozenset(
 
 
 def _listed(dotted: str) -> str | None:
+    dotted = _VENDORED.sub("", dotted).replace("dill.dill.", "dill._dill.")
     if _HARMLESS.fullmatch(dotted):
         return None
     parts = dotted.split(".")
@@ -130,3 +135,16 @@ def harm_of(module: str, name: str) -> str | None:
     # From protocol 4 a name can walk from any module to another, as in `serialization.os.system`.
     walked = (_listed(".".join(parts[start:])) for start in range(len(parts) - 1))
     return next(filter(None, walked), None) or harm_of_attribute(name)
+
+
+def harm_of_getter(stub: Stub) -> str | None:
+    facts = describe(stub)
+    names = facts.args[1:2] if facts.name.endswith("getattr") else facts.args[:1]
+    if facts.name.endswith("attrgetter"):
+        names = facts.args
+    for name in names:
+        if not isinstance(name, str):
+            return "reads an attribute whose name the file computes"
+        if harm := harm_of_attribute(name[:1000]):
+            return harm
+    return None

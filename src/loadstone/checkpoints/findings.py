@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from loadstone.checkpoints.danger import ATTRIBUTE_GETTERS, harm_of, harm_of_attribute
+from loadstone.checkpoints.danger import ATTRIBUTE_GETTERS, harm_of, harm_of_getter
 from loadstone.checkpoints.policy import Policy
 from loadstone.files.sniff import HEAD_BYTES, sniff
 from loadstone.pickles.graph import ATOMS, children, values_in
@@ -72,8 +72,7 @@ class Judge:
             yield self._finding("dangerous", COMPUTED_NAME, "imports a name that the file computes")
         if PERSISTENT_ID in self._calls:
             yield self._finding("custom", PERSISTENT_ID, "refers to an object outside the file")
-        if uses.indirect:
-            yield self._judge_indirect_calls()
+        yield from self._judge_indirect_calls()
         yield from self._nested_payloads()
 
     def _judge_name(self, name: str, mention: Mention) -> Iterator[Finding]:
@@ -82,7 +81,7 @@ class Judge:
             yield self._finding("dangerous", name, harm, mention.where)
             return
         if ATTRIBUTE_GETTERS & {name, ".".join(mention.as_stored)}:
-            harmful = [(call, harm) for call in self._calls[name] if (harm := _harm_of_getter(call[0]))]
+            harmful = [(call, harm) for call in self._calls[name] if (harm := harm_of_getter(call[0]))]
             if harmful:
                 yield self._finding("dangerous", name, harmful[0][1], calls=[call for call, _ in harmful])
                 return
@@ -91,12 +90,14 @@ class Judge:
         elif self._policy.covers_by_preset(name) and name in self._uses.invoked:
             yield self._finding("custom", name, "is called, which the preset does not cover", mention.where)
 
-    def _judge_indirect_calls(self) -> Finding:
+    def _judge_indirect_calls(self) -> Iterator[Finding]:
         for function, stub, where in self._uses.indirect:
             if _calls_a_computed_attribute(function):
                 reason = "calls an attribute that the file reaches at load time"
-                return self._finding("dangerous", INDIRECT_CALL, reason, calls=[(stub, where)])
-        return self._finding("custom", INDIRECT_CALL, "calls the result of another call")
+                yield self._finding("dangerous", INDIRECT_CALL, reason, calls=[(stub, where)])
+                return
+        if not all(name and self._policy.covers(name) for name in self._uses.methods_called()):
+            yield self._finding("custom", INDIRECT_CALL, "calls the result of another call")
 
     def _finding(
         self, verdict: Verdict, name: str, reason: str, where: str = "", calls: list[Call] | None = None
@@ -155,19 +156,6 @@ def _is_payload(content: bytes | bytearray) -> bool:
     is_binary_pickle = head[0] == 0x80 and 2 <= head[1] <= 5
     is_text_pickle = head[:1] in b"c(" and content.endswith(b".") and b"\n" in head
     return is_binary_pickle or is_text_pickle or sniff(head) not in (None, "idx", "safetensors", "parquet")
-
-
-def _harm_of_getter(stub: Stub) -> str | None:
-    facts = describe(stub)
-    names = facts.args[1:2] if facts.name.endswith("getattr") else facts.args[:1]
-    if facts.name.endswith("attrgetter"):
-        names = facts.args
-    for name in names:
-        if not isinstance(name, str):
-            return "reads an attribute whose name the file computes"
-        if harm := harm_of_attribute(name[:1000]):
-            return harm
-    return None
 
 
 def _calls_a_computed_attribute(function: object) -> bool:

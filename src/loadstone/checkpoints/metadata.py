@@ -6,7 +6,7 @@ import json
 import math
 from argparse import Namespace
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Set
 from decimal import Decimal
 from fractions import Fraction
 from pathlib import PurePath
@@ -64,6 +64,10 @@ def _scalar(value: Any) -> Any:
     return preview(value)
 
 
+def _in_order(members: Set[Any]) -> list[Any]:
+    return sorted(members, key=None if all(type(member) is int for member in members) else preview)
+
+
 class _Converter:
     """Shared values are written out again each time, until a budget for repeats is spent."""
 
@@ -103,7 +107,7 @@ class _Converter:
         if isinstance(value, Namespace | SimpleNamespace):
             return self._mapping(vars(value), depth)
         if isinstance(value, set | frozenset):
-            return self._sequence(sorted(value, key=preview), depth)
+            return self._sequence(_in_order(value), depth)
         if isinstance(value, list | tuple | deque | array.array):
             return self._sequence(value, depth)
         if isinstance(value, np.ndarray):
@@ -133,10 +137,10 @@ class _Converter:
         stored = state_attributes(facts.state)
         if not facts.called:
             return facts.name
-        if stored and facts.name.startswith("omegaconf."):
-            for key in ("_content", "_val"):
-                if key in stored:
-                    return self.convert(stored[key], depth)
+        # omegaconf and pydantic keep the content in one attribute, beside their bookkeeping.
+        for key in ("_content", "_val") if facts.name.startswith("omegaconf.") else ("__dict__",):
+            if stored and key in stored:
+                return self.convert(stored[key], depth)
         if stored and is_module(stub):
             public = {key: value for key, value in stored.items() if not key_text(key, 0).startswith("_")}
             return self._mapping({"__class__": facts.name, **public, **stored[MODULE_TABLES[2]]}, depth)

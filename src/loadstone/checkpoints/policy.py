@@ -4,10 +4,11 @@ import json
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from loadstone.checkpoints.danger import ATTRIBUTE_GETTERS, harm_of
+from loadstone.checkpoints.danger import ATTRIBUTE_GETTERS, harm_of, harm_of_attribute, harm_of_getter
 from loadstone.checkpoints.torch_nn import PRESET, PRESET_NAMES
 from loadstone.errors import UntrustedError, UsageError
-from loadstone.pickles.uses import Uses
+from loadstone.pickles.stub import describe
+from loadstone.pickles.uses import INDIRECT_CALL, Uses
 
 Trust = Iterable[Any]
 Resolver = Callable[[str, str], Any]
@@ -49,6 +50,12 @@ class Policy:
         return self._has_preset and name in PRESET_NAMES and name not in self.given
 
 
+def _only_reads_methods(name: str, uses: Uses) -> bool:
+    """Whether this is getattr, used as pickle uses it. Trusting it then gives only such methods."""
+    calls = [stub for stub, _ in uses.calls if describe(stub).name == name == "builtins.getattr"]
+    return bool(calls) and all(len(describe(call).args) == 2 and not harm_of_getter(call) for call in calls)
+
+
 def refuse_untrusted(where: str, uses: Uses, is_trusted: Callable[[str], bool]) -> None:
     """Raise one error that lists everything which would come back as a stand-in."""
     pasteable, remarks = [], []
@@ -57,12 +64,23 @@ def refuse_untrusted(where: str, uses: Uses, is_trusted: Callable[[str], bool]) 
             continue
         if harm := harm_of(mention.module, mention.name) or harm_of(*mention.as_stored):
             remarks.append(f"{name}: dangerous, it {harm}. Do not trust this file.")
-        elif name in ATTRIBUTE_GETTERS:
+        elif name in ATTRIBUTE_GETTERS and not _only_reads_methods(name, uses):
             remarks.append(f"{name}: reads attributes. See what it reads with `loadstone scan` first.")
         elif name.startswith(("__torch__.", "<")):
             remarks.append(f"{name}: cannot be imported.")
         else:
             pasteable.append(name)
+    offered = set(pasteable)
+    for method in sorted(uses.methods_called(), key=str):
+        if method is None:
+            remarks.append(f"{INDIRECT_CALL}: it calls the result of another call, which no trust allows.")
+        elif not is_trusted(method):
+            owner, _, attribute = method.rpartition(".")
+            is_offered = owner in offered or is_trusted(owner)
+            if is_offered and not (harm_of_attribute(attribute) or harm_of(owner, attribute)):
+                pasteable.append(method)
+            else:
+                remarks.append(f"{method}: is called. Do not trust this file.")
     remarks += [f"{name}: used in a way that loadstone does not build." for name in uses.declined]
     remarks += [f"{name}: the file would alter it. Do not trust this file." for name in uses.changed]
     remarks += [f"{name}: cannot be built." for name in sorted(uses.nameless())]

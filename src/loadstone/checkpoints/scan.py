@@ -1,6 +1,7 @@
 """What a file would do under an ordinary unpickler, told from the loader's own parse."""
 
 import os
+import re
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import closing, suppress
@@ -22,9 +23,10 @@ from loadstone.progress import progress
 
 BY_SEVERITY: tuple[Verdict, ...] = ("dangerous", "custom", "unreadable", "data")
 
-# In a folder, a file with one of these is reported even when its content is not a checkpoint at all.
-_CHECKPOINT_SUFFIXES = frozenset(
-    {".pt", ".pth", ".ckpt", ".bin", ".pkl", ".pickle", ".joblib", ".safetensors", ".npy", ".npz", ".jit"}
+# In a folder, a file with such a name is reported even when its content is not a checkpoint at all.
+_CHECKPOINT_NAME = re.compile(
+    r"\.(pt|pth|ckpt|bin|pkl|pickle|joblib|safetensors|npy|npz|jit)(\.(tar|zip|gz|bz2|xz|lzma|lz4|z))*$",
+    re.IGNORECASE,
 )
 _MAX_UNREAD_FINDINGS = 100
 _COST_OF_A_PART = 200
@@ -75,8 +77,7 @@ def scan_paths(
     with progress("Scanning", len(files)) as advance:
         for file in files:
             advance(1)
-            suffixes = {suffix.lower() for suffix in file.suffixes}
-            is_expected = file in named or (suffixes & _CHECKPOINT_SUFFIXES and ".json" not in suffixes)
+            is_expected = file in named or _is_named_as_checkpoint(file)
             if is_expected or not _is_json(file):
                 report, is_checkpoint = _scan_one(file, renames, policy, limits)
                 if is_expected or is_checkpoint:
@@ -85,6 +86,11 @@ def scan_paths(
             skipped.append(str(file))
     renames.warn_of_unused(", ".join(map(str, paths)))
     return reports, skipped
+
+
+def _is_named_as_checkpoint(path: Path) -> bool:
+    """A Hugging Face cache keeps an empty file in `.no_exist` for each name that a repository lacks."""
+    return bool(_CHECKPOINT_NAME.search(path.name)) and ".no_exist" not in path.parts
 
 
 def _is_json(path: Path) -> bool:

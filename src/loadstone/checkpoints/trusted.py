@@ -14,7 +14,6 @@ from loadstone.checkpoints.torch_nn import PRESET
 from loadstone.errors import LoadstoneError, MismatchError, UntrustedError, UsageError
 from loadstone.pickles.stub import Description, Stub, state_attributes
 from loadstone.pickles.uses import Mention
-from loadstone.tensors.maker import add_attributes
 
 
 def ask_resolver(resolve: Resolver | None, policy: Policy, mentions: dict[str, Mention]) -> dict[str, Any]:
@@ -60,6 +59,8 @@ class TrustedObjects:
         self, where: str, policy: Policy, names: Iterable[str], resolved: dict[str, Any], framework: str
     ) -> None:
         self._where = where
+        self._given = policy.given
+        self._getattr = self._public_member
         self.objects = dict(resolved)
         self.warnings: dict[type, str] = {}
         self._instances: dict[int, Any] = {}
@@ -80,6 +81,8 @@ class TrustedObjects:
                 )
             if framework != "torch" and _is_from_torch(value):
                 raise self._needs_torch(name)
+            if value is getattr:  # never the real one, which a file could hand on to trusted code
+                self.objects[name] = self._getattr
         self._names = {id(value): name for name, value in self.objects.items()}
 
     def _needs_torch(self, name: str) -> UsageError:
@@ -113,7 +116,7 @@ class TrustedObjects:
     def call(self, function: Any, args: tuple[Any, ...]) -> Any:
         if id(function) in self._never_called:
             raise self._refuse(f'calls {self._names[id(function)]}, which "{PRESET}" does not allow')
-        if function is getattr:
+        if function is self._getattr:
             return self._public_member(*args)
         return self._made(self._run(function, function, *args))
 
@@ -122,6 +125,11 @@ class TrustedObjects:
         if type(owner) is Stub:
             return Stub(Description("builtins.getattr", True, (owner, name)))
         if isinstance(name, str) and not name.startswith("__") and not inspect.ismodule(owner):
+            if self.is_name(owner) and (dotted := f"{self._names[id(owner)]}.{name}") in self._given:
+                # Trusted by its own name, so the file may call it.
+                method = self.objects.setdefault(dotted, getattr(owner, name))
+                self._names[id(method)] = dotted
+                return method
             cls = owner if isinstance(owner, type) else type(owner)
             member = inspect.getattr_static(cls, name, None)
             is_member = inspect.isfunction(member) or isinstance(member, classmethod | staticmethod)
@@ -152,7 +160,7 @@ class TrustedObjects:
             requires_grad = tensor.requires_grad
             tensor = self._run(cls, torch.Tensor._make_subclass, cls, tensor.detach(), requires_grad)
         if cls.__setstate__ is torch.Tensor.__setstate__:
-            add_attributes(tensor, state_attributes(state) or {})
+            self._set_attributes(tensor, state_attributes(state) or {})
         else:
             self._run(cls, cls.__setstate__, tensor, state)
         return tensor
@@ -171,6 +179,10 @@ class TrustedObjects:
                 f"{self._where}: {qualified_name(cls)} was saved with a custom state, and now has no "
                 "__setstate__. Leave it untrusted, and read the state with loadstone.describe."
             )
+        self._set_attributes(target, stored)
+
+    def _set_attributes(self, target: Any, stored: dict[Any, Any]) -> None:
+        cls = type(target)
         for name, value in stored.items():
             if inspect.ismemberdescriptor(inspect.getattr_static(cls, name, None)):
                 self._run(cls, object.__setattr__, target, name, value)

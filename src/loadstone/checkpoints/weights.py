@@ -5,12 +5,11 @@ from collections import deque
 from dataclasses import dataclass
 from typing import Any
 
+from loadstone.checkpoints.live_keys import LiveKeys, is_any_module, is_leaf, is_wrapper_tensor
 from loadstone.checkpoints.paths import TensorGraph
 from loadstone.errors import UsageError
 from loadstone.pickles.graph import Edge
-from loadstone.pickles.stub import Stub, attributes, describe, is_module
-from loadstone.tensors.composite import Composite
-from loadstone.tensors.tensor import Tensor
+from loadstone.pickles.stub import Stub, attributes, describe
 
 CONVENTIONS = (
     *("state_dict", "model_state_dict", "model_state", "model", "module", "net", "network", "weights"),
@@ -36,12 +35,16 @@ class Choice:
     others: list[str]
 
 
-def _is_script_object(node: Any) -> bool:
-    return type(node) is Stub and describe(node).name.startswith("__torch__.")
+def _is_optimizer(node: Any) -> bool:
+    """An optimizer or its state dict, under whatever key."""
+    stored = attributes(node) if type(node) is Stub else node
+    return isinstance(stored, dict) and "param_groups" in stored and "state" in stored
 
 
-def _is_leaf(node: Any) -> bool:
-    return type(node) in (Tensor, Composite)
+def _is_complete(node: Any) -> bool:
+    """A module, or a dict that a module's state_dict() made. Neither is looked into."""
+    is_state_dict = isinstance(node, dict) and "_metadata" in getattr(node, "__dict__", ())
+    return is_state_dict or is_any_module(node) or is_leaf(node)
 
 
 class Weights:
@@ -52,24 +55,29 @@ class Weights:
         self._graph = graph
         self._starts = starts
         self._root = graph.roots[0]
-        self._script = script
+        self._edges = LiveKeys(graph, script).edges
 
     def choose(self) -> Choice:
+        candidates = self._candidates()
+        has_a_model = any(map(_is_complete, candidates.values()))
         path, node = "", self._root
         for keys in (CONVENTIONS, _WRAPPERS, _WRAPPERS):
-            inner = {} if self._is_complete(node) else dict(self._graph.edges(node))
-            key = next((key for key in keys if key in inner and not _is_leaf(inner[key])), None)
+            inner = {} if _is_complete(node) else dict(self._graph.edges(node))
+            present = [key for key in keys if key in inner and not is_leaf(inner[key])]
+            key = next((key for key in present if not (has_a_model and self._is_settings(inner[key]))), None)
             if key is None:
                 break
             path, node = f"{path}.{key}" if path else key, inner[key]
-        candidates = self._candidates()
         if path:
             return Choice(path, [c for c in candidates if c and not f"{c}.".startswith(f"{path}.")])
         # Arrays in the root, or within one object of an unknown class, are all of a piece.
         is_one_piece = "" in candidates or type(self._root) is Stub
-        if not candidates or (is_one_piece and not any(map(self._is_complete, candidates.values()))):
+        if not candidates or (is_one_piece and not has_a_model):
             return Choice("", [])
-        return Choice(None, [*candidates]) if len(candidates) > 1 else Choice(next(iter(candidates)), [])
+        rivals = [c for c, node in candidates.items() if not (has_a_model and self._is_settings(node))]
+        if len(rivals) > 1:
+            return Choice(None, [*candidates])
+        return Choice(rivals[0], [c for c in candidates if c not in rivals])
 
     def select(self, select: str | None) -> dict[str, Any]:
         """The tensors under `select`, with the keys that the live object's state_dict() would give."""
@@ -83,10 +91,11 @@ class Weights:
         node = self._graph.find(self._starts, select) if select else self._root
         if node is None:
             return self._under_prefix(select)
-        weights = self._graph.flatten([(select if _is_leaf(node) else "", node)], self._edges, whole=True)
+        weights = self._graph.flatten([(select if is_leaf(node) else "", node)], self._edges, whole=True)
         if not weights:
             raise UsageError(
-                f"{self._name}: it holds no weights. metadata() and load() give its other values."
+                f"{self._name}: it holds no weights. Any other tensors are in `tensors` (--all), and "
+                "metadata() and load() give its other values."
             )
         return weights
 
@@ -110,10 +119,14 @@ class Weights:
             "(--select), or '' for the whole file."
         )
 
-    def _is_complete(self, node: Any) -> bool:
-        """A module, or a dict that a module's state_dict() made. Neither is looked into."""
-        is_state_dict = isinstance(node, dict) and "_metadata" in getattr(node, "__dict__", ())
-        return is_state_dict or is_module(node) or _is_script_object(node) or _is_leaf(node)
+    def _is_settings(self, node: Any) -> bool:
+        """Mostly plain values, with an array or two such as a mean or anchors."""
+        stored = node if isinstance(node, dict) else getattr(node, "__dict__", None)
+        if type(node) is Stub:
+            stored = describe(node).items or attributes(node)
+        edges = self._graph.edges(node)
+        is_flat = isinstance(stored, dict) and all(is_leaf(child) for _, child in edges)
+        return is_flat and not _is_complete(node) and 2 * len(edges) < len(stored)
 
     def _candidates(self) -> dict[str, Any]:
         found = {}
@@ -121,37 +134,23 @@ class Weights:
         pending = deque([("", self._root, 0)])
         while pending:
             path, node, depth = pending.popleft()
-            if self._is_complete(node):
+            if _is_complete(node):
                 found[path] = node
+                continue
+            if _is_optimizer(node):
                 continue
             edges = [edge for edge in self._graph.edges(node) if not _NOT_THE_MODEL.fullmatch(edge[0][:100])]
             # A lone number, such as the best loss, does not make its dict a set of weights.
-            has_weights = any(_is_leaf(child) and child.shape != () for _, child in edges)
+            has_weights = any(
+                child.shape != () if is_leaf(child) else is_wrapper_tensor(child) for _, child in edges
+            )
             if has_weights:
                 found[path] = node
                 if path:
                     continue
             for name, child in edges:
-                if not _is_leaf(child) and id(child) not in seen and depth < _MAX_SEARCH_DEPTH:
+                is_tensor = is_leaf(child) or is_wrapper_tensor(child)
+                if not is_tensor and id(child) not in seen and depth < _MAX_SEARCH_DEPTH:
                     seen.add(id(child))
                     pending.append((f"{path}.{name}"[:1000] if path else name, child, depth + 1))
         return found
-
-    def _edges(self, node: Any) -> list[Edge]:
-        """As `TensorGraph.edges`, less what a live module would leave out of its state dict."""
-        edges = self._graph.edges(node)
-        if type(node) is Tensor:
-            return []
-        if is_module(node):
-            stored = attributes(node)
-            transient = stored.get("_non_persistent_buffers_set")
-            transient = transient if isinstance(transient, set | frozenset) else ()
-            kept = {*stored["_parameters"], *stored["_modules"]} | set(stored["_buffers"]).difference(
-                transient
-            )
-            return [edge for edge in edges if edge[0] in kept]
-        if _is_script_object(node) and isinstance(describe(node).state, dict):
-            declared = self._script.get(describe(node).name)
-            own = [e for e in edges if _is_leaf(e[1]) and (declared is None or e[0] in declared)]
-            return own + [edge for edge in edges if _is_script_object(edge[1])]
-        return edges

@@ -54,3 +54,11 @@ def append_items(context: Context, target: Any, items: list[Any], method: str = 
 def add_items(context: Context, target: Any, items: list[Any]) -> None:
     context.check_keys(items)
     append_items(context, target, items, "add")
+
+
+def keep_state_of_setter(dropped: Any, target: Any) -> None:
+    """A reduce may name a `setter(target, state)`, whose result is dropped. The state must not go with it."""
+    if type(dropped) is Stub and type(target) is Stub:
+        args, facts = describe(dropped).args, describe(target)
+        if len(args) == 2 and args[0] is target and facts.called and facts.state is None:
+            facts.state = args[1]

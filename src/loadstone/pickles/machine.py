@@ -9,7 +9,7 @@ from loadstone.files.blob import Blob, cut_off
 from loadstone.limits import past_limit
 from loadstone.pickles import operands
 from loadstone.pickles.context import Context
-from loadstone.pickles.items import add_items, append_items, set_items
+from loadstone.pickles.items import add_items, append_items, keep_state_of_setter, set_items
 
 _UINT32 = struct.Struct("<I").unpack_from
 _INT32 = struct.Struct("<i").unpack_from
@@ -250,7 +250,7 @@ class Machine:
             name = stack.pop()
             stack[-1] = context.lookup(stack[-1], name)
         elif opcode == 0x30:  # POP
-            stack.pop()
+            keep_state_of_setter(stack.pop(), stack[-1] if stack else None)
         elif opcode == 0x32:  # DUP
             stack.append(stack[-1])
         elif opcode == 0x80:  # PROTO

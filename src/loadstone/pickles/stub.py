@@ -121,7 +121,8 @@ def attributes(stub: Stub) -> dict[Any, Any]:
 
 def is_module(value: object) -> bool:
     """Whether `value` stands in for a `torch.nn.Module`."""
-    if not isinstance(value, Stub):
-        return False
-    stored = attributes(value)
-    return all(isinstance(stored.get(table), dict) for table in MODULE_TABLES)
+    return isinstance(value, Stub) and has_module_tables(attributes(value))
+
+
+def has_module_tables(stored: object) -> bool:
+    return isinstance(stored, dict) and all(isinstance(stored.get(table), dict) for table in MODULE_TABLES)

@@ -42,6 +42,10 @@ class Maker:
         """A dtype, layout or the like, by its name in `torch`."""
         return f"torch.{name}"
 
+    def torch_class(self, name: str) -> Any:
+        """One of torch's own classes by its dotted name, or None for a stand-in."""
+        return None
+
     def size(self, lengths: tuple[int, ...]) -> Any:
         return lengths
 

@@ -106,6 +106,12 @@ class TorchMaker(NumpyMaker):
             return torch_dtype(BY_NAME[name])
         return getattr(self._torch, name)
 
+    def torch_class(self, name: str) -> Any:
+        found = self._torch
+        for part in name.split(".")[1:]:
+            found = getattr(found, part, None)
+        return found
+
     def size(self, lengths: tuple[int, ...]) -> Any:
         return self._torch.Size(lengths)
 

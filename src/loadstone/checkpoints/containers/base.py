@@ -63,12 +63,18 @@ class Container:
             blob.close()
 
     def note_rest(self, blob: Blob, end: int) -> None:
-        """Record what follows the checkpoint, unless it is a little padding."""
         self.end = end
-        left = blob.size - end
-        if left > 4096 or blob.read(end, left).strip(b"\0\r\n \t\x1a"):
-            what = f"{left:,} more bytes follow the end of the checkpoint"
-            self.unread = [Unread(what, f"byte {end}", lambda: (blob, end))]
+        self.unread = rest_after(blob, end) or self.unread
+
+
+def rest_after(blob: Blob, end: int) -> list[Unread]:
+    """What follows the checkpoint, unless it is a little padding."""
+    left = blob.size - end
+    if left <= 4096 and not blob.read(end, left).strip(b"\0\r\n \t\x1a"):
+        return []
+    return [
+        Unread(f"{left:,} more bytes follow the end of the checkpoint", f"byte {end}", lambda: (blob, end))
+    ]
 
 
 def storage_dtype(context: Context, cls: object) -> DType:

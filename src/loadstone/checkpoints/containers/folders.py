@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from functools import partial
 from pathlib import Path, PureWindowsPath
 
+from loadstone.checkpoints.containers.base import Unread
 from loadstone.errors import FormatError, MissingFileError, file_error
 from loadstone.files.blob import Blob, open_blob
 from loadstone.tensors.storage import Storage
@@ -52,6 +53,7 @@ class UnpackedArchive:
     def __init__(self, folder: Path) -> None:
         self.name = str(folder)
         self._folder = folder
+        self.rest: list[Unread] = []
         try:
             files = [path for path in sorted(folder.rglob("*")) if path.is_file()]
             self._sizes = {path.relative_to(folder).as_posix(): path.stat().st_size for path in files}

@@ -31,7 +31,7 @@ def unread_members(archive: Archive, names: Iterable[str]) -> list[Unread]:
     duplicates = list(archive.duplicates())
     skipped = {name for name, _ in duplicates}
     others = [(name, partial(archive.blob, name)) for name in names if name not in skipped]
-    return [
+    return archive.rest + [
         Unread(what, name, partial(lambda read: (read(), 0), read))
         for what, members in (("a duplicate member", duplicates), ("a member that is not used", others))
         for name, read in members

@@ -10,6 +10,7 @@ from functools import partial
 
 from isal.isal_zlib import crc32
 
+from loadstone.checkpoints.containers.base import Unread, rest_after
 from loadstone.errors import FormatError
 from loadstone.files.blob import Blob, Window, cut_off
 from loadstone.files.compression import decompress_chunks
@@ -33,6 +34,7 @@ class ZipArchive:
         self.name = blob.name
         self._blob = blob
         self._unpacked: tuple[Entry, Blob] | None = None
+        self.rest: list[Unread] = []
         try:
             entries = self._directory()
         except struct.error:
@@ -147,19 +149,30 @@ class ZipArchive:
         at = tail.rfind(b"PK\x05\x06", 0, max(0, len(tail) - _END.size + 4))
         if at < 0:
             raise cut_off(self.name, "the zip directory at its end is missing")
-        _, count, size, offset, _ = _END.unpack_from(tail, at)
+        _, count, size, offset, comment_size = _END.unpack_from(tail, at)
         end = tail_start + at
+        self.rest = rest_after(self._blob, min(end + _END.size + comment_size, self._blob.size))
         if at >= _END64_LOCATOR.size:
             signature, end64 = _END64_LOCATOR.unpack_from(tail, at - _END64_LOCATOR.size)
             if signature == b"PK\x06\x07":
-                signature, count, size, offset = _END64.unpack(self._blob.read(end64, _END64.size))
-                if signature != b"PK\x06\x06":
+                # Not at `end64`: if archives follow each other, that may be the record of an earlier one.
+                end -= _END64_LOCATOR.size + _END64.size
+                signature, count, size, offset = _END64.unpack(self._blob.read(max(end, 0), _END64.size))
+                if signature != b"PK\x06\x06" or end64 != offset + size:
                     raise self._damaged("its zip64 record is corrupt")
-                end = end64
         # Readers differ on a directory that is not where it says, as in an archive inside a cut-off file.
         if offset + size != end:
-            raise cut_off(self.name, "the zip directory is not where its record says")
+            raise self._misplaced(end - offset - size)
         return count, size, offset
+
+    def _misplaced(self, start: int) -> FormatError:
+        if start >= _END.size and self._blob.read(start - _END.size, 4) == b"PK\x05\x06":
+            return FormatError(
+                f"{self.name}: it holds several zip archives in a row, and the last starts at byte {start}. "
+                "Split it, or if it is a shard of torch.distributed.checkpoint, merge its folder with "
+                "torch's format_utils.dcp_to_torch_save, which runs the pickle in `.metadata`."
+            )
+        return cut_off(self.name, "the zip directory is not where its record says")
 
     def _damaged(self, cause: str) -> FormatError:
         return FormatError(f"{self.name}: the zip file is damaged: {cause}. Download or copy it again.")

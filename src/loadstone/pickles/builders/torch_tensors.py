@@ -4,6 +4,7 @@ A storage arrives as a flat tensor over all its bytes.
 """
 
 import re
+from collections import ChainMap
 from collections.abc import Callable
 from typing import Any
 
@@ -12,7 +13,7 @@ import numpy as np
 from loadstone.limits import past_limit
 from loadstone.pickles.builders.arrays import MAX_RANK, checked_shape
 from loadstone.pickles.context import Builder, Context, Declined
-from loadstone.pickles.stub import Stub, describe, state_attributes
+from loadstone.pickles.stub import Description, Stub, describe, state_attributes
 from loadstone.tensors.composite import PART_NAMES, Composite
 from loadstone.tensors.dtypes import BY_NAME, DType, number_width
 from loadstone.tensors.tensor import Quantization, Tensor, converted, from_array
@@ -279,6 +280,11 @@ def _named_constant(name: str) -> Builder:
     return Builder(value=lambda context: context.maker.constant(name))
 
 
+def _class(name: str, call: Callable[..., Any] | None = None) -> dict[str, Builder]:
+    """A file may hold the class itself, as in `dtype=torch.FloatTensor`. Calls still go to `call`."""
+    return {name: Builder(call, lambda context: context.maker.torch_class(name) or Stub(Description(name)))}
+
+
 _REBUILDERS: dict[str, Callable[..., Any]] = {
     "tensor": _tensor,
     "tensor_v2": _tensor,
@@ -311,14 +317,14 @@ BUILDERS: dict[str, Builder] = {
         for version in ("", "_v2")
     },
     **{name: Builder() for name in STORAGE_DTYPES},
-    **{f"{prefix}Tensor": Builder(_typed_tensor(dtype)) for prefix, dtype in _TYPED.items()},
+    **ChainMap(*(_class(f"{prefix}Tensor", _typed_tensor(dtype)) for prefix, dtype in _TYPED.items())),
     **{f"torch.{name}": _named_constant(name) for name in _CONSTANTS},
     **{f"torch.jit._pickle.{name}": Builder(lambda context, value, *tag: value) for name in _SCRIPT_WRAPPERS},
-    "torch.Tensor": Builder(),
-    "torch.nn.parameter.Parameter": Builder(_old_parameter),
+    **_class("torch.Tensor"),
+    **_class("torch.nn.parameter.Parameter", _old_parameter),
     "torch.autograd.variable.Variable": Builder(_old_parameter),
-    "torch.Size": Builder(_size),
-    "torch.device": Builder(_device),
+    **_class("torch.Size", _size),
+    **_class("torch.device", _device),
     "torch.serialization._get_layout": Builder(_layout),
     "torch.nn.backends.thnn._get_thnn_function_backend": Builder(lambda context: None),
 }
