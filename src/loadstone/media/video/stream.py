@@ -136,6 +136,8 @@ class Stream:
             "codec_whitelist": "none",
             "probesize": "32",
         }
+        # Tags that are not UTF-8 stop PyAV 18 unless it is told otherwise. Later ones have no such option.
+        lenient = {"metadata_errors": "replace"} if self.av.__version__.startswith("18.") else {}
         self.file.check_deadline()
         with self._blaming_the_file():
             self._demuxer = self.av.open(
@@ -143,8 +145,8 @@ class Stream:
                 mode="r",
                 format=self.container.demuxer,
                 container_options=options,
-                metadata_errors="replace",
                 timeout=max(self.file.seconds_left(), 0.001),
+                **lenient,
             )
         self.track = self._main_track()
         for other in self._demuxer.streams:
