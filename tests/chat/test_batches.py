@@ -76,7 +76,7 @@ def test_bad_batches(small):
     cut = {**sample, "input_ids": sample["input_ids"][:7], "labels": sample["labels"][:7]}
     for samples, options, message in [
         ([], {}, "no samples"),
-        (sample, {}, "has no input_ids"),
+        (sample, {}, "Give a list"),
         ([{}], {}, "remove_unused_columns"),
         ([sample, small(CHATS[0])], {}, "Only some samples have labels"),
         ([small.collate([sample])], {}, "one row each"),
@@ -119,7 +119,6 @@ def test_resized_samples_are_written_straight_into_a_batch(folder):
     for chosen in (slice(None), slice(1, 2)):
         options = {"positions": True, "dummy_image": True}
         assert_same(proc.collate(resized[chosen], **options), proc.collate(samples[chosen], **options))
-    assert_same(proc.join_media(resized), proc.join_media(samples))
     assert_same(proc.collate([samples[0], *resized[1:]]), proc.collate(samples))
 
 

@@ -281,7 +281,7 @@ def test_planning_decodes_nothing(small, clip, monkeypatch):
         ({"start": 9}, "select nothing"),
         ({"start": "1"}, "start must be"),
         ({"start_frame": 61}, "select none"),
-        ({"sampler": "best"}, "sampler must be"),
+        ({"sampler": "best"}, "sampler cannot be"),
         ({"min_frames": 9, "max_frames": 2}, "above max_frames"),
         ({"num_frame": 4}, "Did you mean 'num_frames'"),
         ({"FPS": 4}, "Did you mean 'fps'"),

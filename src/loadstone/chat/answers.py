@@ -26,6 +26,11 @@ class Framing:
     def answer_in(self, text: str, turn: Span) -> Span:
         """What the model itself writes of a turn: all after the prompt, up to the end-of-turn token."""
         start, end = turn
+        # A template may write more ahead of a turn, such as a default system message before the first.
+        found = (
+            text.find(opening, start, end) for opening in (self.generation_prompt, self.header) if opening
+        )
+        start = min((at for at in found if at >= 0), default=start)
         if self.generation_prompt and text.startswith(self.generation_prompt, start):
             start += len(self.generation_prompt)
         else:
@@ -35,9 +40,9 @@ class Framing:
         if self.eos:
             # Some templates write the token only when they reach the next message, or the end.
             following = len(text) - len(text[end:].lstrip())
-            found = text.rfind(self.eos, start, following + len(self.eos))
-            if found >= 0:
-                return start, found + len(self.eos)
+            last = text.rfind(self.eos, start, following + len(self.eos))
+            if last >= 0:
+                return start, last + len(self.eos)
         return start, start + len(text[start:end].rstrip())
 
 

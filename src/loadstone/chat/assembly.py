@@ -9,15 +9,15 @@ from pathlib import Path
 from loadstone.chat.batches import Batcher
 from loadstone.chat.families import load_family
 from loadstone.chat.families.base import Family, Overrides
-from loadstone.chat.options import Options, flag, whole_number
-from loadstone.chat.pretrained import Pretrained
+from loadstone.chat.options import Options
+from loadstone.chat.pretrained import Pretrained, read_template
 from loadstone.chat.prompt import Prompter
 from loadstone.chat.renderer import Renderer
 from loadstone.chat.template import Template
 from loadstone.chat.tokenizer import Tokenizer
 from loadstone.chat.vocabulary import read_vocabulary
 from loadstone.errors import MismatchError, UsageError
-from loadstone.files.text import read_text
+from loadstone.media.arguments import flag, whole_number
 
 _REVISION = 1
 """Raise this when a change gives other ids, labels or pixels, so that stored samples are refused."""
@@ -26,6 +26,7 @@ _REVISION = 1
 @dataclass(frozen=True)
 class Parts:
     name: str
+    folder: Path
     overrides: Overrides
     family: Family
     prompter: Prompter
@@ -44,8 +45,8 @@ class Parts:
             fast_jpeg,
             vocabulary.named,
             template.source,
+            *vocabulary.allowed,
         ]
-        settings += vocabulary.allowed
         text = json.dumps(
             settings, sort_keys=True, default=lambda value: getattr(value, "__dict__", str(value))
         )
@@ -95,7 +96,8 @@ def assemble(
     pad_id = next((number for number in named if number is not None), int(image_id == 0))
     template = Template(_template_source(model, chat_template), model.name)
     prompter = Prompter(Renderer(template, tokenizer, traits), frozenset((image_id, video_id)))
-    return Parts(model.name, overrides, family, prompter, Batcher(traits, pad_id, image_id, video_id))
+    batcher = Batcher(traits, pad_id, image_id, video_id)
+    return Parts(model.name, model.folder.absolute(), overrides, family, prompter, batcher)
 
 
 def _checked(given: Overrides) -> Overrides:
@@ -118,4 +120,4 @@ def _template_source(model: Pretrained, given: str | os.PathLike[str] | None) ->
     if not isinstance(given, str | os.PathLike):
         raise UsageError(f"chat_template must be Jinja text or the path of a file of it, not {given!r:.80}.")
     is_text = isinstance(given, str) and ("{{" in given or "{%" in given)
-    return str(given) if is_text else read_text(Path(given))
+    return str(given) if is_text else read_template(Path(given))

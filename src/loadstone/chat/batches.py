@@ -1,6 +1,6 @@
 """Join samples into a batch."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -8,6 +8,7 @@ import numpy as np
 
 from loadstone.chat.blocks import GRID_OF
 from loadstone.chat.families.base import Traits
+from loadstone.chat.positions import mrope_positions
 from loadstone.chat.prompt import IGNORED
 from loadstone.errors import UsageError
 from loadstone.media.finish import finish_pixels
@@ -57,10 +58,12 @@ def as_sample(given: Any, pixels: np.dtype[Any], where: str) -> Sample:
         raise UsageError(
             f"{where}: input_ids and labels must be one row each, of one length. Give single samples."
         )
+    if any(sample[key].shape[1:] != (3,) for key in GRID_OF.values() if key in sample):
+        raise UsageError(f"{where}: a grid must have three numbers a row. Give what the processor returned.")
     return sample
 
 
-def join_media(samples: Sequence[Sample], traits: Traits) -> Sample:
+def _join_media(samples: Sequence[Sample], traits: Traits) -> Sample:
     """All media arrays of a batch. An array that only one sample has is shared with it, not copied."""
     joined = {}
     for key in (*GRID_OF, *_MEDIA_DTYPES):
@@ -102,7 +105,7 @@ class Batcher:
         samples: Sequence[Sample],
         side: Side | None,
         multiple: int,
-        positions_of: Callable[[Sample], Array] | None,
+        positions: bool,
         dummy: Sample | None,
     ) -> Sample:
         """`dummy` is a sample of nothing but an image, to hide in the padding of the shortest row."""
@@ -132,13 +135,25 @@ class Batcher:
             batch["labels"] = padded([sample["labels"] for sample in samples], IGNORED)
         if self.traits.has_token_types:
             batch["mm_token_type_ids"] = self.token_types(ids)
-        if positions_of:
-            rows = [positions_of(sample) for sample in samples]
+        if positions:
+            rows = [self._positions(sample) for sample in samples]
             # Tarsier2's own model has the three axes last, and pads them with 1.
             own_form = self.traits.tarsier_model and self.traits.mrope
             found = padded(rows, int(own_form), rows[0].shape[:-1])
             batch["position_ids"] = np.ascontiguousarray(found.transpose(1, 2, 0)) if own_form else found
-        return batch | join_media(media, self.traits)
+        return batch | _join_media(media, self.traits)
+
+    def check_media(self, sample: Sample, where: str) -> None:
+        """A model that gets image tokens and no pixels trains on them as text, and says nothing."""
+        # Where both have one token, videos are in the image tensors.
+        for token, key in {self.video_id: "pixel_values_videos", self.image_id: "pixel_values"}.items():
+            needed = (key, GRID_OF[key]) if self.traits.tower.patch else (key,)
+            missing = [name for name in needed if name not in sample]
+            if missing and token in sample["input_ids"]:
+                raise UsageError(
+                    f"{where} has image or video tokens, but no {missing[0]}. Keep every key of a sample. "
+                    "Dataset.map keeps only those of the first row, so give the collator the messages."
+                )
 
     def token_types(self, ids: Array) -> Array:
         types: Array = (ids == self.image_id).astype(np.int64)
@@ -146,9 +161,16 @@ class Batcher:
             types[ids == self.video_id] = 2
         return types
 
+    def _positions(self, sample: Sample) -> Array:
+        if self.traits.mrope:
+            return mrope_positions(sample, self.traits, self.image_id, self.video_id)
+        return np.arange(len(sample["input_ids"]))
+
 
 def finish_batch(batch: Mapping[str, Any], traits: Traits, dtype: object) -> dict[str, Any]:
     """`batch` with its uint8 pixels normalised, on the device where they are."""
+    if not isinstance(batch, Mapping):
+        raise UsageError(f"finish_pixels takes a whole batch or sample, not a {type(batch).__name__}.")
     finished = dict(batch)
     for key, tower in (("pixel_values", traits.tower), ("pixel_values_videos", traits.video_tower)):
         if key not in batch:

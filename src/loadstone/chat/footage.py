@@ -68,16 +68,16 @@ def _probe_footage(medium: Medium, family: Family, videos: int, allow_urls: bool
     source, options, traits = medium.source, dict(medium.options), family.traits
     if traits.videos is None:
         raise UsageError(f"this {traits.name} model takes no video. Give some of its frames as images.")
-    timing = {}
+    timing, assumed = {}, None
     if is_frame_list(source):
         timing = {name: options.pop(name) for name in ("fps", "times") if name in options}
-        if not timing and traits.video_fps and not isinstance(source, Clip):
-            timing = {"fps": traits.video_fps}
-            warn(
-                f"{medium.where}: the frames have no times, so the model is told that they were taken at "
-                f'{traits.video_fps:g} a second. Add "fps" or "times" to the part.'
-            )
-    video = probe_video(source, **timing, allow_urls=allow_urls, limits=limits)
+        assumed = None if timing or isinstance(source, Clip) else traits.video_fps
+    video = probe_video(source, **{"fps": assumed, **timing}, allow_urls=allow_urls, limits=limits)
+    if assumed:
+        warn(
+            f"{medium.where}: the frames have no times, so the model is told that they were taken at "
+            f'{assumed:g} a second. Add "fps" or "times" to the part.'
+        )
     window = _window(video, options)
     indices = _choose(video, window, options, family, videos)
     if isinstance(source, Clip) and not timing:

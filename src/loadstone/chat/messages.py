@@ -11,8 +11,8 @@ from typing import Any, Literal
 import numpy as np
 
 from loadstone.chat.errors import locate
-from loadstone.chat.options import flag, positive_number, whole_number
 from loadstone.errors import UsageError
+from loadstone.media.arguments import flag, positive_number, whole_number
 
 Kind = Literal["image", "video"]
 
@@ -88,9 +88,22 @@ def media_of(messages: Sequence[Message]) -> list[Medium]:
     return [part for message in messages for part in message.parts if isinstance(part, Medium)]
 
 
+def as_list(value: Any) -> Any:
+    """A list for a tuple, and for the array of objects that pandas makes of a list. Else `value` itself."""
+    is_objects = isinstance(value, np.ndarray) and value.ndim == 1 and value.dtype == object
+    return list(value) if is_objects or isinstance(value, tuple) else value
+
+
+def is_slot(part: Any, kind: str) -> bool:
+    """Whether a part is of this kind, and names no source."""
+    is_kind = isinstance(part, Mapping) and part.get("type") == kind
+    return is_kind and _filled_keys(part).keys().isdisjoint(_SOURCE_KEYS[kind])
+
+
 def parse_messages(messages: Any) -> list[Message]:
-    if not isinstance(messages, list | tuple) or not messages:
-        found = "an empty list" if isinstance(messages, list | tuple) else f"a {type(messages).__name__}"
+    messages = as_list(messages)
+    if not isinstance(messages, list) or not messages:
+        found = "an empty list" if isinstance(messages, list) else f"a {type(messages).__name__}"
         raise UsageError(f'messages is {found}. Give a list such as [{{"role": "user", "content": "Hi"}}].')
     return [_parse_message(message, f"messages[{at}]") for at, message in enumerate(messages)]
 
@@ -100,7 +113,8 @@ def parse_tools(tools: Any) -> Sequence[Mapping[str, Any]]:
 
 
 def _dicts(value: Any, where: str) -> Sequence[Mapping[str, Any]]:
-    if not isinstance(value, list | tuple) or not all(isinstance(item, Mapping) for item in value):
+    value = as_list(value)
+    if not isinstance(value, list) or not all(isinstance(item, Mapping) for item in value):
         raise UsageError(f"{where} must be a list of dicts. Parse JSON text, and give functions as schemas.")
     return value
 
@@ -112,9 +126,9 @@ def _parse_message(message: Any, where: str) -> Message:
             "Give one conversation to each call, and join the samples with collate."
         )
     role = _parse_role(message.get("role"), where)
-    content, weight = message.get("content"), message.get("weight")
+    content, weight = as_list(message.get("content")), message.get("weight")
     others = {
-        key: value
+        key: as_list(value)
         for key, value in message.items()
         if key not in ("role", "content", "weight") and value is not None
     }
@@ -127,8 +141,22 @@ def _parse_message(message: Any, where: str) -> Message:
     if content is None and "tool_calls" not in others:
         raise UsageError(f"{where} has no content. Give a string or a list of parts.")
     parts = _parse_content(content, where)
+    if others and not any(isinstance(part, Medium) for part in parts):
+        _refuse_media_beside(others, where)
     is_string = not parts or isinstance(content, str)
     return Message(role, parts or ("",), where, is_string, weight != 0, tuple(others.items()))
+
+
+def _refuse_media_beside(others: Mapping[str, Any], where: str) -> None:
+    """Ollama's messages have their images beside the content, where no template looks."""
+    for key in ("image", "images", "video", "videos"):
+        value = others.get(key, "")
+        if not isinstance(value, str | list) or value:
+            kind = key.removesuffix("s")
+            raise UsageError(
+                f"{where}: {key!r} beside the content would not reach the model. "
+                f'Put {{"type": "{kind}", "{kind}": ...}} in the content.'
+            )
 
 
 def _parse_role(role: Any, where: str) -> str:
@@ -145,7 +173,7 @@ def _parse_content(content: Any, where: str) -> tuple[str | Medium, ...]:
         return ()
     if isinstance(content, str):
         return (content,)
-    if not isinstance(content, list | tuple):
+    if not isinstance(content, list):
         raise UsageError(f"{where}: the content is a {type(content).__name__}. Give a string or a list.")
     return tuple(_parse_part(part, f"{where}.content[{at}]") for at, part in enumerate(content))
 
@@ -155,12 +183,12 @@ def _parse_part(part: Any, where: str) -> str | Medium:
         return part
     if not isinstance(part, Mapping):
         raise UsageError(f'{where} is a {type(part).__name__}. Give a dict with a "type".')
-    # A table gives every part every key, with null or an empty string where it does not apply.
-    keys = {k: v for k, v in part.items() if v is not None and not (isinstance(v, str) and not v)}
+    keys = _filled_keys(part)
     kind = _kind_of(keys, where)
-    for key in ("image", "image_url", "video", "video_url"):
+    # With a type, a medium's "text" is a note of the caller's. Without one, it may be the question.
+    for key in ("image", "image_url", "video", "video_url", *(() if "type" in keys else ("text",))):
         if key in keys and _TYPES[key] != kind:
-            raise UsageError(f"{where}: a {kind} part also has {key!r}. Give that a part of its own.")
+            raise UsageError(f"{where}: this {kind} part also has {key!r}. Give that a part of its own.")
     if kind != "text":
         return _parse_medium("image" if kind == "image" else "video", keys, where)
     text = keys.get("text", "")
@@ -170,6 +198,11 @@ def _parse_part(part: Any, where: str) -> str | Medium:
     if misplaced or not isinstance(text, str):
         raise UsageError(f'{where}: a text part needs a string under "text". Add one.')
     return text
+
+
+def _filled_keys(part: Mapping[str, Any]) -> dict[str, Any]:
+    """A table gives every part every key, with null or an empty string where it does not apply."""
+    return {k: v for k, v in part.items() if v is not None and not (isinstance(v, str) and not v)}
 
 
 def _kind_of(keys: Mapping[str, Any], where: str) -> str:

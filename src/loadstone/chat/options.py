@@ -1,18 +1,30 @@
 """The options of a processor that a single call may change, and the checks on option values."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, fields, replace
-from difflib import get_close_matches
-from numbers import Real
 from typing import Any, Literal, TypedDict, get_args
 
-import numpy as np
-
 from loadstone.errors import UsageError
+from loadstone.media.arguments import check_choice, flag, suggest, whole_number
 
 Overflow = Literal["error", "truncate", "shrink", "drop_turns"]
 
 TARSIER_PIXEL_BUDGET = 128 * 384 * 384
+
+# What to do in place of the keywords of transformers' processors.
+_ELSEWHERE = {
+    **dict.fromkeys(
+        ("return_tensors", "framework", "padding"),
+        'A call gives one NumPy sample. For a batch, use proc.collate([sample], framework="torch").',
+    ),
+    **dict.fromkeys(
+        ("add_generation_prompt", "continue_final_message"),
+        "Leave it out: without train=True, the last message's role decides how the prompt ends.",
+    ),
+    **dict.fromkeys(("images", "videos"), "Put each in a part of a message."),
+    **dict.fromkeys(("num_frames", "fps"), "Put it in the video's part."),
+    "truncation": 'Pass max_length with overflow="truncate".',
+}
 
 
 class CallOptions(TypedDict, total=False):
@@ -53,7 +65,9 @@ class Options:
         known = [field.name for field in fields(self)]
         for name in changes:
             if name not in known:
-                raise UsageError(f"There is no option {name!r}. {suggest(name, known)}")
+                raise UsageError(
+                    f"There is no option {name!r}. {_ELSEWHERE.get(name) or suggest(name, known)}"
+                )
         given = {name: _checked(name, value) for name, value in changes.items() if value is not None}
         low, high = pixel_range(given, self.min_pixels, self.max_pixels)
         return replace(self, **{**given, "min_pixels": low, "max_pixels": high})
@@ -75,8 +89,7 @@ def pixel_range(given: Mapping[str, Any], low: int | None, high: int | None) -> 
 
 def _checked(name: str, value: Any) -> Any:
     if name == "overflow":
-        if value not in get_args(Overflow):
-            raise UsageError(f"overflow cannot be {value!r}. {suggest(value, get_args(Overflow))}")
+        check_choice(name, value, get_args(Overflow))
         return value
     if name == "template_variables":
         if not isinstance(value, Mapping) or not all(isinstance(key, str) for key in value):
@@ -87,34 +100,3 @@ def _checked(name: str, value: Any) -> Any:
     if name in ("min_pixels", "pixel_budget"):
         return whole_number(name, value, least=0)
     return whole_number(name, value) if name.startswith("max_") else flag(name, value)
-
-
-def whole_number(name: str, value: Any, *, least: int = 1) -> int:
-    """Accept 16.0 too, which is what a table with gaps makes of 16."""
-    if not _is_number(value) or value != int(value) or value < least:
-        raise UsageError(f"{name} must be a whole number of at least {least}, not {value!r}.")
-    return int(value)
-
-
-def positive_number(name: str, value: Any) -> float:
-    if not _is_number(value) or value <= 0:
-        raise UsageError(f"{name} must be a number above 0, not {value!r}.")
-    return float(value)
-
-
-def flag(name: str, value: Any) -> bool:
-    if not isinstance(value, bool | np.bool_):
-        raise UsageError(f"{name} must be True or False, not {value!r}.")
-    return bool(value)
-
-
-def suggest(name: object, known: Iterable[str]) -> str:
-    """The next step after a wrong name."""
-    choices = list(known)
-    close = get_close_matches(str(name), choices, 1)
-    return f"Did you mean {close[0]!r}?" if close else f"Choose from {', '.join(choices)}."
-
-
-def _is_number(value: Any) -> bool:
-    is_real = isinstance(value, Real) and not isinstance(value, bool)
-    return is_real and bool(abs(value) < 2**63)

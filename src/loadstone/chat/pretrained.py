@@ -9,11 +9,13 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any, TypeVar
 
-from loadstone.errors import DownloadError, FormatError, MissingFileError, UsageError
+from loadstone.errors import DownloadError, FormatError, MissingFileError, UsageError, file_error
 from loadstone.extras import require
-from loadstone.files.text import read_json, read_text
+from loadstone.files.atomic import atomic_files
+from loadstone.files.text import parse_json, read_json, read_text
 
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+_JSON_OBJECT = re.compile(r'\s*{\s*["}]')
 _HUB_FILES = [
     "config.json",
     "processor_config.json",
@@ -140,9 +142,36 @@ def open_pretrained(name_or_folder: str | os.PathLike[str], revision: str | None
     )
 
 
+def copy_files(source: Path, folder: Path) -> None:
+    """Copy the processor's files. config.json stays behind, because the model saves its own."""
+    names = [name for name in (*_HUB_FILES, *_HUB_VOCABULARY_FILES) if name != "config.json"]
+    try:
+        present = set(os.listdir(source))
+        contents = {name: (source / name).read_bytes() for name in names if name in present}
+    except OSError as error:
+        raise file_error(source, error) from error
+    with atomic_files() as create:
+        for name, content in contents.items():
+            with create(folder / name) as file:
+                file.write(content)
+
+
+def read_template(path: Path) -> str:
+    """The template in a file of Jinja text, or in JSON such as chat_template.json."""
+    text = read_text(path)
+    if not _JSON_OBJECT.match(text):
+        return text
+    if template := _template_in(_section_of(path, parse_json(text, path))):
+        return template
+    raise FormatError(f"{path}: this JSON has no chat_template. Give a file that has, or one of Jinja text.")
+
+
 def read_section(folder: Path, stem: str) -> Section:
     path = folder / f"{stem}.json"
-    values = read_json(path) if path.exists() else {}
+    return _section_of(path, read_json(path) if path.exists() else {})
+
+
+def _section_of(path: Path, values: Any) -> Section:
     if not isinstance(values, dict):
         raise FormatError(f"{path}: it holds a {type(values).__name__}, not a JSON object. Restore the file.")
     return Section(str(path), values)

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from functools import cached_property, partial
 from itertools import chain
+from pathlib import Path
 from typing import Any, Unpack
 
 import numpy as np
@@ -13,21 +14,22 @@ from loadstone.chat import batches
 from loadstone.chat.assembly import Parts, assemble
 from loadstone.chat.batches import Sample, Side
 from loadstone.chat.blocks import GRID_OF, Block, allocate, allocate_batch, block_of
+from loadstone.chat.columns import messages_of
 from loadstone.chat.draft import Drafter
 from loadstone.chat.families.base import Overrides
 from loadstone.chat.fill import Filler
 from loadstone.chat.footage import probe_media
 from loadstone.chat.messages import media_of, parse_messages, parse_tools
-from loadstone.chat.options import CallOptions, Options, Overflow, flag, suggest, whole_number
+from loadstone.chat.options import CallOptions, Options, Overflow
 from loadstone.chat.overflow import fit
 from loadstone.chat.plan import Plan
-from loadstone.chat.positions import mrope_positions
-from loadstone.chat.pretrained import open_pretrained
+from loadstone.chat.pretrained import copy_files, open_pretrained
 from loadstone.chat.renderer import Chat
 from loadstone.chat.resized import Resized, describe_blocks, read_blocks
-from loadstone.errors import UsageError
+from loadstone.errors import UsageError, warn
 from loadstone.limits import Limits
 from loadstone.media import pixels
+from loadstone.media.arguments import check_choice, check_limits, flag, whole_number
 from loadstone.tensors.frameworks import Array, Framework, check_framework, to_framework
 
 __all__ = ["Processor"]
@@ -48,6 +50,8 @@ class Processor:
     _filler: Filler
     _dtype: np.dtype[Any]
     _allow_urls: bool
+    _unsaved: tuple[str, ...]
+    """The options given that change what the model sees, and that its files do not hold."""
     limits: Limits
 
     @classmethod
@@ -86,7 +90,7 @@ class Processor:
         No code of the repository runs, and no weights are fetched. The options from `max_pixels` to
         `template_variables` can also be given to a single call. docs/chats.md describes them all.
         """
-        chosen = {
+        chosen: dict[str, Any] = {
             "max_pixels": max_pixels,
             "min_pixels": min_pixels,
             "pixel_budget": pixel_budget,
@@ -102,8 +106,7 @@ class Processor:
         Options().changed(chosen)  # A wrong option is refused before anything is downloaded.
         dtype = pixels.pixel_dtype(pixel_dtype)
         threads = 1 if threads is None else whole_number("threads", threads)
-        if not isinstance(limits, Limits):
-            raise UsageError(f"limits must be a loadstone.Limits, not {limits!r:.80}.")
+        check_limits(limits)
         overrides = Overrides(
             image_token, patch_size, merge_size, temporal_patch_size, split_images, control_tokens
         )
@@ -113,7 +116,24 @@ class Processor:
             chosen
         )
         filler = Filler(traits, flag("fast_jpeg", fast_jpeg), threads)
-        return cls(parts, options, filler, dtype, flag("allow_urls", allow_urls), limits)
+        shaping = {
+            name: chosen[name] or None for name in ("max_pixels", "min_pixels", "crop", "pad", "stretch")
+        }
+        shaping |= vars(overrides) | {
+            "control_tokens": control_tokens or None,
+            "chat_template": chat_template,
+        }
+        unsaved = tuple(name for name, value in shaping.items() if value is not None)
+        return cls(parts, options, filler, dtype, flag("allow_urls", allow_urls), unsaved, limits)
+
+    def save_pretrained(self, folder: str | os.PathLike[str]) -> None:
+        """Copy the model's tokenizer, template and settings, as the Trainer asks of its processing_class."""
+        copy_files(self._parts.folder, Path(folder))
+        if self._unsaved:
+            warn(
+                f"The saved files are those of {self._parts.name}, and do not hold your "
+                f"{', '.join(self._unsaved)}. Pass the same to from_pretrained when you load them."
+            )
 
     def __repr__(self) -> str:
         return f"Processor({self._parts.name!r}, family={self.family!r})"
@@ -183,7 +203,7 @@ class Processor:
 
     def build(self, plan: Plan) -> Sample:
         """Decode the media of a plan of this processor, and give its sample."""
-        blocks = [block_of(medium) for medium in plan.media]
+        blocks = _blocks_of(plan)
         sample, slices = self._empty_sample(plan.input_ids, plan.labels, blocks)
         for medium, block, out in zip(plan.media, blocks, slices, strict=True):
             self._filler.fill(medium, block, out)
@@ -191,7 +211,7 @@ class Processor:
 
     def resize(self, plan: Plan) -> Resized:
         """The first half of `build`: the media as the model will see them, in uint8."""
-        blocks = [block_of(medium) for medium in plan.media]
+        blocks = _blocks_of(plan)
         pictures = tuple(map(self._filler.resize, plan.media, blocks))
         return Resized(plan.input_ids, plan.labels, pictures, describe_blocks(blocks))
 
@@ -221,12 +241,11 @@ class Processor:
         """
         check_framework(framework)
         multiple = _check_padding(padding_side, pad_to_multiple_of)
+        positions, dummy_image = flag("positions", positions), flag("dummy_image", dummy_image)
         rows, written = self._samples(samples)
         text_only = not any(key in GRID_OF for row in (written, *rows) for key in row)
         dummy = self._dummy_image() if dummy_image and text_only else None
-        batch = self._parts.batcher.collate(
-            rows, padding_side, multiple, self.positions if positions else None, dummy
-        )
+        batch = self._parts.batcher.collate(rows, padding_side, multiple, positions, dummy)
         return {key: to_framework(array, framework) for key, array in (batch | written).items()}
 
     def collator(
@@ -241,24 +260,13 @@ class Processor:
         """A picklable function that gives torch batches, for the Trainer and for DataLoader.
 
         It takes samples, and also conversations or rows with "messages", which it processes with `train`.
+        A row's "images" and "videos" fill the parts that have no source.
         """
         _check_padding(padding_side, pad_to_multiple_of)
         padding: dict[str, Any] = {"padding_side": padding_side, "pad_to_multiple_of": pad_to_multiple_of}
         return partial(
             self._collate_rows, train=train, positions=positions, dummy_image=dummy_image, **padding
         )
-
-    def join_media(self, samples: Iterable[Mapping[str, Any] | Resized]) -> Sample:
-        """The media arrays of `collate` alone, for those who arrange the tokens themselves."""
-        rows, written = self._samples(samples)
-        return batches.join_media(rows, self._filler.traits) | written
-
-    def positions(self, sample: Mapping[str, Any]) -> Array:
-        """The position ids of one sample: (3, length) for M-RoPE models, else (length,)."""
-        arrays, batcher = batches.as_sample(sample, self._dtype, "The sample"), self._parts.batcher
-        if not batcher.traits.mrope:
-            return np.arange(len(arrays["input_ids"]), dtype=np.int64)
-        return mrope_positions(arrays, batcher.traits, batcher.image_id, batcher.video_id)
 
     def finish_pixels(self, batch: Mapping[str, Any], *, dtype: object = "float32") -> dict[str, Any]:
         """Normalise a batch or sample made with pixel_dtype="uint8", on the device where its pixels are."""
@@ -271,8 +279,17 @@ class Processor:
             raise UsageError("decode takes one row of token ids. For several rows, call batch_decode.")
         return self._parts.tokenizer.decode(row, skip_special_tokens)
 
-    def batch_decode(self, rows: Iterable[Any], *, skip_special_tokens: bool = False) -> list[str]:
-        return [self.decode(row, skip_special_tokens=skip_special_tokens) for row in rows]
+    def batch_decode(
+        self,
+        rows: Iterable[Any],
+        *,
+        skip_special_tokens: bool = False,
+        clean_up_tokenization_spaces: bool = False,
+    ) -> list[str]:
+        """The text of each row. Model cards pass `clean_up_tokenization_spaces=False`, which is accepted."""
+        if flag("clean_up_tokenization_spaces", clean_up_tokenization_spaces):
+            raise UsageError("The text is always given as written. Leave out clean_up_tokenization_spaces.")
+        return [self.decode(row, skip_special_tokens=skip_special_tokens) for row in _items("rows", rows)]
 
     def _empty_sample(
         self, ids: Array, labels: Array | None, blocks: Sequence[Block]
@@ -287,14 +304,17 @@ class Processor:
 
     def _samples(self, samples: Iterable[Mapping[str, Any] | Resized]) -> tuple[list[Sample], Sample]:
         """The samples as arrays, and pixel arrays that are joined already, which the samples then lack."""
-        items = list(samples)
+        items = _items("samples", samples)
         if not items:
             raise UsageError("There are no samples to collate. Give at least one.")
         resized = [item for item in items if isinstance(item, Resized)]
         if len(resized) == len(items):
             return self._finish_together(resized)
         whole = (self.finish(item) if isinstance(item, Resized) else item for item in items)
-        return [batches.as_sample(item, self._dtype, f"samples[{at}]") for at, item in enumerate(whole)], {}
+        rows = [batches.as_sample(item, self._dtype, f"samples[{at}]") for at, item in enumerate(whole)]
+        for at, row in enumerate(rows):
+            self._parts.batcher.check_media(row, f"samples[{at}]")
+        return rows, {}
 
     def _finish_together(self, items: Sequence[Resized]) -> tuple[list[Sample], Sample]:
         blocks, pictures = zip(*map(read_blocks, items), strict=True)
@@ -312,10 +332,10 @@ class Processor:
             if isinstance(row, list | tuple):
                 return self(row, train=train)
             if isinstance(row, Mapping) and "messages" in row and "input_ids" not in row:
-                return self(row["messages"], train=train, tools=row.get("tools"))
+                return self(messages_of(row), train=train, tools=row.get("tools"))
             return row
 
-        return self.collate(map(sample_of, rows), framework="torch", **options)
+        return self.collate(map(sample_of, _items("rows", rows)), framework="torch", **options)
 
     def _dummy_image(self) -> Sample:
         """A sample that holds only the tokens of a small black image."""
@@ -332,7 +352,19 @@ class Processor:
         return self.build(draft.to_plan()) | {"input_ids": draft.prompt.ids[start:end]}
 
 
+def _blocks_of(plan: Plan) -> list[Block]:
+    if not isinstance(plan, Plan):
+        raise UsageError(f"A {type(plan).__name__} is not a plan. Give what proc.plan(messages) returned.")
+    return [block_of(medium) for medium in plan.media]
+
+
+def _items(name: str, given: object) -> list[Any]:
+    if isinstance(given, Mapping | str) or not isinstance(given, Iterable):
+        raise UsageError(f"{name} is a {type(given).__name__}. Give a list, even of one.")
+    return list(given)
+
+
 def _check_padding(side: object, multiple: object) -> int:
-    if side not in (None, "left", "right"):
-        raise UsageError(f"padding_side cannot be {side!r}. {suggest(side, ('left', 'right'))}")
+    if side is not None:
+        check_choice("padding_side", side, ("left", "right"))
     return 1 if multiple is None else whole_number("pad_to_multiple_of", multiple)

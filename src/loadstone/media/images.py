@@ -10,6 +10,7 @@ from PIL import Image
 from loadstone.errors import UsageError
 from loadstone.limits import Limits, past_limit
 from loadstone.media import image_files
+from loadstone.media.arguments import check_limits
 from loadstone.media.colors import rgb_of_array, rgb_of_pillow
 from loadstone.media.orientation import turn_upright, turned_size
 from loadstone.media.sources import Source, resolve_source
@@ -36,6 +37,7 @@ def read_image(image: object, *, allow_urls: bool = False, limits: Limits = Limi
     URL if `allow_urls` is set. EXIF orientation is applied, alpha is blended on white, and 16-bit values
     are scaled to 8 bits.
     """
+    check_limits(limits)
     return np.array(decode_image(probe_image(image, allow_urls=allow_urls, limits=limits)), order="C")
 
 

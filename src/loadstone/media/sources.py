@@ -11,6 +11,7 @@ from urllib.parse import unquote_to_bytes, urlsplit
 
 from loadstone.errors import FileError, FormatError, UsageError, file_error
 from loadstone.limits import Limits
+from loadstone.media.arguments import flag
 
 _SCHEME = re.compile(r"\s*(data(?=:)|file(?=:/)|[a-z][a-z0-9+.-]+(?=://))", re.IGNORECASE)
 _LONGEST_PATH = 4096
@@ -79,7 +80,7 @@ def _from_text(text: str, allow_urls: bool, limits: Limits) -> Source:
     name = re.sub(r"//[^/]*@", "//", re.split(r"[?#]", url)[0])[:200]
     if scheme not in ("http", "https"):
         raise UsageError(f"{name}: {scheme}:// URLs cannot be read. Download the file and give its path.")
-    if not allow_urls:
+    if not flag("allow_urls", allow_urls):
         raise UsageError(f"{name}: URLs are not fetched by default. Pass allow_urls=True, or give a path.")
     from loadstone.net import fetch_bytes
 

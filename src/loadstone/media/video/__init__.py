@@ -2,14 +2,13 @@
 
 from loadstone.media.video.frame_lists import is_frame_list
 from loadstone.media.video.read import probe_video, read_video
-from loadstone.media.video.sampling import choose_frames, frames_at, frames_between, nearest_keyframes, sample
+from loadstone.media.video.sampling import choose_frames, frames_between, nearest_keyframes, sample
 from loadstone.media.video.values import Clip, Video
 
 __all__ = [
     "Clip",
     "Video",
     "choose_frames",
-    "frames_at",
     "frames_between",
     "is_frame_list",
     "nearest_keyframes",

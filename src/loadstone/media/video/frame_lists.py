@@ -10,8 +10,8 @@ import numpy as np
 
 from loadstone.errors import UsageError
 from loadstone.limits import Limits
+from loadstone.media.arguments import positive_number, seconds
 from loadstone.media.images import ImageInfo, decode_image, probe_image
-from loadstone.media.video.sampling import positive_number, seconds
 from loadstone.media.video.values import Clip, Deliver, Video, as_list
 from loadstone.tensors.frameworks import is_torch_tensor
 
@@ -41,7 +41,6 @@ def probe_frames(
     *,
     fps: float | None,
     times: Iterable[float] | None,
-    name: str | None,
     allow_urls: bool,
     limits: Limits,
 ) -> Video:
@@ -52,7 +51,7 @@ def probe_frames(
             f"An array of shape {tuple(source.shape)} is not a video. "
             "Give (frames, height, width, 3), (frames, 3, height, width) or a list of images."
         )
-    name = name or f"<{len(source):,} frames>"
+    name = f"<{len(source):,} frames>"
     if not len(source):
         raise UsageError(f"{name}: the list of frames is empty. Give at least one.")
     moments, rate = _timing(name, len(source), fps, times)
@@ -82,11 +81,11 @@ def _timing(
     name: str, count: int, fps: float | None, times: Iterable[float] | None
 ) -> tuple[tuple[float, ...], float]:
     if times is None:
-        rate = 1.0 if fps is None else positive_number(name, "fps", fps)
+        rate = 1.0 if fps is None else positive_number(f"{name}: fps", fps)
         return tuple(number / rate for number in range(count)), rate
     if fps is not None:
         raise UsageError(f"{name}: fps and times both say when the frames were taken. Pass only one of them.")
-    moments = tuple(seconds(name, "each of times", time) for time in as_list(name, "times", times))
+    moments = tuple(seconds(f"{name}: each of times", time) for time in as_list(name, "times", times))
     if len(moments) != count:
         raise UsageError(f"{name}: times has {len(moments):,} values. Give one for each frame.")
     for earlier, later in pairwise(moments):

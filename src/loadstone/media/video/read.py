@@ -4,12 +4,12 @@ import math
 import time
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
 
 import numpy as np
 
 from loadstone.errors import LimitError, UsageError
 from loadstone.limits import Limits
+from loadstone.media.arguments import check_limits, whole_number
 from loadstone.media.pixels import transform
 from loadstone.media.sources import resolve_source
 from loadstone.media.steps import Resize
@@ -20,7 +20,7 @@ from loadstone.media.video.frame_lists import is_frame_list, probe_frames
 from loadstone.media.video.index import build_index
 from loadstone.media.video.sampling import Sampler, choose_frames
 from loadstone.media.video.stream import Stream
-from loadstone.media.video.values import Clip, Video, whole_number
+from loadstone.media.video.values import Clip, Video
 from loadstone.tensors.frameworks import Array, Framework, check_framework, to_framework
 
 
@@ -54,6 +54,7 @@ def read_video(
     `size=(width, height)` resizes each frame, and `max_pixels` shrinks it in proportion, as it is decoded.
     """
     check_framework(framework)
+    check_limits(limits)
     if is_frame_list(source):
         video = probe_video(source, fps=fps, times=times, allow_urls=allow_urls, limits=limits)
         if not video.timed:
@@ -89,17 +90,15 @@ def probe_video(
     *,
     fps: float | None = None,
     times: Iterable[float] | None = None,
-    name: str | None = None,
     allow_urls: bool = False,
     limits: Limits = Limits(),
 ) -> Video:
     """Describe a video from its headers and packets. `fps` or `times` go with a list of frames."""
     if is_frame_list(source):
-        return probe_frames(source, fps=fps, times=times, name=name, allow_urls=allow_urls, limits=limits)
+        return probe_frames(source, fps=fps, times=times, allow_urls=allow_urls, limits=limits)
     found = resolve_source(source, allow_urls=allow_urls, limits=limits)
     if fps is not None or times is not None:
-        raise UsageError(f"{name or found.name}: a video file has its own times. Leave out fps and times.")
-    found = replace(found, name=name or found.name)
+        raise UsageError(f"{found.name}: a video file has its own times. Leave out fps and times.")
     file = VideoFile(found, limits, time.monotonic() + limits.max_video_seconds)
     container = check_container(file)
     with Stream(file, container) as stream:
@@ -125,10 +124,10 @@ def _output_size(video: Video, size: object, max_pixels: object) -> tuple[int, i
         sides = list(size) if isinstance(size, tuple | list) else []
         if len(sides) != 2:
             raise UsageError(f"{video.name}: size must be (width, height), not {size!r}.")
-        width, height = (whole_number(video.name, "each side of size", side) for side in sides)
+        width, height = (whole_number(f"{video.name}: each side of size", side) for side in sides)
         return width, height
     area = video.width * video.height
-    most = area if max_pixels is None else min(whole_number(video.name, "max_pixels", max_pixels), area)
+    most = area if max_pixels is None else min(whole_number(f"{video.name}: max_pixels", max_pixels), area)
     width = min(max(math.isqrt(most * video.width // video.height), 1), most)
     return width, min(max(math.isqrt(most * video.height // video.width), 1), most // width)
 

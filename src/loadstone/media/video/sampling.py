@@ -4,13 +4,13 @@ import math
 import random
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Sequence
-from numbers import Real
 from typing import Literal, get_args
 
 import numpy as np
 
 from loadstone.errors import UsageError
-from loadstone.media.video.values import Video, as_list, checked_indices, whole_number
+from loadstone.media.arguments import check_choice, flag, positive_number, seconds, whole_number
+from loadstone.media.video.values import Video, as_list, checked_indices
 
 Sampler = Literal["even", "middle", "random"]
 
@@ -36,36 +36,36 @@ def choose_frames(
     used = [option for option, value in ways.items() if value is not None]
     if len(used) > 1:
         raise UsageError(f"{video.name}: {' and '.join(used)} each choose the frames. Pass only one of them.")
-    _check_sampler(video.name, sampler)
+    check_choice(f"{video.name}: sampler", sampler, get_args(Sampler))
     if sampler != "even" and num_frames is None and fps is None:
         raise UsageError(
             f"{video.name}: sampler={sampler!r} has no effect without num_frames or fps. Pass one."
         )
-    seed = whole_number(video.name, "seed", seed, least=0)
+    seed = whole_number(f"{video.name}: seed", seed, least=0)
     window = frames_between(video, start, end)
     if num_frames is not None:
-        count = whole_number(video.name, "num_frames", num_frames)
+        count = whole_number(f"{video.name}: num_frames", num_frames)
         _check_count(video, count)
         chosen = sample(window, count, sampler, seed)
     elif fps is not None:
-        chosen = _at_rate(video, window, end, positive_number(video.name, "fps", fps), sampler, seed)
+        chosen = _at_rate(video, window, end, positive_number(f"{video.name}: fps", fps), sampler, seed)
     elif indices is not None:
         chosen = checked_indices(video, indices)
         _check_within(video, chosen, window)
     elif times is not None:
-        chosen = frames_at(video, times)
+        chosen = _frames_at(video, times)
         # The frame that is on screen at `start` may have appeared before it.
         first = _on_screen(video, start) if start is not None else 0
         _check_within(video, chosen, range(min(first, window.start), window.stop))
     else:
         chosen = list(window)
-    return nearest_keyframes(video, chosen, window) if keyframes else chosen
+    return nearest_keyframes(video, chosen, window) if flag(f"{video.name}: keyframes", keyframes) else chosen
 
 
 def frames_between(video: Video, start: float | None = None, end: float | None = None) -> range:
     """The frames that appear from `start` until before `end`, or else the one on screen at `start`."""
-    first = min(video.times[0], 0) if start is None else seconds(video.name, "start", start)
-    last = math.inf if end is None or end == math.inf else seconds(video.name, "end", end)
+    first = min(video.times[0], 0) if start is None else seconds(f"{video.name}: start", start)
+    last = math.inf if end is None else seconds(f"{video.name}: end", end, endless=True)
     if last <= first:
         raise UsageError(f"{video.name}: end ({last:g} s) must come after start ({first:g} s).")
     if first >= video.duration or last <= video.times[0]:
@@ -76,9 +76,9 @@ def frames_between(video: Video, start: float | None = None, end: float | None =
     return window or range(held, held + 1)
 
 
-def frames_at(video: Video, times: Iterable[float]) -> list[int]:
+def _frames_at(video: Video, times: Iterable[float]) -> list[int]:
     """The frame on screen at each time."""
-    moments = [seconds(video.name, "each of times", time) for time in as_list(video.name, "times", times)]
+    moments = [seconds(f"{video.name}: each of times", time) for time in as_list(video.name, "times", times)]
     if max(moments) > video.duration + _slack(video):
         raise UsageError(f"{video.name}: there is no frame at {max(moments):g} s. {_extent(video)}")
     return [_on_screen(video, moment) for moment in moments]
@@ -86,7 +86,6 @@ def frames_at(video: Video, times: Iterable[float]) -> list[int]:
 
 def sample(window: range, count: int, sampler: Sampler = "even", seed: int = 0) -> list[int]:
     """Exactly `count` ascending indices from `window`, with repeats if it has fewer."""
-    _check_sampler("video", sampler)
     size = len(window)
     if sampler == "even":
         steps = np.linspace(0, size - 1, count).round().astype(int).tolist()
@@ -120,18 +119,6 @@ def nearest_keyframes(video: Video, indices: Sequence[int], window: range) -> li
     return [taken[index] for index in indices]
 
 
-def seconds(name: str, option: str, value: object) -> float:
-    if isinstance(value, bool) or not isinstance(value, Real) or not 0 <= float(value) < math.inf:
-        raise UsageError(f"{name}: {option} must be a number of seconds from 0 up, not {value!r}.")
-    return float(value)
-
-
-def positive_number(name: str, option: str, value: object) -> float:
-    if isinstance(value, bool) or not isinstance(value, Real) or not 0 < float(value) < math.inf:
-        raise UsageError(f"{name}: {option} must be a positive number, not {value!r}.")
-    return float(value)
-
-
 def _at_rate(
     video: Video, window: range, end: float | None, fps: float, sampler: Sampler, seed: int
 ) -> list[int]:
@@ -160,11 +147,6 @@ def _slack(video: Video) -> float:
 
 def _extent(video: Video) -> str:
     return f"The video runs from {video.times[0]:g} to {video.duration:g} s, so choose within that."
-
-
-def _check_sampler(name: str, sampler: object) -> None:
-    if sampler not in get_args(Sampler):
-        raise UsageError(f'{name}: sampler must be "even", "middle" or "random", not {sampler!r}.')
 
 
 def _check_count(video: Video, count: float) -> None:

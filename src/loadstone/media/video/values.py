@@ -6,6 +6,7 @@ from numbers import Integral
 from typing import Any, TypeVar
 
 from loadstone.errors import UsageError
+from loadstone.media.arguments import whole_number
 from loadstone.tensors.frameworks import Array
 
 T = TypeVar("T")
@@ -49,7 +50,7 @@ class Video:
         def deliver(index: int, frame: Array) -> None:
             results[index] = convert(index, frame)
 
-        self.reader(sorted(set(wanted)), deliver, whole_number(self.name, "threads", threads))
+        self.reader(sorted(set(wanted)), deliver, whole_number(f"{self.name}: threads", threads))
         return [results[index] for index in wanted]
 
 
@@ -76,12 +77,6 @@ class Clip:
             f"Clip({count} of {self.source_frames} frames, {width}x{height}, "
             f"at {float(self.times[0]):.2f} to {float(self.times[-1]):.2f} s of {self.duration:.2f} s)"
         )
-
-
-def whole_number(name: str, option: str, value: object, *, least: int = 1) -> int:
-    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
-        raise UsageError(f"{name}: {option} must be a whole number of at least {least}, not {value!r}.")
-    return int(value)
 
 
 def as_list(name: str, option: str, values: Any) -> list[Any]:

@@ -1,0 +1,133 @@
+"""Calls and data as people write them who come from transformers, TRL, pandas and Ollama."""
+
+import copy
+import json
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+from loadstone import Processor
+from loadstone.errors import FormatError, LoadstoneWarning, UsageError
+from loadstone.media import read_image, read_video
+from tests.chat import folders
+from tests.chat.support import (
+    QWENS,
+    SMOLVLM,
+    assert_identical,
+    assert_same,
+    assistant,
+    image,
+    learnt,
+    noise,
+    ours,
+    text_of,
+    user,
+    video,
+)
+
+FIRST, SECOND, FRAMES = noise(56, 56), noise(84, 56), noise(56, 56, 2)
+CHAT = [user(image(FIRST), "What?", image(SECOND), video(FRAMES, fps=2)), assistant("A van.")]
+
+
+@pytest.mark.parametrize("name", [*QWENS, SMOLVLM])
+def test_a_greeting_before_any_question_is_labelled_without_the_default_system_turn(name):
+    proc = ours(name)
+    plan = proc.plan([assistant("Hello."), user("Why?"), assistant("Hello.")], train=True)
+    greeting, answer = learnt(proc, plan)
+    assert greeting == answer and greeting.lstrip().startswith("Hello.<")
+
+
+def test_the_collator_fills_empty_parts_from_a_rows_columns(small):
+    expected = small.collate([small(CHAT, train=True)])
+    slots = [user(image(None), "What?", {"type": "image", "text": None}, video(None, fps=2)), CHAT[1]]
+    before, images = copy.deepcopy(slots), [Image.fromarray(FIRST), SECOND]
+    for row in (
+        {"messages": slots, "images": images, "videos": [FRAMES]},
+        {"messages": slots, "image": images, "video": list(FRAMES), "videos": None},
+        {"messages": CHAT, "images": images, "video": []},
+    ):
+        assert_same(small.collator()([row]), expected)
+    assert slots == before
+
+
+@pytest.mark.parametrize("question", [user("<image>What?"), user(image(None), image(None))])
+def test_the_collator_never_drops_a_column_of_images(small, question):
+    for column in ({"images": [FIRST]}, {"image": FIRST}):
+        with pytest.raises(UsageError, match="Make the counts equal"):
+            small.collator()([{"messages": [question, assistant("A van.")], **column}])
+
+
+@pytest.mark.parametrize("key", ["pixel_values", "image_grid_thw", "pixel_values_videos", "video_grid_thw"])
+def test_a_sample_that_lost_its_media_is_refused(small, key):
+    with pytest.raises(UsageError, match=rf"samples\[1\] has image or video tokens, but no {key}\."):
+        small.collate([small([user("Why?")]), small(CHAT) | {key: None}])
+
+
+@pytest.mark.parametrize(
+    ("message", "cause"),
+    [
+        ({"role": "user", "content": "What?", "images": [FIRST]}, "'images' beside the content"),
+        ({"role": "user", "content": "What?", "video": FRAMES}, "'video' beside the content"),
+        (user({"image": FIRST, "text": "What?"}), "also has 'text'"),
+    ],
+)
+def test_a_misplaced_medium_or_question_is_not_dropped(small, message, cause):
+    with pytest.raises(UsageError, match=cause):
+        small([message])
+    assert small.plan([user("What?", images=[], video="")]) == small.plan([user("What?")])
+
+
+def test_lists_may_be_arrays_and_numbers_tensors(small):
+    parts = np.array([*CHAT[0]["content"][:3], video(FRAMES, fps=torch.tensor(2.0))])
+    messages = np.array([{"role": "user", "content": parts}, CHAT[1]])
+    assert_identical(small(messages, tools=np.array([], object)), small(CHAT))
+    assert read_video(FRAMES, fps=np.array(2), num_frames=2.0).times.tolist() == [0, 0.5]
+
+
+def test_a_template_may_be_named_by_its_json_file(small_folder, tmp_path):
+    path = tmp_path / "template"
+    path.write_text(json.dumps({"chat_template": "Hi" + folders.CHATML}, indent=2), "utf-8-sig")
+    proc = Processor.from_pretrained(small_folder, chat_template=path)
+    assert text_of(proc, [user("Why?")]) == "Hi<|im_start|>user\nWhy?<|im_end|>\n<|im_start|>assistant\n"
+    with pytest.raises(FormatError, match="has no chat_template"):
+        Processor.from_pretrained(small_folder, chat_template=small_folder / "config.json")
+
+
+def test_saved_files_give_the_same_processor(small, small_folder, tmp_path):
+    small.save_pretrained(tmp_path / "checkpoint")
+    assert not (tmp_path / "checkpoint/config.json").exists()
+    (tmp_path / "checkpoint/config.json").write_bytes((small_folder / "config.json").read_bytes())
+    assert Processor.from_pretrained(tmp_path / "checkpoint").fingerprint == small.fingerprint
+    changed = Processor.from_pretrained(small_folder, max_pixels=9999, max_length=99, merge_size=1)
+    with pytest.warns(LoadstoneWarning, match=r"do not hold your max_pixels, merge_size\."):
+        changed.save_pretrained(tmp_path)
+
+
+def test_batch_decode_takes_the_keywords_of_the_model_cards(small):
+    labels = small.plan(CHAT, train=True).labels[None]
+    options = {"skip_special_tokens": True, "clean_up_tokenization_spaces": False}
+    assert small.batch_decode(labels, **options) == ["A van."]
+
+
+@pytest.mark.parametrize(
+    ("call", "advice"),
+    [
+        (lambda proc: proc(CHAT, return_tensors="pt"), "proc.collate"),
+        (lambda proc: proc(CHAT, add_generation_prompt=True), "last message's role"),
+        (lambda proc: proc(CHAT, overflow=np.arange(2)), "overflow cannot be"),
+        (lambda proc: proc.build(CHAT), "not a plan"),
+        (lambda proc: proc.collate(proc(CHAT)), "Give a list, even of one"),
+        (lambda proc: proc.collate([proc(CHAT)], positions="no"), "True or False"),
+        (lambda proc: proc.collate([proc(CHAT) | {"image_grid_thw": [1, 4, 4]}]), "three numbers a row"),
+        (lambda proc: proc.finish_pixels(proc(CHAT)["pixel_values"]), "whole batch"),
+        (lambda proc: proc.batch_decode(5), "Give a list"),
+        (lambda proc: proc.batch_decode([[5]], clean_up_tokenization_spaces=True), "as written"),
+        (lambda _: read_image(FIRST, limits=None), "loadstone.Limits"),
+        (lambda _: read_video(FRAMES, fps=1, limits=None), "loadstone.Limits"),
+    ],
+)
+def test_a_wrong_call_says_what_to_write(small, call, advice):
+    with pytest.raises(UsageError, match=advice):
+        call(small)
