@@ -200,3 +200,9 @@ def test_a_damaged_line_is_named_and_costs_only_itself(run):
     run.log("train", 3, loss=3)
     with pytest.warns(LoadstoneWarning, match="line 2 is damaged"):
         assert run.history("train")["loss"] == [1, 3]
+
+
+@pytest.mark.parametrize("classes", [3, {"cat", "dog"}])
+def test_classes_without_an_order_are_refused(run, classes):
+    with pytest.raises(UsageError, match="in the order of their labels"):
+        run.log_predictions("validation", 1, [0], [1], classes=classes)

@@ -454,3 +454,42 @@ def test_a_schedulers_last_rate_is_logged_as_it_comes(run):
     assert run.history("train")["learning_rate"] == [0.5]
     with pytest.raises(UsageError, match="learning_rate: a metric is one number, and this has 2"):
         run.log("train", 2, learning_rate=[0.5, 0.1])
+
+
+class WarmUp(schedulers.LRScheduler):
+    """As the popular ones are written: the inherited state holds the inner scheduler itself."""
+
+    def __init__(self, optimizer):
+        self.after = schedulers.CosineAnnealingLR(optimizer, 9)
+        super().__init__(optimizer)
+
+    def get_lr(self):
+        if self.last_epoch < 2:
+            return [0.01]
+        self.after.step()
+        return self.after.get_last_lr()
+
+
+def test_objects_inside_a_state_or_a_dict_are_restored_in_place(run):
+    def build(width=2):
+        nets = (nn.Linear(2, width), nn.Linear(width, 1))
+        optimizer = torch.optim.Adam(nn.ModuleList(nets).parameters(), lr=0.1)
+        return {"parts": {"nets": nets, "optimizers": [optimizer]}, "scheduler": WarmUp(optimizer)}
+
+    def train(parts, scheduler):
+        for _ in range(3):
+            parts["optimizers"][0].zero_grad()
+            (loss := nn.Sequential(*parts["nets"])(torch.ones(2)).square()).backward()
+            parts["optimizers"][0].step()
+            scheduler.step()
+        return loss.item(), scheduler.get_last_lr()
+
+    first, resumed = build(), build()
+    train(**first)
+    run.save(3, **first)
+    run.restore(**resumed)
+    assert train(**resumed) == train(**first)
+    with pytest.raises(MismatchError, match=r"parts\.nets\.0\.weight: expected float32 of shape \(3, 2\)"):
+        run.restore(**build(width=3))
+    with pytest.raises(MismatchError, match=r"parts\.critic: expected .*Linear, found no such key"):
+        run.restore(parts={"critic": nn.Linear(1, 1)})

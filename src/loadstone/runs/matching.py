@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from loadstone.errors import MismatchError
+from loadstone.runs.held import held_in, value_at
 from loadstone.runs.settings import describe_type
 from loadstone.tensors.frameworks import is_torch_tensor
 
@@ -24,19 +25,6 @@ def is_module(thing: object) -> bool:
 def is_optimizer(thing: object) -> bool:
     torch = sys.modules.get("torch")
     return torch is not None and isinstance(thing, torch.optim.Optimizer)
-
-
-def is_parameter(value: Any) -> bool:
-    return is_torch_tensor(value) and value.requires_grad and value.is_leaf
-
-
-def paired(current: Any, saved: Any) -> list[tuple[Any, Any]]:
-    """The keys that two dicts or two lists share, with the values in `current`."""
-    if isinstance(current, dict) and isinstance(saved, dict):
-        return [(key, value) for key, value in current.items() if key in saved]
-    if isinstance(current, list) and isinstance(saved, list):
-        return list(enumerate(current[: len(saved)]))
-    return []
 
 
 def check_fit(name: str, thing: Any, current: Any, saved: Any, saved_class: str, where: Path) -> None:
@@ -68,11 +56,24 @@ def _problems(name: str, thing: Any, current: Any, saved: Any, saved_class: str)
     elif is_optimizer(thing):
         yield from _optimizer_problems(name, thing, saved)
     elif isinstance(thing, Mapping):
-        yield from _parameter_problems(name, current, saved)
+        yield from _held_problems(name, current, saved)
     elif is_module(thing) or (current and all(map(_is_array, current.values()))):
         yield from _weight_problems(name, current, saved)
     elif current and saved and current.keys().isdisjoint(saved):
         yield from _key_problems(name, current, saved)
+    else:
+        yield from _held_problems(name, current, saved)
+
+
+def _held_problems(name: str, current: Any, saved: Any) -> Iterator[str]:
+    for keys, held in held_in(current, name):
+        path, found = ".".join(map(str, (name, *keys))), value_at(saved, keys)
+        if found is None:
+            yield f"{path}: expected {_describe(held)}, found no such key"
+        elif not is_torch_tensor(held):
+            yield from _problems(path, held, held.state_dict(), found, "")
+        elif _describe(held) != _describe(found):
+            yield f"{path}: expected {_describe(held)}, found {_describe(found)}"
 
 
 def _is_array(value: object) -> bool:
@@ -106,13 +107,6 @@ def _weight_problems(name: str, current: Mapping[Any, Any], saved: Mapping[Any, 
             if expected != found:
                 yield f"{name}.{key}: expected {expected}, found {found}"
     yield from _key_problems(name, current, saved)
-
-
-def _parameter_problems(name: str, current: Any, saved: Any) -> Iterator[str]:
-    if is_parameter(current) and not (is_torch_tensor(saved) and _describe(current) == _describe(saved)):
-        yield f"{name}: expected {_describe(current)}, found {_describe(saved)}"
-    for key, inner in paired(current, saved):
-        yield from _parameter_problems(f"{name}.{key}", inner, saved[key])
 
 
 def _optimizer_problems(name: str, optimizer: Any, saved: Mapping[Any, Any]) -> Iterator[str]:

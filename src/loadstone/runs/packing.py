@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 
 from loadstone.errors import UsageError
+from loadstone.runs.held import is_stateful
 from loadstone.runs.settings import check_depth, describe_type
 from loadstone.tensors.dtypes import BY_NAME, DType, dtype_for
 from loadstone.tensors.frameworks import Array, import_torch, is_torch_tensor, to_torch, torch_dtype
@@ -73,6 +74,8 @@ def _pack(value: Any, path: str, packed: Packed, depth: int) -> Any:
         if describe_type(value) == "torch.Size":
             return {"$size": items}
         return next(({tag: items} for tag, kind in _COLLECTIONS.items() if isinstance(value, kind)), items)
+    if is_stateful(value):
+        return _pack(value.state_dict(), path, packed, depth + 1)
     return _pack_leaf(value, path)
 
 
@@ -102,7 +105,7 @@ def _pack_leaf(value: Any, path: str) -> Any:
         return {"$path": value.as_posix()}
     if (kind := describe_type(value)) in ("torch.dtype", "torch.device"):
         return {"$" + kind.removeprefix("torch."): str(value).removeprefix("torch.")}
-    raise _refuse(path, f"a value of type {kind}", "Have state_dict() return tensors and plain values.")
+    raise _refuse(path, f"a value of type {kind}", "Use tensors, plain values and objects with state_dict().")
 
 
 def _pack_tensor(tensor: Any, path: str, packed: Packed) -> Any:

@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence, Set
 from typing import Any
 
 import numpy as np
@@ -59,7 +59,7 @@ def _number(name: str, value: Any) -> int | float:
 def predictions_row(
     split: str, step: int, true: object, predicted: object, classes: Sequence[str] | None
 ) -> Record:
-    if isinstance(classes, str | Mapping):
+    if isinstance(classes, str | Mapping | Set) or not isinstance(classes, Iterable | None):
         raise UsageError("classes must be a list of names, in the order of their labels.")
     names = None if classes is None else [str(name) for name in classes]
     wanted, given = check_labels("true", true, names), check_labels("predicted", predicted, names)

@@ -10,14 +10,15 @@ from typing import Any
 import numpy as np
 
 from loadstone.errors import MismatchError, UsageError
-from loadstone.runs.matching import check_fit, is_module, is_optimizer, is_parameter, paired
+from loadstone.runs.held import held_in, value_at, with_value
+from loadstone.runs.matching import check_fit, is_module, is_optimizer
 from loadstone.runs.packing import Packed, pack, unpack
 from loadstone.runs.random_state import RandomState
 from loadstone.runs.ranks import Ranks
 from loadstone.runs.saves import RANDOM_STATE
 from loadstone.runs.settings import describe_type
 from loadstone.runs.states import Stored, safetensors_parts
-from loadstone.tensors.frameworks import to_numpy
+from loadstone.tensors.frameworks import import_torch, is_torch_tensor, to_numpy
 
 _PER_RANK_BYTES = 1 << 20
 
@@ -44,21 +45,10 @@ def state_of(thing: Any, name: str) -> Any:
     )
 
 
-def _into_parameters(current: Any, saved: Any) -> Any:
-    """`saved`, with its values copied into the tensors that are trained: an optimizer holds on to those."""
-    if is_parameter(current):
-        current.detach().copy_(saved)
-        return current
-    for key, inner in paired(current, saved):
-        saved[key] = _into_parameters(inner, saved[key])
-    return saved
-
-
 def _set_state(thing: Any, state: Any) -> None:
     if hasattr(thing, "load_state_dict"):
         thing.load_state_dict(state)
     elif isinstance(thing, dict):
-        state = _into_parameters(thing, state)
         thing.clear()
         thing.update(state)
     elif isinstance(thing, np.random.Generator):
@@ -67,6 +57,17 @@ def _set_state(thing: Any, state: Any) -> None:
         thing.setstate(state)
     else:
         thing.set_state(state)
+
+
+def _load(thing: Any, name: str, state: Any) -> None:
+    is_torchs = is_module(thing) or is_optimizer(thing)
+    for keys, held in [] if is_torchs else list(held_in(state_of(thing, name), name)):
+        if is_torch_tensor(held):
+            held.detach().copy_(import_torch().as_tensor(value_at(state, keys)))
+        else:
+            _load(held, name, value_at(state, keys))
+        state = with_value(state, keys, held)
+    _set_state(thing, state)
 
 
 def _check_names(things: Mapping[str, object]) -> None:
@@ -144,7 +145,7 @@ def give_back(
     order = sorted(things, key=lambda name: (name not in before, type(things[name]) is dict))
     for done, name in enumerate(order):
         try:
-            _set_state(things[name], states[name])
+            _load(things[name], name, states[name])
         except (MismatchError, RuntimeError, ValueError, TypeError, LookupError, AttributeError) as error:
             for undone in before.keys() & order[:done]:
                 _set_state(things[undone], before[undone])
