@@ -10,15 +10,21 @@ from loadstone.cli.options import LimitOption, limits_from
 from loadstone.cli.output import EXIT_FINDING, JsonFlag, plural, say, say_json, say_table
 from loadstone.errors import MissingFileError, UsageError
 
-Name = Annotated[str, typer.Argument(help="A dataset, such as fashion-mnist or emnist/letters.")]
+Name = Annotated[
+    str, typer.Argument(metavar="NAME", help="A dataset, such as fashion-mnist or emnist/letters.")
+]
 Root = Annotated[
     Path | None,
-    typer.Option(help="The folder that holds the files. By default LOADSTONE_HOME, or the cache folder."),
+    typer.Option(
+        metavar="DIR", help="The folder that holds the files. By default LOADSTONE_HOME, or the cache folder."
+    ),
 ]
-OneSplit = Annotated[str | None, typer.Option(help="Only this split.")]
+OneSplit = Annotated[str | None, typer.Option(metavar="NAME", help="Only this split.")]
 Mirrors = Annotated[
     list[str] | None,
-    typer.Option("--mirror", help="Download from this address instead of the public hosts. May be repeated."),
+    typer.Option(
+        "--mirror", metavar="URL", help="Download from here, not the public hosts. Can be repeated."
+    ),
 ]
 
 
@@ -78,7 +84,9 @@ def fetch(
 
 
 def verify(
-    name: Annotated[str | None, typer.Argument(help="A dataset. By default all that are on disk.")] = None,
+    name: Annotated[
+        str | None, typer.Argument(metavar="NAME", help="A dataset. By default all that are on disk.")
+    ] = None,
     split: OneSplit = None,
     root: Root = None,
     as_json: JsonFlag = False,
@@ -108,15 +116,23 @@ def verify(
 
 
 def show(
-    name: Annotated[str, typer.Argument(help="A dataset, or with --labels an IDX file of images.")],
-    split: Annotated[str, typer.Option(help="The split to show.")] = "train",
+    name: Annotated[
+        str, typer.Argument(metavar="NAME", help="A dataset, or with --labels an IDX file of images.")
+    ],
+    split: Annotated[str, typer.Option(metavar="NAME", help="The split to show.")] = "train",
     root: Root = None,
     output: Annotated[
         Path | None,
-        typer.Option("--output", "-o", help="Where to write the grid. By default NAME-SPLIT.png."),
+        typer.Option(
+            "--output", "-o", metavar="FILE", help="Where to write the grid. By default NAME-SPLIT.png."
+        ),
     ] = None,
-    per_class: Annotated[int, typer.Option(min=1, max=100, help="Samples in each row of the grid.")] = 8,
-    labels: Annotated[Path | None, typer.Option(help="An IDX file of labels, for files of your own.")] = None,
+    per_class: Annotated[
+        int, typer.Option(min=1, max=100, metavar="N", help="Samples in each row of the grid.")
+    ] = 8,
+    labels: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="An IDX file of labels, for files of your own.")
+    ] = None,
     download: Annotated[bool, typer.Option(help="Download what is missing.")] = True,
     verify: Annotated[bool, typer.Option(help="Check the files' hashes.")] = True,
     mirrors: Mirrors = None,

@@ -1,11 +1,8 @@
 """`loadstone runs`: list, show, report and import run folders."""
 
-import csv
-import math
-import sys
 from enum import StrEnum
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -14,20 +11,16 @@ from loadstone.cli.output import (
     EXIT_FINDING,
     EXIT_UNUSABLE,
     JsonFlag,
-    format_bytes,
     note,
     plural,
     say,
     say_json,
-    say_table,
 )
-from loadstone.errors import LoadstoneError, UsageError, printable
+from loadstone.errors import LoadstoneError, UsageError
 from loadstone.limits import Limits
 
 if TYPE_CHECKING:
     from loadstone.runs.compare import Comparison
-
-_CELL_WIDTH = 40
 
 
 class Mode(StrEnum):
@@ -45,8 +38,12 @@ Metric = Annotated[
         help="Rank by this metric's last value. By default validation/accuracy, else validation/loss.",
     ),
 ]
+Page = Annotated[Path, typer.Option("--output", "-o", metavar="FILE", help="The page to write.")]
 ModeOption = Annotated[
-    Mode | None, typer.Option(help="Which way is better. By default min for a loss or an error, else max.")
+    Mode | None,
+    typer.Option(
+        metavar="min|max", help="Which way is better. By default min for a loss or an error, else max."
+    ),
 ]
 
 
@@ -88,76 +85,20 @@ def list_runs(
 
     Example: loadstone runs list runs --metric validation/loss
     """
+    from loadstone.cli.runs_output import listing, say_csv, say_ranking
+
     if as_json and as_csv:
         raise UsageError("--json and --csv exclude each other. Choose one.")
     comparison = _compare(folder, metric, mode, limits_from(limit))
     if as_json:
-        say_json(_listing(comparison))
+        say_json(listing(comparison))
     elif as_csv:
-        _say_csv(comparison)
+        say_csv(comparison)
     else:
-        _say_ranking(comparison)
+        say_ranking(comparison)
     if comparison.percent_as_fraction:
         note("The pickled runs' accuracies are percentages, and were divided by 100 to match the others.")
-    _finish([problem for entry in comparison.entries for problem in entry.problems])
-
-
-def _listing(comparison: "Comparison") -> dict[str, Any]:
-    return {
-        "metric": str(comparison.goal),
-        "mode": comparison.goal.mode,
-        "settings_that_differ": list(comparison.varied),
-        "runs": [
-            {
-                "rank": rank,
-                "name": entry.name,
-                "path": str(entry.path),
-                "score": entry.score,
-                "step": entry.step,
-                "settings": entry.settings,
-                "problems": entry.problems,
-            }
-            for rank, entry in zip(comparison.ranks(), comparison.entries, strict=True)
-        ],
-    }
-
-
-def _short(text: str) -> str:
-    text = " ".join(text.split())
-    return text if len(text) <= _CELL_WIDTH else text[: _CELL_WIDTH - 3] + "..."
-
-
-def _say_ranking(comparison: "Comparison") -> None:
-    from loadstone.runs.compare import show_number, show_value
-
-    rows: list[list[object]] = [["rank", "run", comparison.goal, "step", *comparison.varied]]
-    for index, (rank, entry) in enumerate(zip(comparison.ranks(), comparison.entries, strict=True)):
-        name = entry.name + (" (damaged)" if entry.problems else "")
-        settings = (_short(show_value(values[index])) for values in comparison.varied.values())
-        rows.append([rank or "-", name, show_number(entry.score), show_number(entry.step), *settings])
-    say_table(rows, right=(0, 2, 3))
-
-
-def _csv_cell(value: object) -> object:
-    """Numbers stay numbers. Text that a spreadsheet would evaluate gets an apostrophe in front."""
-    from loadstone.runs.compare import show_value
-
-    if isinstance(value, int) or (isinstance(value, float) and math.isfinite(value)):
-        return value
-    text = printable(show_value(value))
-    return "'" + text if text.lstrip().startswith(("=", "+", "-", "@")) else text
-
-
-def _say_csv(comparison: "Comparison") -> None:
-    # Quoted, text stays in one cell even where a spreadsheet splits at semicolons.
-    writer = csv.writer(sys.stdout, lineterminator="\n", quoting=csv.QUOTE_NONNUMERIC)
-    writer.writerow(
-        map(_csv_cell, ["rank", "run", str(comparison.goal), "step", *comparison.varied, "problems"])
-    )
-    for index, (rank, entry) in enumerate(zip(comparison.ranks(), comparison.entries, strict=True)):
-        known = ["" if value is None else value for value in (rank, entry.name, entry.score, entry.step)]
-        settings = [values[index] for values in comparison.varied.values()]
-        writer.writerow(map(_csv_cell, [*known, *settings, " ".join(entry.problems)]))
+    _finish(comparison.problems)
 
 
 def show(
@@ -174,56 +115,25 @@ def show(
 
 
 def show_run(path: Path, *, as_json: bool, verify: bool = False, limits: Limits = Limits()) -> None:
+    from loadstone.cli.runs_output import say_summary
     from loadstone.runs.summary import summarize
 
     summary = summarize(Path(path), verify=verify, limits=limits)
     if as_json:
         say_json(summary)
     else:
-        _say_summary(summary)
+        say_summary(summary)
     _finish(summary["problems"])
-
-
-def _say_summary(summary: dict[str, Any]) -> None:
-    from loadstone.runs.compare import flatten, show_number, show_value
-
-    libraries = ", ".join(f"{name} {version}" for name, version in summary["libraries"].items())
-    facts = {"run": summary["path"], "format": summary["format"], "created": summary["created"]}
-    facts |= {"imported from": summary["imported_from"], "libraries": libraries}
-    say_table((name, value) for name, value in facts.items() if value)
-    settings = [
-        (key, " ".join(show_value(value).split())) for key, value in flatten(summary["settings"]).items()
-    ]
-    metrics = [
-        [
-            f"{split}/{name}",
-            *(show_number(metric[key]) for key in ("count", "last", "step", "best", "best_step")),
-        ]
-        for split, of_split in summary["metrics"].items()
-        for name, metric in of_split.items()
-    ]
-    saves = [
-        (save["step"], format_bytes(save["bytes"]), ", ".join(save["things"]))
-        if save["sound"]
-        else (save["step"], "damaged", "")
-        for save in summary["saves"]
-    ]
-    for heading, rows, right in (
-        (("setting", "value"), settings, ()),
-        (("metric", "values", "last", "at step", "best", "at step"), metrics, range(1, 6)),
-        (("saved step", "size", "holds"), saves, (0, 1)),
-    ):
-        if rows:
-            say()
-            say_table([heading, *rows], right=right)
 
 
 def report(
     folder: Folder,
-    output: Annotated[Path, typer.Option("--output", "-o", help="The page to write.")] = Path("report.html"),
+    output: Page = Path("report.html"),
     metric: Metric = None,
     mode: ModeOption = None,
-    top: Annotated[int, typer.Option(min=1, help="Draw curves and matrices for this many runs.")] = 10,
+    top: Annotated[
+        int, typer.Option(min=1, metavar="N", help="Draw curves and matrices for this many runs.")
+    ] = 10,
     limit: LimitOption = None,
     as_json: JsonFlag = False,
 ) -> None:
@@ -240,18 +150,18 @@ def report(
         )
     comparison = _compare(folder, metric, mode, limits_from(limit))
     write_atomically(output, render(comparison, f"Runs in {folder.resolve().name}", top).encode())
-    problems = [problem for entry in comparison.entries for problem in entry.problems]
     if as_json:
-        say_json({"report": str(output), "runs": len(comparison.entries), "problems": problems})
+        say_json({"report": str(output), "runs": len(comparison.entries), "problems": comparison.problems})
     else:
         say(f"Wrote {output}: {plural(len(comparison.entries), 'run')}, ranked by {comparison.goal}.")
-    _finish(problems)
+    _finish(comparison.problems)
 
 
 def import_runs(
     folder: Annotated[Path, typer.Argument(metavar="DIR", help="A pickled run, or a folder of them.")],
     output: Annotated[
-        Path | None, typer.Option("--output", "-o", help="Write the new folders in here instead.")
+        Path | None,
+        typer.Option("--output", "-o", metavar="DIR", help="Write the new folders in here instead."),
     ] = None,
     limit: LimitOption = None,
     as_json: JsonFlag = False,

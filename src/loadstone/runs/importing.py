@@ -9,7 +9,7 @@ from loadstone.errors import FormatError, UsageError
 from loadstone.files.atomic import atomic_folder
 from loadstone.limits import Limits
 from loadstone.runs import journal
-from loadstone.runs.compare import Entry
+from loadstone.runs.entry import Entry
 from loadstone.runs.folder import Folder, write_start
 from loadstone.runs.layout import METRICS, find_runs, has_pickled_part, is_ours, names_in
 from loadstone.runs.opening import open_folder

@@ -6,9 +6,11 @@ from dataclasses import dataclass, field
 
 from loadstone.errors import printable
 from loadstone.runs.charts import Curve, draw
-from loadstone.runs.compare import Comparison, Entry, show_number, show_value, splits_of
+from loadstone.runs.compare import Comparison
+from loadstone.runs.entry import Entry, splits_of
 from loadstone.runs.history import History, history_of, series_of
 from loadstone.runs.predictions import Predictions, predictions_of
+from loadstone.runs.values import show_number, show_value
 
 MAX_MATRIX_SHOWN = 50
 _MAX_CHARTS = 30
@@ -78,7 +80,7 @@ def render(comparison: Comparison, title: str, top: int) -> str:
         f"{better} is better.",
         "Percentages from pickled runs are divided by 100.</p>" if comparison.percent_as_fraction else "</p>",
         _ranking(comparison),
-        _section("Damaged folders", "", _problems(comparison.entries)),
+        _section("Damaged folders", "", _problems(comparison.problems)),
         _section("Curves", scope, _curves(shown, comparison.percent_as_fraction)),
         _section(
             "Confusion matrices",
@@ -135,22 +137,16 @@ def _table(headings: Sequence[object], kinds: Sequence[str], rows: Iterable[Sequ
 
 def _ranking(comparison: Comparison) -> str:
     rows = (
-        [
-            rank or "",
-            entry.name,
-            show_number(entry.score),
-            "" if entry.step is None else entry.step,
-            *(show_value(values[index]) for values in comparison.varied.values()),
-        ]
-        for index, (rank, entry) in enumerate(zip(comparison.ranks(), comparison.entries, strict=True))
+        [rank or "", entry.name, show_number(entry.score), show_number(entry.step), *map(show_value, values)]
+        for rank, entry, values in comparison.ranked()
     )
     kinds = ["number", "name", "number", "number", *[""] * len(comparison.varied)]
     table = _table(["rank", "run", comparison.goal, "step", *comparison.varied], kinds, rows)
     return _section("Ranking", "", f'<div class="wide">{table}</div>')
 
 
-def _problems(entries: Sequence[Entry]) -> str:
-    items = [f"<li>{_text(problem)}</li>" for entry in entries for problem in entry.problems]
+def _problems(problems: Sequence[str]) -> str:
+    items = [f"<li>{_text(problem)}</li>" for problem in problems]
     return f"<ul>{''.join(items)}</ul>" if items else ""
 
 

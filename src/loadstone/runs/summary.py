@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from loadstone.limits import Limits
-from loadstone.runs.compare import Entry, read_entry, splits_of
+from loadstone.runs.entry import Entry, read_entry, splits_of
 from loadstone.runs.folder import Folder
 from loadstone.runs.history import History, history_of, series_of
 from loadstone.runs.opening import open_folder

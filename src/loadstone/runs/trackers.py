@@ -56,7 +56,7 @@ def _metric_rows(split: str, tracker: Mapping[Any, Any]) -> list[Record]:
         epoch = epochs[index] if index < len(epochs) else index + 1
         if isinstance(epoch, float | np.floating) and float(epoch).is_integer():
             epoch = int(epoch)
-        metrics = {}
+        metrics: dict[str, object] = {}
         for metric, column in columns.items():
             if index < len(column) and (value := column[index]) is not None:
                 metrics |= _by_group(metric, value)

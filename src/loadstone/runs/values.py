@@ -1,0 +1,56 @@
+"""Settings and scores as people compare and read them."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+ABSENT = object()
+
+
+def show_number(value: float | None) -> str:
+    return "" if value is None else f"{value:.5g}" if isinstance(value, float) else str(value)
+
+
+def show_value(value: object, absent: str = "") -> str:
+    """A setting on one line. Objects from pickles read like the calls that would make them."""
+    if value is ABSENT:
+        return absent
+    return value if isinstance(value, str) else _nested(value)
+
+
+def _nested(value: object) -> str:
+    if isinstance(value, dict) and isinstance(name := value.get("__class__"), str):
+        fields = ", ".join(f"{key}={_nested(item)}" for key, item in value.items() if key != "__class__")
+        return f"{name.rpartition('.')[2]}({fields})"
+    if isinstance(value, dict):
+        return (
+            "{" + ", ".join(sorted(f"{_nested(key)}: {_nested(item)}" for key, item in value.items())) + "}"
+        )
+    if isinstance(value, list):
+        return f"[{', '.join(map(_nested, value))}]"
+    return json.dumps(value, ensure_ascii=False) if isinstance(value, str) else repr(value)
+
+
+def identity(value: object) -> str:
+    """1 and 1.0 are one value, and so is a class before and after its package was renamed."""
+    if type(value) in (int, str, bool):
+        return repr(value)
+    if isinstance(value, float) and value.is_integer():
+        value = int(value)
+    return "" if value is ABSENT else _nested(value)
+
+
+def flatten(settings: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
+    flat: dict[str, Any] = {}
+    for key, value in settings.items():
+        if key == "__class__":
+            inner = {prefix[:-1]: str(value).rpartition(".")[2]} if prefix else {}
+        elif isinstance(value, dict) and value:
+            inner = flatten(value, f"{prefix}{key}.")
+        else:
+            inner = {f"{prefix}{key}": value}
+        for path, item in inner.items():
+            while path in flat:
+                path += "~"
+            flat[path] = item
+    return flat
