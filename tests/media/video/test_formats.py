@@ -290,3 +290,11 @@ def test_real_clips(name):
     np.testing.assert_allclose(clip.times, times[clip.indices], atol=1e-9)
     for frame, index in zip(clip.frames, clip.indices, strict=True):
         assert np.array_equal(frame, frames[index]), f"frame {index}"
+
+
+@pytest.mark.filterwarnings("error::UserWarning", "error::RuntimeWarning")
+@pytest.mark.parametrize("name", ["clip.mp4", "clip.avi"])
+def test_tags_that_are_not_utf_8_do_no_harm(name, tmp_path):
+    path = write_clip(tmp_path / name, frames=4, prepare=lambda s: s.container.metadata.update(title="cafe!"))
+    assert b"cafe!" in path.read_bytes()
+    assert len(read_video(path.read_bytes().replace(b"cafe!", b"caf\xe9!")).frames) == 4

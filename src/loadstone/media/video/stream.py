@@ -131,11 +131,12 @@ class Stream:
         source = self.file.source
         options = {
             "protocol_whitelist": "file" if source.path else "none",
-            "enable_drefs": "0",  # a mov track can name another file that holds its data
             # Otherwise FFmpeg decodes several frames to guess at what the packets tell exactly.
             "codec_whitelist": "none",
             "probesize": "32",
         }
+        if self.container.demuxer == "mov":
+            options["enable_drefs"] = "0"  # a track can name another file that holds its data
         # Tags that are not UTF-8 stop PyAV 18 unless it is told otherwise. Later ones have no such option.
         lenient = {"metadata_errors": "replace"} if self.av.__version__.startswith("18.") else {}
         self.file.check_deadline()
