@@ -13,6 +13,7 @@ import sys
 import uuid
 import warnings
 
+import dill
 import joblib
 import numpy as np
 import safetensors.numpy
@@ -48,6 +49,8 @@ def seeds():
     found += [wrap(pickle.dumps({"a": np.ones(2)}, 2)) for wrap in CONTAINERS.values()]
     for value in (tensors, {"model": torch.nn.BatchNorm1d(2)}):
         found += [saved(value, _use_new_zipfile_serialization=False), zipped(members_of(saved(value)))]
+    packed = torch.ao.quantization.quantize_dynamic(torch.nn.Sequential(torch.nn.Linear(1, 1)))
+    found += [saved(packed, _use_new_zipfile_serialization=False), dill.dumps([arrays, {1}], 2)]
     found += [pickle.dumps(one), torch_tar(b"V3\nQ."), safetensors.numpy.save({"a": np.ones(2)}, {"k": "v"})]
     found += [
         _written(np.savez, **arrays),

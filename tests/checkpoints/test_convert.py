@@ -131,3 +131,10 @@ def test_views_cannot_fill_the_disk(out):
     wide = torch.ones(1).expand(50_000_000)
     with pytest.raises(LimitError, match="max_tensor_bytes"):
         loadstone.convert(saved([wide] * 100), out)
+
+
+def test_the_scale_of_a_quantized_layer_is_never_cast(out):
+    scale = torch.tensor(1e-9)
+    weights = {"fc.scale": scale, "fc.zero_point": torch.tensor(3), "norm.scale": torch.ones(1)}
+    loadstone.convert(saved(weights), out, dtype="float16")
+    assert_written(out, weights | {"norm.scale": torch.ones(1).half()})

@@ -87,6 +87,9 @@ def costly_inputs():
         "shared stand-ins": stream(doubled(tensor, lambda pair: call("pkg.Net", pair))),
         "shared tuples as a key": stream(b"}", doubled(b"N", lambda pair: pair + b"\x86"), b"Ns"),
         "shared text": stream(b"(", literal("x" * 200_000), b"2" * 100_000, b"l"),
+        "shared key": stream(literal("x" * 200_000), b"q\x00(", b"}h\x00Ns" * 10_000, b"l"),
+        "shared bytes key": stream(literal(b"x" * 200_000), b"q\x00(", b"}h\x00]s" * 10_000, b"l"),
+        "shared integer": stream(b"(", literal(2**60_000), b"2" * 50_000, b"l"),
         "deep key": stream(b"})", b"\x85" * 500_000, b"Ns"),
         "deep lists": stream(b"]" * 300_000, b"a" * 299_999),
         "deep deques": stream(chain, b"h\x00)R" * 200_000, b"a" * 199_999, b"0N"),
@@ -98,6 +101,14 @@ def costly_inputs():
         "expanded tensor": saved(torch.ones(1).expand(2**40)),
         "compressed opcodes": gzip.compress(b"\x80\x04" + b"\x8f" * 30_000_000, 1),
     }
+
+
+def test_a_state_that_many_stand_ins_share_counts_for_each():
+    state = literal(dict.fromkeys(map(str, range(100))))
+    content = stream(state, b"q\x00(", (call("pkg.Net") + b"h\x00b") * 100, b"l")
+    assert len(loadstone.load(content, limits=Limits(max_objects=20_000))) == 100
+    with pytest.raises(LimitError, match="max_objects"):
+        loadstone.load(content, limits=Limits(max_objects=5_000))
 
 
 def test_costly_inputs_stay_within_the_caps(tmp_path):

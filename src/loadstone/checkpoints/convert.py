@@ -154,7 +154,9 @@ def _parts(chosen: Mapping[str, Any]) -> Iterator[tuple[str, Tensor, bool]]:
         if isinstance(value, Composite):
             yield from ((f"{key}.{name}", part, True) for name, part in value.parts.items())
             continue
-        is_scale = key.endswith((".q_scale", ".q_zero_point"))
+        is_scale = key.endswith((".q_scale", ".q_zero_point")) or (
+            key.endswith("scale") and f"{key.removesuffix('scale')}zero_point" in chosen
+        )
         yield key, value, not is_scale
         if facts := value.quantization:
             for name, part in (("q_scale", facts.scale), ("q_zero_point", facts.zero_point)):

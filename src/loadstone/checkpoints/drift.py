@@ -5,7 +5,7 @@ from typing import Any
 
 from loadstone.pickles.stub import state_attributes
 
-_ADVICE = "It has changed since the file was saved, and may not behave as it did."
+_ADVICE = "If it has changed since the file was saved, it may not behave as it did."
 
 
 def _slots(cls: type) -> set[str]:

@@ -50,12 +50,15 @@ class LiveKeys:
     def __init__(self, graph: TensorGraph, script: dict[str, list[str]]) -> None:
         self._graph = graph
         self._script = script
+        self._of_stubs: dict[Stub, list[Edge]] = {}
 
     def edges(self, node: Any) -> list[Edge]:
         """As `TensorGraph.edges`, with a module's keys as they would be in its state dict."""
         if type(node) is Tensor:
             return []
-        edges = self._stub_edges(node) if type(node) is Stub else self._graph.edges(node)
+        if type(node) is Stub and node not in self._of_stubs:  # a shared module is visited many times
+            self._of_stubs[node] = self._stub_edges(node)
+        edges = self._of_stubs[node] if type(node) is Stub else self._graph.edges(node)
         return [(key, _whole_dtensor(child) if type(child) is Stub else child) for key, child in edges]
 
     def _stub_edges(self, stub: Stub) -> list[Edge]:

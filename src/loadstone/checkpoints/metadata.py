@@ -64,6 +64,10 @@ def _scalar(value: Any) -> Any:
     return preview(value)
 
 
+def _is_long(atom: object) -> bool:
+    return len(atom) > 200 if type(atom) is str else type(atom) is int and atom.bit_length() > 600
+
+
 def _in_order(members: Set[Any]) -> list[Any]:
     return sorted(members, key=None if all(type(member) is int for member in members) else preview)
 
@@ -79,7 +83,7 @@ class _Converter:
 
     def convert(self, value: Any, depth: int) -> Any:
         self._steps += 1
-        if type(value) in ATOMS and not (isinstance(value, str) and len(value) > 200):
+        if type(value) in ATOMS and not _is_long(value):
             return _scalar(value)
         if isinstance(value, Tensor | Composite | np.ma.MaskedArray) or is_array_of_numbers(value):
             return _TENSOR
@@ -97,7 +101,7 @@ class _Converter:
         self._open.add(id(value))
         plain = self._convert(value, depth + 1)
         self._open.remove(id(value))
-        self._steps += len(plain) // 100 if isinstance(plain, str) else 0
+        self._steps += len(str(plain)) // 100 if isinstance(plain, str | int) else 0
         self._costs[id(value)] = (value, self._steps - steps_before)
         return plain
 
@@ -127,8 +131,7 @@ class _Converter:
         plain: dict[str, Any] = {}
         for position, (key, value) in enumerate(dict.items(mapping)):
             if (item := self.convert(value, depth)) is not _TENSOR:
-                text = key_text(key, position)
-                self._steps += len(text) // 100
+                text = self.convert(key_text(key, position), 0)
                 plain[f"{text}#{position}" if text in plain else text] = item
         return _TENSOR if mapping and not plain else plain
 

@@ -17,7 +17,7 @@ from loadstone.files.blob import Blob, FileBlob
 from loadstone.limits import Limits
 from loadstone.pickles import builders
 from loadstone.pickles.context import Builder, Context, Trusted
-from loadstone.pickles.nesting import check_depth
+from loadstone.pickles.nesting import check_graph
 from loadstone.pickles.renames import Renames
 from loadstone.tensors.maker import Maker
 
@@ -121,9 +121,10 @@ class Reading:
 
     def describe(self) -> Any:
         tree = self.read(self.container, self.context)
+        max_edges = self.limits.objects_for(self.container.size)
         with collector_paused():
             for root in (tree, self.container.constants):
-                check_depth(root, self.limits.max_depth, self.name)
+                check_graph(root, self.limits.max_depth, max_edges, self.name)
         return tree
 
     def build(self, maker: Maker, trusted: Trusted | None) -> Any:

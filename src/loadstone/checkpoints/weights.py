@@ -125,8 +125,9 @@ class Weights:
         if type(node) is Stub:
             stored = describe(node).items or attributes(node)
         edges = self._graph.edges(node)
-        is_flat = isinstance(stored, dict) and all(is_leaf(child) for _, child in edges)
-        return is_flat and not _is_complete(node) and 2 * len(edges) < len(stored)
+        if not isinstance(stored, dict) or _is_complete(node):
+            return False
+        return 2 * len(edges) < len(stored) and all(is_leaf(child) for _, child in edges)
 
     def _candidates(self) -> dict[str, Any]:
         found = {}

@@ -2,7 +2,7 @@
 
 from argparse import Namespace
 from collections import OrderedDict, deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from types import SimpleNamespace
 from typing import Any
 
@@ -15,19 +15,20 @@ from loadstone.tensors.tensor import Tensor
 
 ATOMS = frozenset({str, int, float, bool, bytes, type(None)})
 Edge = tuple[str, Any]
+_MAX_BYTES_KEY = 1000
 
 
 def key_text(key: object, position: int) -> str:
     """A dict key as a path component. A key with no short text goes by its position."""
     if isinstance(key, str):
         return str(key)
-    if isinstance(key, bytes):
+    if isinstance(key, bytes) and len(key) <= _MAX_BYTES_KEY:
         return key.decode("utf-8", "backslashreplace")
     if isinstance(key, np.number | np.bool_):
         return str(key)
     if isinstance(key, Stub) and len(args := describe(key).args) == 1 and type(args[0]) in ATOMS:
         return key_text(args[0], position)
-    if isinstance(key, Tensor | Stub | Composite | np.ndarray):
+    if isinstance(key, Tensor | Stub | Composite | np.ndarray | bytes):
         return f"#{position}"
     return preview(key)
 
@@ -54,7 +55,7 @@ def children(value: Any) -> Iterable[Edge]:
     return ()
 
 
-def values_in(value: Any) -> Iterable[Any]:
+def values_in(value: Any) -> Collection[Any]:
     """What `children` gives, without the cost of naming it."""
     kind = type(value)
     if kind is list or kind is tuple:

@@ -13,14 +13,21 @@ from loadstone.tensors.tensor import Tensor
 _C_STACK_DEPTH = 1000
 
 
-def check_depth(root: object, limit: int, where: str) -> None:
-    """Refuse a graph in which some value cannot be reached within `limit` steps."""
+def check_graph(root: object, limit: int, max_edges: int, where: str) -> None:
+    """Refuse a graph in which some value cannot be reached within `limit` steps, or that is slow to walk.
+
+    Stand-ins can share one state, so a graph can have many more edges than its file has bytes.
+    """
+    edges = 0
     seen = {id(root): root}
     level = [root]
     for _ in range(limit + 1):
         deeper = []
         for parent in level:
-            for child in values_in(parent):
+            values = values_in(parent)
+            if (edges := edges + len(values)) > max_edges:
+                raise past_limit(where, "its objects hold too many values", "max_objects", max_edges)
+            for child in values:
                 kind = type(child)
                 if kind in ATOMS or (kind is Tensor and not child._attributes) or id(child) in seen:
                     continue
