@@ -13,7 +13,6 @@ from loadstone.errors import FormatError, LoadstoneWarning, UsageError
 from loadstone.media import read_image, read_video
 from tests.chat import folders
 from tests.chat.support import (
-    QWENS,
     SMOLVLM,
     assert_identical,
     assert_same,
@@ -31,12 +30,28 @@ FIRST, SECOND, FRAMES = noise(56, 56), noise(84, 56), noise(56, 56, 2)
 CHAT = [user(image(FIRST), "What?", image(SECOND), video(FRAMES, fps=2)), assistant("A van.")]
 
 
-@pytest.mark.parametrize("name", [*QWENS, SMOLVLM])
+@pytest.mark.parametrize("name", ["qwen2.5-vl", SMOLVLM])
 def test_a_greeting_before_any_question_is_labelled_without_the_default_system_turn(name):
     proc = ours(name)
     plan = proc.plan([assistant("Hello."), user("Why?"), assistant("Hello.")], train=True)
     greeting, answer = learnt(proc, plan)
     assert greeting == answer and greeting.lstrip().startswith("Hello.<")
+
+
+def test_a_greeting_is_labelled_where_only_later_turns_start_with_a_line_break(small_folder):
+    turn = "{{ '' if loop.first else '\\n' }}{{ m.role }}:{{ m.content }}<|im_end|>"
+    template = "{% for m in messages %}" + turn + "{% endfor %}"
+    proc = Processor.from_pretrained(small_folder, chat_template=template)
+    plan = proc.plan([assistant("Hi"), user("Why?"), assistant("Hi")], train=True)
+    assert learnt(proc, plan) == ["Hi<|im_end|>"] * 2
+
+
+def test_an_answer_is_cut_between_characters(small):
+    chat = [user("Why?"), assistant("A\U0001f600\U00020000")]
+    length = small.plan(chat, train=True).length
+    cuts = (small.plan(chat, train=True, max_length=length - n, overflow="truncate") for n in range(1, 10))
+    answers = {small.decode(plan.labels, skip_special_tokens=True) for plan in cuts}
+    assert answers == {"A", "A\U0001f600", "A\U0001f600\U00020000"}
 
 
 def test_the_collator_fills_empty_parts_from_a_rows_columns(small):
@@ -131,3 +146,16 @@ def test_batch_decode_takes_the_keywords_of_the_model_cards(small):
 def test_a_wrong_call_says_what_to_write(small, call, advice):
     with pytest.raises(UsageError, match=advice):
         call(small)
+
+
+@pytest.mark.parametrize("tokens", [(256, 256), (250, 260), (4, 1280)])
+def test_a_range_of_areas_is_rounded_as_in_transformers(small, tokens):
+    from transformers.models.qwen2_vl.image_processing_qwen2_vl import smart_resize
+
+    low, high = (count * 28 * 28 for count in tokens)
+    for height, width in np.exp(np.random.default_rng(0).uniform(3, 7.5, (40, 2))).astype(int).tolist():
+        frames = np.broadcast_to(np.uint8(0), (2, height, width, 3))
+        plan = small.plan([user(image(frames[0]), video(frames, fps=2))], min_pixels=low, max_pixels=high)
+        still, clip = (medium.size[::-1] for medium in plan.media)
+        assert still == smart_resize(height, width, 28, low, high)
+        assert clip == smart_resize(height, width, 28, low, max(high, int(low * 1.05)))

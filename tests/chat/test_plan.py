@@ -122,8 +122,10 @@ def test_the_narrowest_bound_is_the_parts_then_the_calls_then_the_processors(sma
 
 @given(st.integers(30, 3000), st.integers(30, 3000), st.integers(10**5, 10**6))
 def test_max_pixels_is_never_passed(small, width, height, most):
-    size = small.plan([user(image(blank(width, height)))], max_pixels=most, min_pixels=most).media[0].size
-    assert size[0] * size[1] <= most
+    chat = [user(image(blank(width, height)))]
+    for options in ({"max_pixels": most}, {"min_pixels": most + 1, "pixel_budget": 2 * most}):
+        size = small.plan(chat, **options).media[0].size
+        assert size[0] * size[1] <= most
 
 
 @pytest.mark.parametrize(

@@ -68,7 +68,9 @@ def learn_framing(renderer: Renderer, chat: Chat) -> Framing:
     eos = renderer.tokenizer.name_of(renderer.tokenizer.vocabulary.named.get("eos_token", ""))
     prompt = prompted[len(closed) :] if prompted.startswith(closed) else ""
     # A space before an answer joins its first token.
-    return Framing(prompt, whole.text[start:end].rstrip(" "), eos)
+    header = whole.text[start:end].rstrip(" ")
+    # White space before a header only parts it from an earlier turn, so the first turn may lack it.
+    return Framing(prompt.lstrip() or prompt, header.lstrip() or header, eos)
 
 
 def turn_spans(

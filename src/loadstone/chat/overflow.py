@@ -36,11 +36,12 @@ def fit(drafter: Drafter, chat: Chat) -> Plan:
 
 def _too_long(drafter: Drafter, whole: Draft, limit: int) -> TooLongError:
     kept = "any of an answer" if drafter.train else "the media and the generation prompt"
+    shrink = ', or pass overflow="shrink"' if whole.media else ""
     advice = {
         "error": 'Raise max_length, or pass overflow="shrink", "truncate" or "drop_turns".',
-        "truncate": f'No cut keeps {kept}. Raise max_length, or pass overflow="shrink".',
+        "truncate": f"No cut keeps {kept}. Raise max_length{shrink}.",
         "shrink": 'Smaller media do not help enough. Raise max_length, or pass overflow="truncate".',
-        "drop_turns": 'The last exchange alone is too long. Raise max_length, or pass overflow="shrink".',
+        "drop_turns": f"The last exchange alone is too long. Raise max_length{shrink}.",
     }[drafter.options.overflow]
     vision = sum(medium.tokens for medium in whole.media.values())
     size = f"The conversation has {whole.length:,} tokens, {vision:,} of them for images and video"
@@ -136,12 +137,23 @@ def _cut_end(drafter: Drafter, whole: Draft, limit: int) -> Plan | None:
         ending = range(end, end) if end <= limit else _ending(drafter, prompt, start, end)
         cut = min(end, limit - len(ending))
         cut = next((first for first, last in prompt.media.values() if first < cut < last), cut)
+        if cut < end:
+            cut = _between_characters(drafter, prompt, start, cut)
         if cut > start and np.any(labels[start:cut] != IGNORED):
             kept = [*range(cut), *ending]
             media = {medium: span for medium, span in prompt.media.items() if span[1] <= cut}
             shorter = Prompt(prompt.ids[kept], labels[kept], media, [])
             return Draft(shorter, whole.media).to_plan(cut_tokens=whole.length - len(kept))
     return None
+
+
+def _between_characters(drafter: Drafter, prompt: Prompt, start: int, cut: int) -> int:
+    """A character can take four tokens, and an answer must not end with some of them."""
+    decode = drafter.prompter.renderer.tokenizer.decode
+    for at in range(cut, max(cut - 4, start - 1), -1):
+        if not decode(prompt.ids[max(start, at - 4) : at], False).endswith("\ufffd"):
+            return at
+    return cut
 
 
 def _ending(drafter: Drafter, prompt: Prompt, start: int, end: int) -> range:

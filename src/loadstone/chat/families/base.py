@@ -115,6 +115,11 @@ class Bounds:
         high = min(high, self.ceiling(squeezed=squeezed) or high)
         return min(low, high), high
 
+    def is_plain(self, low: int, high: int) -> bool:
+        """Whether the range is one that transformers could be given, so that its rounding applies."""
+        asked = low if self.min_pixels is None else self.min_pixels, self.max_pixels or high
+        return self.total_pixels is None and self.within(low, high) == asked
+
 
 @dataclass(frozen=True)
 class Layout:
@@ -187,7 +192,7 @@ def with_room(low: int, high: int) -> int:
 
 
 def fit_under(size: Size, unit: int, low: int, high: int, *, frames: int = 1) -> Size:
-    """As `fit_area`, for a `high` that the caller set: growing to `low` must not go past it."""
+    """As `fit_area`, for a `high` that must hold: growing to `low` must not go past it."""
     width, height = fit_area(size, unit, low, high, frames=frames)
     return _round_down(size, unit, high, frames) if frames * width * height > high else (width, height)
 

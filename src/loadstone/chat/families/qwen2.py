@@ -56,7 +56,7 @@ class Qwen2:
         share = max(min(high, total // frames), int(low * 1.05))
         if bounds.total_pixels:
             share = min(high, max(bounds.total_pixels * tower.temporal // frames, 1))
-        if bounds == Bounds():
+        if bounds.is_plain(*self.video_range):
             size = base.fit_area(shot.size, unit, low, share)
         else:
             size = base.fit_under(shot.size, unit, min(low, share), min(high, share))
@@ -88,7 +88,7 @@ def load_qwen2_5(model: Pretrained, overrides: Overrides) -> Qwen2:
 
 
 def lay_out_still(traits: Traits, size: Size, bounds: Bounds, own_range: tuple[int, int]) -> Layout:
-    fit = base.fit_area if bounds.ceiling() is None else base.fit_under
+    fit = base.fit_area if bounds.is_plain(*own_range) else base.fit_under
     size = fit(size, unit_of(traits.tower), *bounds.within(*own_range))
     return Layout((Resize(*size, traits.tower.filter),), traits.image_token, (tokens_of(size, traits.tower),))
 
