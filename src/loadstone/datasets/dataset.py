@@ -101,6 +101,10 @@ class Normalized:
         return {"image": images, "label": self.dataset.labels[indices]}
 
     @property
+    def labels(self) -> Array:
+        return self.dataset.labels
+
+    @property
     def classes(self) -> tuple[str, ...]:
         return self.dataset.classes
 

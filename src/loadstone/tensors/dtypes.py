@@ -64,11 +64,14 @@ _ALL = [
 
 BY_NAME = {dtype.name: dtype for dtype in _ALL}
 BY_SAFETENSORS = {dtype.safetensors: dtype for dtype in _ALL if dtype.safetensors}
+_BUILT_IN = {dtype: BY_NAME[dtype.name] for dtype in map(np.dtype, "?bBhHiIlLqQefdFD")}
 _PAIRS = {"float16": BY_NAME["complex32"], "bfloat16": BY_NAME["bcomplex32"]}
 
 
 def dtype_for(dtype: np.dtype[Any]) -> DType:
     """The row of a NumPy dtype, or a new one if torch has nothing like it."""
+    if dtype.isbuiltin == 1 and dtype in _BUILT_IN:  # dtype.name is slow, and every batch comes here
+        return _BUILT_IN[dtype]
     row = _PAIRS.get(dtype[0].name) if dtype.names else BY_NAME.get(dtype.name)
     if row and row.numpy == dtype:
         return row
