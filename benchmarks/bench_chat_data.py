@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -106,17 +107,42 @@ def check_memory(scratch: Path) -> Iterator[Row]:
     yield Row("check of 100,000 rows, peak memory", many, "bytes", "10,000 rows", few, at_most=1.1 * few)
 
 
-def prepare_rows(scratch: Path, processor: Processor) -> Iterator[Row]:
-    def seconds_a_row(count: int, workers: int) -> float:
-        data, start = write_rows(scratch / "prepare.jsonl", count), time.perf_counter()
-        prepare(data, processor, scratch / "out", media_root=MEDIA, workers=workers)
-        seconds = time.perf_counter() - start
-        shutil.rmtree(scratch / "out")
-        return seconds / count
+def prepare_a_row(folder: Path, processor: Processor, count: int, workers: int) -> tuple[float, int]:
+    """The seconds and the bytes for each row."""
+    data, start = write_rows(folder / "prepare.jsonl", count), time.perf_counter()
+    report = prepare(data, processor, folder / "out", media_root=MEDIA, workers=workers)
+    seconds = time.perf_counter() - start
+    shutil.rmtree(folder / "out")
+    return seconds / count, report.bytes // count
 
-    one, two = seconds_a_row(500, 1), seconds_a_row(2000, 2)
-    work = "prepare a 2 MP photo on two cores, start-up included"
+
+def bare_write(folder: Path, row_bytes: int, count: int) -> float:
+    content, start = os.urandom(row_bytes), time.perf_counter()
+    with (folder / "bare").open("wb") as file:
+        file.writelines([content] * count)
+        file.flush()
+        os.fsync(file.fileno())
+    seconds = time.perf_counter() - start
+    (folder / "bare").unlink()
+    return seconds / count
+
+
+def scaling_in_memory(processor: Processor) -> Iterator[Row]:
+    """Two cores can write faster than a slow disk takes, so this row leaves the disk out."""
+    if not os.path.isdir("/dev/shm") or shutil.disk_usage("/dev/shm").free < 8 << 30:
+        return
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
+        prepare_a_row(Path(folder), processor, 8, 1)
+        (one, _), (two, _) = (prepare_a_row(Path(folder), processor, *run) for run in ((500, 1), (2000, 2)))
+    work = "prepare a 2 MP photo on two cores into a RAM disk, start-up included"
     yield Row(work, two, "s", "one core", one, floor=one / 2, speedup_target=1.7)
+
+
+def prepare_rows(scratch: Path, processor: Processor) -> Iterator[Row]:
+    (one, size), (two, _) = (prepare_a_row(scratch, processor, *run) for run in ((300, 1), (1000, 2)))
+    work = "prepare a 2 MP photo on two cores to disk, start-up included"
+    floor = max(one / 2, bare_write(scratch, size, 300))
+    yield Row(work, two, "s", "one core", one, floor, speedup_target=1.7)
     arguments = [write_rows(scratch / "peer.jsonl", 96), scratch / "peer"]
     done = subprocess.run(
         [sys.executable, "-c", MAP_WITH_TRANSFORMERS, *arguments], stdout=subprocess.PIPE, check=True
@@ -198,5 +224,6 @@ def rows(scratch: Path) -> Iterator[Row]:
         yield from check_rows(scratch, processor)
         yield from check_memory(scratch)
         yield from prepare_rows(scratch, processor)
+        yield from scaling_in_memory(processor)
         yield from packing_rows(processor)
     yield from epoch_rows(scratch, processor)
