@@ -31,7 +31,7 @@ def write_chats(folder, split, count, data_root):
             question = {"from": "human", "value": "<image>\nWhich garment is this?"}
             answer = {"from": "gpt", "value": f"Garment: {data.classes[data.labels[index]]}."}
             lines.append(json.dumps({"image": picture, "conversations": [question, answer]}) + "\n")
-        path.write_text("".join(lines))
+        path.write_text("".join(lines), encoding="utf-8")
     return path
 
 
@@ -70,12 +70,10 @@ def main(options):
     things = {"layers": layers, "optimizer": optimizer, "loader": loader}
 
     path = options.folder / "run"
-    run = (
-        loadstone.Run.open(path)
-        if path.exists()
-        else loadstone.Run.create(path.parent, name="run", keep_last=1)
-    )
-    step = run.restore(**things) if run.steps else 0
+    if not path.exists():
+        loadstone.Run.create(path.parent, name=path.name, keep_last=1)
+    run = loadstone.Run.open(path)
+    step = run.resume(**things)
     if step == 0:
         validate(run, step, model, test_set)
     while step < options.steps:

@@ -18,7 +18,7 @@ _CARRIERS = {1: "uint8", 2: "int16", 4: "int32", 8: "int64"}
 
 
 def check_framework(framework: str) -> None:
-    if framework not in ("numpy", "torch"):
+    if not isinstance(framework, str) or framework not in ("numpy", "torch"):
         raise UsageError(f'framework must be "numpy" or "torch", not {framework!r}.')
 
 
