@@ -75,6 +75,24 @@ def test_a_file_as_saved_equals_the_clean_one(folder, processor, content):
     assert check(folder / "saved.TXT", processor) == check(clean, processor)
 
 
+def test_a_pattern_skips_hidden_files(folder, processor):
+    for name in ("a.jsonl", ".old.jsonl"):
+        write_rows(folder / name, ROWS)
+    assert len(ChatDataset(folder / "*.jsonl", processor)) == len(ROWS)
+
+
+def test_renamed_roles_in_another_case_and_a_renamed_kto_column(folder, processor):
+    entry = {
+        "file_name": "a",
+        "columns": {"messages": "talk", "kto_tag": "good"},
+        "tags": {"user_tag": "asker"},
+    }
+    (folder / "dataset_info.json").write_text(json.dumps({"mine": entry}))
+    talk = [{"from": "Asker", "value": "Hi"}, {"from": "gpt", "value": "Hello"}]
+    (folder / "a").write_bytes(parquet_of([{"talk": talk, "good": good} for good in (True, False)]))
+    assert problems_of(folder / "a", processor) == [(2, "bad row")]
+
+
 JSON = st.recursive(
     st.none() | st.integers() | st.text('"\\[]{},é \n', max_size=5),
     lambda inner: (
@@ -119,6 +137,7 @@ def test_a_bad_row_spoils_no_other(folder, processor):
         (gzip.compress(LINES.encode())[:-20], "cut off"),
         (parquet_of(ROWS)[:-20], "cut off"),
         (parquet_of([{"caption": "x"}]), "it has caption"),
+        (parquet_of([{"image": "a.png", "question": "x"}]), "it has image, question"),
         (b"image,question\na.png,What?\n", "starts with 'image,question"),
         (b"<!DOCTYPE html><title>Sign in</title>", "web page"),
         (b"version https://git-lfs.github.com/spec/v1\nsize 5\n", "Git LFS"),

@@ -68,6 +68,19 @@ ONE_IMAGE = {
     "roles in another case": {
         "messages": [{"role": "User", "content": [image(), ASK]}, {"role": "ASSISTANT ", "content": "A van."}]
     },
+    "a prompt as an extra key": {
+        "prompt": "v2",
+        "query": "What is it?",
+        "response": "A van.",
+        "image": "a.jpg",
+    },
+    "pandas gaps": {**llava_row("a.jpg"), "video": float("nan"), "system": float("nan")},
+    "notes that look like columns": {
+        **llava_row("a.jpg"),
+        "image_url": "x.jpg",
+        "label": 0,
+        "chosen": "A van.",
+    },
     "inline and in a column": {"messages": turns([image(), ASK]), "image": "a.jpg"},
 }
 
@@ -102,6 +115,7 @@ def test_videos(row, expected):
         ({"video_file": "b.mp4", "frame_indices": [1, 3], "fps": None}, video(indices=[1, 3])),
         ({"video_file": "b.mp4", "time_indices": [0.5]}, video(times=[0.5])),
         ({"video_file": "b.mp4", "start_frame": 2, "end_frame": 9}, video(start_frame=2, end_frame=9)),
+        ({"path": "b.mp4", "start": 1, "nframes": 2}, video(start=1, nframes=2)),
         ({"image_file": ["1.jpg", "2.jpg"], "fps": 2}, video(["1.jpg", "2.jpg"], fps=2)),
     ],
 )
@@ -155,6 +169,8 @@ def test_tags_beyond_the_media_stay_text():
         llava_row(["a.jpg", "b.jpg"]),
         llava_row("a.jpg", "Where is it?"),
         llava_row(None),
+        llava_row(None, "<image> What is it?"),
+        llava_row(None, " <image> \nwhat is it?"),
         llava_row(None, "What is it?\n<image>"),
         {"messages": turns("<video>What moves?"), "videos": []},
         {"messages": turns([{"type": "image"}, ASK])},
@@ -183,6 +199,13 @@ def test_an_ambiguous_row_is_reported(row):
         ({"messages": turns("<audio>a"), "audios": ["a.wav"]}, "audio"),
         ({"messages": turns("a", "<bbox>"), "objects": {"bbox": [[1, 2, 3, 4]]}}, "boxes"),
         (llava_row(5), "not a medium"),
+        (llava_row(None, "Picture 1: <img>a.jpg</img>\nWhat is it?"), "names an image"),
+        ({"messages": turns("What is it?"), "image_path": "a.jpg"}, 'under "image_path"'),
+        ({"messages": turns("<video>What?"), "video_url": "b.mp4"}, 'Name it "videos"'),
+        ({"messages": turns("a"), "label": False}, "KTO"),
+        ({"messages": turns("a") + turns("b")[:1], "chosen": "c", "rejected": "d"}, "preference"),
+        ({"messages": [{"role": "assistant", "content": "a", "loss_scale": 2}]}, "Use 0 or 1"),
+        ({"version": 1, "data": [llava_row("a.jpg")]}, 'wrapped in an object, under "data"'),
     ],
 )
 def test_a_bad_row_names_its_cause(row, cause):
@@ -219,6 +242,17 @@ def test_answers_that_are_not_to_be_learned():
     assert [message.get("weight") for message in completion["messages"]] == [None, 0, None, None]
     swift = to_chat({"messages": [turns("a")[0], {**turns("a")[1], "loss": False}]})
     assert swift["messages"][1]["weight"] == 0
+
+
+@pytest.mark.parametrize("mark", [{"loss": 0}, {"loss_scale": 0.0}])
+def test_other_marks_of_an_answer_not_to_learn(mark):
+    question, answer = turns("a")
+    assert to_chat({"messages": [question, answer | mark]})["messages"][1] == answer | {"weight": 0}
+
+
+def test_a_system_prompt_column():
+    chat = to_chat({"system_prompt": "Be brief.", "messages": turns("a")})
+    assert chat["messages"][0] == {"role": "system", "content": "Be brief."}
 
 
 WORDS = sorted(

@@ -9,7 +9,7 @@ from loadstone.errors import FormatError
 from loadstone.files.text import decode_text, parse_json
 
 _ALPACA_COLUMNS = {"prompt": "instruction", "query": "input", "response": "output"}
-_SHARED_COLUMNS = ("messages", "history", "system", "tools", "images", "videos", "audios")
+_SHARED_COLUMNS = ("messages", "history", "system", "tools", "images", "videos", "audios", "chosen")
 _KEY_TAGS = {"role_tag": "role", "content_tag": "content"}
 _ROLE_TAGS = {
     "user_tag": "user",
@@ -39,10 +39,13 @@ class Renames:
 
     def _turn(self, turn: dict[str, Any]) -> dict[str, Any]:
         turn = _renamed(turn, self.turn_keys)
-        return turn | {key: self.roles[turn[key]] for key in ("role", "from") if self._is_role(turn.get(key))}
+        return turn | {
+            key: self._role(turn[key]) for key in ("role", "from") if isinstance(turn.get(key), str)
+        }
 
-    def _is_role(self, name: object) -> bool:
-        return isinstance(name, str) and name in self.roles
+    def _role(self, name: str) -> str:
+        alike = (usual for given, usual in self.roles.items() if given.lower() == name.strip().lower())
+        return self.roles.get(name) or next(alike, name)
 
 
 def _renamed(mapping: dict[str, Any], names: dict[str, str]) -> dict[str, Any]:
@@ -57,7 +60,8 @@ def _inverted(given: Any, usual: dict[str, str]) -> dict[str, str]:
 
 def _renames(entry: dict[str, Any]) -> Renames:
     # LLaMA-Factory wants a placeholder for every medium, as rows under "conversations" do.
-    usual = _ALPACA_COLUMNS | {name: name for name in _SHARED_COLUMNS} | {"messages": "conversations"}
+    usual = _ALPACA_COLUMNS | {name: name for name in _SHARED_COLUMNS}
+    usual |= {"messages": "conversations", "kto_tag": "label"}
     tags = entry.get("tags")
     return Renames(
         _inverted(entry.get("columns"), usual), _inverted(tags, _KEY_TAGS), _inverted(tags, _ROLE_TAGS)

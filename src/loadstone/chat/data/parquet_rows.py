@@ -1,10 +1,11 @@
 """Stream the rows of a Parquet file as the plain values that the same rows have in JSON."""
 
 import json
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import IO, Any
 
+from loadstone.chat.data.rows import CHAT_COLUMNS, COLUMNS
 from loadstone.errors import FormatError, LoadstoneError
 from loadstone.extras import require
 from loadstone.limits import MIB
@@ -52,13 +53,13 @@ def count_rows(file: IO[bytes], name: object) -> int:
         return int(require("pyarrow.parquet", "Reading Parquet").read_metadata(file).num_rows)
 
 
-def read_rows(file: IO[bytes], name: object, wanted: Collection[str]) -> Iterator[dict[str, Any]]:
-    """Each row's `wanted` columns. Other columns are not read."""
+def read_rows(file: IO[bytes], name: object, renames: Mapping[str, str]) -> Iterator[dict[str, Any]]:
+    """Each row's known columns, and those that `renames` makes known. Others are not read."""
     arrow, parquet = require("pyarrow", "Reading Parquet"), require("pyarrow.parquet", "Reading Parquet")
     with parquet_errors(name, _ADVICE):
         table = parquet.ParquetFile(file, buffer_size=MIB, pre_buffer=False, page_checksum_verification=True)
-        fields = [field for field in table.schema_arrow if field.name in wanted]
-        if not fields:
+        fields = [field for field in table.schema_arrow if renames.get(field.name, field.name) in COLUMNS]
+        if not any(renames.get(field.name, field.name) in CHAT_COLUMNS for field in fields):
             raise FormatError(
                 f"{name}: no column holds a chat (it has {', '.join(table.schema_arrow.names)}). "
                 'Name the column of turns "messages" or "conversations".'

@@ -2,6 +2,7 @@
 
 import base64
 import binascii
+import math
 from typing import Any
 
 from loadstone.chat.data.problems import RowError
@@ -21,14 +22,19 @@ _TARSIER_OPTIONS = {
     "frame_indices": "indices",
     "time_indices": "times",
     "n_frames": "num_frames",
-    **{name: name for name in ("start_frame", "end_frame", "fps", "num_frames", "max_pixels", "min_pixels")},
 }
+_NOT_OPTIONS = {*_KINDS, *_SOURCE_KEYS, "type", "detail"}
 _BASE64_IMAGE = ("/9j/", "iVBORw0KGg", "R0lGOD", "UklGR")
 _IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".webp", ".bmp", ".tif", ".tiff")
 
 
 def without_nulls(mapping: dict[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in mapping.items() if value is not None}
+    """NaN counts as null, because pandas fills a missing cell with it."""
+    return {
+        key: value
+        for key, value in mapping.items()
+        if value is not None and not (isinstance(value, float) and math.isnan(value))
+    }
 
 
 def describe_value(value: object) -> str:
@@ -62,7 +68,9 @@ def _source(value: Any, *, frames: bool = False) -> Any:
 def medium_part(kind: str, value: Any) -> Part:
     part = {"type": kind, kind: _source(value, frames=kind == "video")}
     if isinstance(value, dict):
-        part |= {ours: value[key] for key, ours in _TARSIER_OPTIONS.items() if value.get(key) is not None}
+        # The processor tells options from the user's own keys, and refuses a misspelt one.
+        given = without_nulls(value)
+        part |= {_TARSIER_OPTIONS.get(key, key): given[key] for key in given if key not in _NOT_OPTIONS}
     return part
 
 

@@ -9,7 +9,9 @@ from loadstone.chat.data.problems import PlaceholderError
 Message = dict[str, Any]
 
 # Where dataset writers put a medium. Nobody who writes about the tag opens or ends a turn like this.
-_LOST_MEDIUM = re.compile(r"\A<(image|video)>(?![ \t,.:;?])|\n<(image|video)>\s*\Z")
+_LOST_MEDIUM = re.compile(r"\A\s*<(image|video)>(?:(?![ \t,.:;?])|[ \t]+[A-Z\r\n<])|\n<(image|video)>\s*\Z")
+# The first Qwen-VL, and ms-swift after it, wrote the file's name into the text.
+_INLINE_IMAGE = re.compile(r"<img>[^<>\n]+\.(?:jpe?g|png|webp|bmp|gif|tiff?)</img>", re.IGNORECASE)
 _SPEAKERS = (("user",), ("user", "system", "tool"))
 
 
@@ -28,6 +30,10 @@ def _tags_in(messages: list[Message], tag: str) -> int:
 
 def _of_kind(messages: list[Message], kind: str) -> list[Part]:
     return [part for message in messages for part in _parts(message) if part["type"] == kind]
+
+
+def has_media(messages: list[Message]) -> bool:
+    return any(part["type"] != "text" for message in messages for part in _parts(message))
 
 
 def _fill_slots(slots: list[Part], media: list[Part], kind: str) -> None:
@@ -96,10 +102,14 @@ def _mismatch(kind: str, media: int, tag: str, tags: int) -> PlaceholderError:
     )
 
 
-def _refuse_lost_media(messages: list[Message], questions: list[str]) -> None:
+def _refuse_lost_media(questions: list[str]) -> None:
     for question in questions:
-        found = _LOST_MEDIUM.search(question)
-        if found and not _of_kind(messages, "image") and not _of_kind(messages, "video"):
+        if found := _INLINE_IMAGE.search(question):
+            raise PlaceholderError(
+                f"the text names an image, as {found[0]:.80}. "
+                'Write <image> there, and the path under "images".'
+            )
+        if found := _LOST_MEDIUM.search(question):
             kind = found[1] or found[2]
             raise _mismatch(kind, 0, f"<{kind}>", sum(text.count(f"<{kind}>") for text in questions))
 
@@ -120,4 +130,5 @@ def place_media(messages: list[Message], images: list[Part], videos: list[Part],
         if in_doubt or not implied:
             raise _mismatch(kind, len(media), tags[0], 0)
         users[0]["content"] = [*media, *_parts(users[0])]
-    _refuse_lost_media(messages, questions)
+    if not has_media(messages):
+        _refuse_lost_media(questions)

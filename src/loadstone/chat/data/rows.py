@@ -4,18 +4,29 @@ import json
 from typing import Any, NotRequired, TypedDict
 
 from loadstone.chat.data.parts import column_parts, content_part, describe_value, without_nulls
-from loadstone.chat.data.placeholders import Message, place_media
-from loadstone.chat.data.problems import RowError
+from loadstone.chat.data.placeholders import Message, has_media, place_media
+from loadstone.chat.data.problems import PlaceholderError, RowError
 
 Row = dict[str, Any]
 
 _TURN_COLUMNS = ("messages", "conversations", "conversation", "texts")
 _PAIR_COLUMNS = (("prompt", "completion"), ("query", "response"), ("instruction", "output"))
+_STRAY_MEDIA = (
+    *(
+        f"{kind}_{holder}"
+        for kind in ("image", "img", "video")
+        for holder in ("path", "paths", "file", "url")
+    ),
+    "img",
+)
+CHAT_COLUMNS = frozenset({*_TURN_COLUMNS, *(question for question, _ in _PAIR_COLUMNS)})
+"""A row has no chat without one of these."""
 COLUMNS = frozenset(
     {
-        *_TURN_COLUMNS,
-        *(column for pair in _PAIR_COLUMNS for column in pair),
-        *("input", "history", "system", "tools", "objects"),
+        *CHAT_COLUMNS,
+        *(answer for _, answer in _PAIR_COLUMNS),
+        *_STRAY_MEDIA,
+        *("input", "history", "system", "system_prompt", "tools", "objects", "chosen", "label"),
         *("image", "images", "video", "videos", "audio", "audios"),
     }
 )
@@ -92,8 +103,14 @@ def _message(turn: Row) -> Message:
         role, content, turn["tool_calls"] = "assistant", "", calls if isinstance(calls, list) else [calls]
     if calls := turn.pop("tool_calls", None):
         turn["tool_calls"] = [_as_function(call) for call in _listed(calls, '"tool_calls"')]
-    if turn.pop("loss", True) is False:
-        turn["weight"] = 0
+    for key in ("loss", "loss_scale"):
+        scale = turn.pop(key, 1)
+        if scale == 0:
+            turn["weight"] = 0
+        elif scale != 1 and key == "loss_scale":
+            raise RowError(
+                f'a turn has the "{key}" {describe_value(scale)}, which labels cannot express. Use 0 or 1.'
+            )
     return {"role": role, "content": _content(content), **turn}
 
 
@@ -164,9 +181,18 @@ def _turns(row: Row) -> tuple[str, list[Message]]:
         raise RowError(f'the row has both "{columns[0]}" and "{columns[1]}", and they differ. Keep one.')
     if columns:
         return columns[0], _messages(row[columns[0]], columns[0])
-    for question, answer in _PAIR_COLUMNS:
+    # A whole pair comes first: a "prompt" beside "query" and "response" is an extra key.
+    for question, answer in sorted(_PAIR_COLUMNS, key=lambda pair: pair[1] not in row):
         if question in row:
             return question, _from_pair(row, question, answer)
+    for key, value in row.items():
+        if (
+            isinstance(value, list)
+            and value
+            and isinstance(value[0], dict)
+            and value[0].keys() & CHAT_COLUMNS
+        ):
+            raise RowError(f'the rows are wrapped in an object, under "{key:.40}". Save that list alone.')
     keys = ", ".join(f"{key:.40}" for key in list(row)[:12]) or "none"
     raise RowError(f'the row has no turns under "messages" or "conversations" (its keys: {keys}). Add them.')
 
@@ -181,6 +207,24 @@ def _refuse_unsupported(row: Row, messages: list[Message]) -> None:
         )
 
 
+def _refuse_preferences(row: Row, messages: list[Message]) -> None:
+    """Read as plain chats, these rows would teach the wrong answer."""
+    if row.get("chosen") and messages and messages[-1]["role"] != "assistant":
+        raise RowError('the answer is under "chosen", as in preference data. Make it the last turn.')
+    if row.get("label") is False:
+        raise RowError(
+            'the row has "label": false, which in KTO data marks an answer to avoid. '
+            "Remove the row, or the key if it means something else."
+        )
+
+
+def _refuse_stray_media(row: Row, messages: list[Message]) -> None:
+    key = next((key for key in _STRAY_MEDIA if row.get(key)), None)
+    if key and not has_media(messages):
+        column = "videos" if key.startswith("video") else "images"
+        raise PlaceholderError(f'the row has its media under "{key}", which is not read. Name it "{column}".')
+
+
 def to_chat(written: Any) -> Chat:
     """The chat in a row. Its media are as the row names them: paths are not yet resolved."""
     if not isinstance(written, dict):
@@ -188,10 +232,15 @@ def to_chat(written: Any) -> Chat:
     row = without_nulls(written)
     column, messages = _turns(row)
     _refuse_unsupported(row, messages)
-    if row.get("system") and not any(message["role"] == "system" for message in messages):
-        messages.insert(0, {"role": "system", "content": _content(row["system"])})
+    _refuse_preferences(row, messages)
+    system = row.get("system") or row.get("system_prompt")
+    if system and not any(message["role"] == "system" for message in messages):
+        messages.insert(0, {"role": "system", "content": _content(system)})
     # ShareGPT rows always mark their media. TRL and ms-swift rows may leave the place implied.
     implied = column != "conversations"
-    place_media(messages, column_parts(row, "image"), column_parts(row, "video"), implied=implied)
+    images, videos = column_parts(row, "image"), column_parts(row, "video")
+    if not (images or videos):
+        _refuse_stray_media(row, messages)
+    place_media(messages, images, videos, implied=implied)
     tools = [_as_function(tool) for tool in _listed(row.get("tools") or [], '"tools"')]
     return {"messages": messages, "tools": tools} if tools else {"messages": messages}

@@ -17,7 +17,7 @@ from loadstone.chat.data.json_rows import Span, split_rows
 from loadstone.chat.data.media_root import MediaRoot
 from loadstone.chat.data.places import Place
 from loadstone.chat.data.problems import Problem, RowError, cause_of, place_of_row
-from loadstone.chat.data.rows import COLUMNS, Chat, to_chat
+from loadstone.chat.data.rows import Chat, to_chat
 from loadstone.errors import FormatError, LoadstoneError, MissingFileError, UsageError
 from loadstone.files.atomic import StrPath
 from loadstone.files.compression import decompress_chunks
@@ -53,6 +53,9 @@ def _expand(location: StrPath) -> list[Place]:
     place = Place.of(location)
     if "*" in place.base_name and not place.is_file():
         names = fnmatch.filter(place.parent.names(), place.base_name)
+        if not place.base_name.startswith("."):
+            # As in a shell: an editor's backup or macOS's "._train.jsonl" is no part of the data.
+            names = [name for name in names if not name.startswith(".")]
         if not names:
             raise MissingFileError(f"{place}: no file matches. Check the path.")
         return [place.parent / name for name in names]
@@ -149,7 +152,7 @@ class Source:
         if source.storage != "parquet":
             yield from split_rows(_utf8_chunks(file, source.place, self.limits), source.place, limit)
             return
-        rows = parquet_rows.read_rows(file, source.place, {*COLUMNS, *source.renames.columns})
+        rows = parquet_rows.read_rows(file, source.place, source.renames.columns)
         for number, row in enumerate(rows, start=1):
             content = marshal.dumps(row, _MARSHAL_VERSION)
             if len(content) > limit:
