@@ -6,6 +6,7 @@ import os
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
+from loadstone.arguments import flag, whole_number
 from loadstone.chat.batches import Batcher
 from loadstone.chat.families import load_family
 from loadstone.chat.families.base import Family, Overrides
@@ -17,7 +18,6 @@ from loadstone.chat.template import Template
 from loadstone.chat.tokenizer import Tokenizer
 from loadstone.chat.vocabulary import read_vocabulary
 from loadstone.errors import MismatchError, UsageError
-from loadstone.media.arguments import flag, whole_number
 
 _REVISION = 1
 """Raise this when a change gives other ids, labels or pixels, so that stored samples are refused."""

@@ -10,9 +10,9 @@ from typing import Any, Literal
 
 import numpy as np
 
+from loadstone.arguments import flag, positive_number, whole_number
 from loadstone.chat.errors import locate
 from loadstone.errors import UsageError
-from loadstone.media.arguments import flag, positive_number, whole_number
 
 Kind = Literal["image", "video"]
 

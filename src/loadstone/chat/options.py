@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, fields, replace
 from typing import Any, Literal, TypedDict, get_args
 
+from loadstone.arguments import check_choice, flag, suggest, whole_number
 from loadstone.errors import UsageError
-from loadstone.media.arguments import check_choice, flag, suggest, whole_number
 
 Overflow = Literal["error", "truncate", "shrink", "drop_turns"]
 

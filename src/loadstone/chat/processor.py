@@ -10,6 +10,7 @@ from typing import Any, Unpack
 
 import numpy as np
 
+from loadstone.arguments import check_choice, check_limits, flag, whole_number
 from loadstone.chat import batches
 from loadstone.chat.assembly import Parts, assemble
 from loadstone.chat.batches import Sample, Side
@@ -29,7 +30,6 @@ from loadstone.chat.resized import Resized, describe_blocks, read_blocks
 from loadstone.errors import UsageError, warn
 from loadstone.limits import Limits
 from loadstone.media import pixels
-from loadstone.media.arguments import check_choice, check_limits, flag, whole_number
 from loadstone.tensors.frameworks import Array, Framework, check_framework, to_framework
 
 __all__ = ["Processor"]

@@ -213,7 +213,8 @@ def learnt_messages(messages: Sequence[Message], last_turn_only: bool) -> list[i
     indices = [at for at, message in enumerate(messages) if message.role == "assistant"]
     if not indices:
         raise NothingToLearnError(
-            "There is nothing to learn: no message is the assistant's. Add an answer, or pass train=False."
+            "There is nothing to learn: no message is the assistant's. Add an answer, or pass "
+            "train=False (--no-train)."
         )
     learnt = [at for at in indices[-1 if last_turn_only else 0 :] if messages[at].learn]
     if not learnt:

@@ -8,6 +8,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
 
+from loadstone.arguments import check_limits
 from loadstone.checkpoints.containers import joblib
 from loadstone.checkpoints.containers.base import Container
 from loadstone.checkpoints.containers.detect import container_at, container_of
@@ -80,8 +81,7 @@ class Reading:
         limits: Limits,
         python2_encoding: str = "utf-8",
     ) -> None:
-        if not isinstance(limits, Limits):
-            raise UsageError("limits must be a loadstone.Limits.")
+        check_limits(limits)
         self.name = name_of(source)
         self.limits = limits
         self.renames = rename if isinstance(rename, Renames) else Renames(rename)

@@ -4,9 +4,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, TypeVar, get_args
 
+from loadstone.arguments import whole_number
 from loadstone.errors import MismatchError, UsageError, warn
 from loadstone.loading.fingerprint import declares_fingerprint, fingerprint_of
-from loadstone.loading.order import Indices, Split, Uneven, permutation, whole_number
+from loadstone.loading.order import Indices, Split, Uneven, permutation
 from loadstone.loading.ranks import job_place, resolve_place
 from loadstone.loading.state import State, parse_state
 
@@ -52,8 +53,8 @@ class Cursor:
             )
         if self.uneven not in get_args(Uneven):
             raise UsageError(f'uneven must be "exact", "pad" or "drop", not {self.uneven!r}.')
-        self.batch_size = whole_number("batch_size", self.batch_size, least=1)
-        self.seed = whole_number("seed", self.seed)
+        self.batch_size = whole_number("batch_size", self.batch_size)
+        self.seed = whole_number("seed", self.seed, least=-(2**63))
         self.place()
         # A guess is made now, before use can change what the dataset holds.
         self._fingerprint = None if declares_fingerprint(self.dataset) else fingerprint_of(self.dataset)

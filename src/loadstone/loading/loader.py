@@ -5,10 +5,11 @@ from contextlib import closing
 from functools import partial
 from typing import Any
 
+from loadstone.arguments import whole_number
 from loadstone.errors import UsageError
 from loadstone.loading.batches import fetch_batch, fetch_samples, in_framework
 from loadstone.loading.cursor import Cursor
-from loadstone.loading.order import Indices, Uneven, whole_number
+from loadstone.loading.order import Indices, Uneven
 from loadstone.loading.prefetch import ordered_map
 from loadstone.tensors.frameworks import Framework, check_framework, import_torch
 

@@ -2,27 +2,13 @@
 
 import hashlib
 from dataclasses import dataclass
-from numbers import Integral
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
-from loadstone.errors import UsageError
-
 Uneven = Literal["exact", "pad", "drop"]
 Indices = NDArray[np.int64]
-
-
-def whole_number(name: str, value: Any, *, least: int | None = None) -> int:
-    if (
-        isinstance(value, bool)
-        or not isinstance(value, Integral)
-        or (least is not None and int(value) < least)
-    ):
-        bound = "" if least is None else f" of at least {least}"
-        raise UsageError(f"{name} must be a whole number{bound}, not {value!r}.")
-    return int(value)
 
 
 def permutation(length: int, *, seed: int, epoch: int) -> Indices:

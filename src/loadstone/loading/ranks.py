@@ -3,8 +3,8 @@
 import os
 import sys
 
+from loadstone.arguments import whole_number
 from loadstone.errors import UsageError
-from loadstone.loading.order import whole_number
 
 _LAUNCHERS = (
     ("RANK", "WORLD_SIZE"),  # torchrun, accelerate, DeepSpeed
@@ -35,7 +35,7 @@ def job_place() -> tuple[int, int]:
 
 def resolve_place(rank: int | None, world_size: int | None) -> tuple[int, int]:
     """Fill in whichever of the two was not given."""
-    size = job_place()[1] if world_size is None else whole_number("world_size", world_size, least=1)
+    size = job_place()[1] if world_size is None else whole_number("world_size", world_size)
     if rank is None and size > 1:
         rank, job_size = job_place()
         if job_size != size:

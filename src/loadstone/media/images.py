@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from loadstone.arguments import check_limits
 from loadstone.errors import UsageError
 from loadstone.limits import Limits, past_limit
 from loadstone.media import image_files
-from loadstone.media.arguments import check_limits
 from loadstone.media.colors import rgb_of_array, rgb_of_pillow
 from loadstone.media.orientation import turn_upright, turned_size
 from loadstone.media.sources import Source, resolve_source

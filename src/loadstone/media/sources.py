@@ -9,9 +9,9 @@ from dataclasses import dataclass, field
 from typing import BinaryIO
 from urllib.parse import unquote_to_bytes, urlsplit
 
+from loadstone.arguments import flag
 from loadstone.errors import FileError, FormatError, UsageError, file_error
 from loadstone.limits import Limits
-from loadstone.media.arguments import flag
 
 _SCHEME = re.compile(r"\s*(data(?=:)|file(?=:/)|[a-z][a-z0-9+.-]+(?=://))", re.IGNORECASE)
 _LONGEST_PATH = 4096

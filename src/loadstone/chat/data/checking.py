@@ -6,6 +6,7 @@ from dataclasses import asdict, dataclass, field
 from functools import partial
 from typing import Any
 
+from loadstone.arguments import whole_number
 from loadstone.chat.data import lengths
 from loadstone.chat.data.engine import Engine, choose_engine
 from loadstone.chat.data.indexing import check_processor
@@ -15,7 +16,6 @@ from loadstone.chat.plan import Plan
 from loadstone.chat.processor import Processor
 from loadstone.errors import LoadstoneError
 from loadstone.files.atomic import StrPath
-from loadstone.loading.order import whole_number
 from loadstone.progress import progress
 
 _PLANNED_AT_ONCE = 512
@@ -38,7 +38,7 @@ class CheckReport:
 
     def summary(self, *, batch_size: int = 8) -> dict[str, Any]:
         """The report as JSON-ready data. Padding is estimated for batches of `batch_size`."""
-        batch_size = whole_number("batch_size", batch_size, least=1)
+        batch_size = whole_number("batch_size", batch_size)
         good = self.rows - len(self.problems)
         return {
             "rows": self.rows,

@@ -18,10 +18,10 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
+from loadstone.arguments import whole_number
 from loadstone.errors import LoadstoneError, LoadstoneWarning, UsageError, warn
 from loadstone.extras import require
 from loadstone.files.atomic import write_atomically
-from loadstone.loading.order import whole_number
 
 Work = Callable[[Any], Any]
 Engine = Callable[[Work, Iterable[Any]], Generator[Any, None, None]]
@@ -118,7 +118,7 @@ def _relaying_warnings(engine: Engine, work: Work, batches: Iterable[Any]) -> Ge
 
 def choose_engine(engine: Engine | None, workers: int | None) -> Engine:
     if engine is None:
-        engine = LocalEngine(None if workers is None else whole_number("workers", workers, least=1))
+        engine = LocalEngine(None if workers is None else whole_number("workers", workers))
     elif not callable(engine):
         raise UsageError(f"engine must be one such as loadstone.interop.ray.RayEngine(), not {engine!r}.")
     elif workers is not None:

@@ -7,13 +7,13 @@ from typing import Any, Self
 
 import numpy as np
 
+from loadstone.arguments import whole_number
 from loadstone.chat.data.binpack import deal, plan_slots
 from loadstone.chat.data.indexing import Sample, Samples, digest_of, position_of
 from loadstone.chat.processor import Processor
 from loadstone.chat.prompt import IGNORED
 from loadstone.errors import LimitError, UsageError
 from loadstone.loading import permutation
-from loadstone.loading.order import whole_number
 from loadstone.tensors.frameworks import Array, Framework, check_framework, to_framework
 
 _PER_TOKEN = {"input_ids", "labels", "mm_token_type_ids", "position_ids"}
@@ -138,7 +138,7 @@ class GroupedDataset:
     def __init__(self, dataset: Samples, *, group_size: int) -> None:
         _check_dataset(dataset)
         self.dataset = dataset
-        self.group_size = whole_number("group_size", group_size, least=1)
+        self.group_size = whole_number("group_size", group_size)
         self._order = self._grouped(0, 0, shuffle=False)
         self._arrangement: tuple[int, int] | None = None
 

@@ -10,6 +10,7 @@ from itertools import islice
 
 import numpy as np
 
+from loadstone.arguments import whole_number
 from loadstone.chat.data import manifest, output_folder
 from loadstone.chat.data.engine import Engine, choose_engine
 from loadstone.chat.data.indexing import check_processor, digest_of
@@ -23,7 +24,6 @@ from loadstone.chat.processor import Processor
 from loadstone.errors import FormatError, LoadstoneError, MismatchError
 from loadstone.files.atomic import StrPath
 from loadstone.limits import MIB
-from loadstone.loading.order import whole_number
 from loadstone.progress import progress
 
 _SAMPLED_ROWS = 16
@@ -192,7 +192,7 @@ def prepare(
     """
     check_processor(processor)
     run = choose_engine(engine, workers)
-    shard_rows = None if shard_rows is None else whole_number("shard_rows", shard_rows, least=1)
+    shard_rows = None if shard_rows is None else whole_number("shard_rows", shard_rows)
     source, folder = Source(data, media_root, confine_media, processor.limits), Place.of(output)
     job = ShardJob(source, processor, folder, bool(train), skip_bad)
     total = source.count()

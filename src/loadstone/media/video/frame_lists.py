@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from loadstone.arguments import positive_number, seconds
 from loadstone.errors import UsageError
 from loadstone.limits import Limits
-from loadstone.media.arguments import positive_number, seconds
 from loadstone.media.images import ImageInfo, decode_image, probe_image
 from loadstone.media.video.values import Clip, Deliver, Video, as_list
 from loadstone.tensors.frameworks import is_torch_tensor

@@ -7,9 +7,9 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
+from loadstone.arguments import check_limits, whole_number
 from loadstone.errors import LimitError, UsageError
 from loadstone.limits import Limits
-from loadstone.media.arguments import check_limits, whole_number
 from loadstone.media.pixels import transform
 from loadstone.media.sources import resolve_source
 from loadstone.media.steps import Resize

@@ -8,8 +8,8 @@ from typing import Literal, get_args
 
 import numpy as np
 
+from loadstone.arguments import check_choice, flag, positive_number, seconds, whole_number
 from loadstone.errors import UsageError
-from loadstone.media.arguments import check_choice, flag, positive_number, seconds, whole_number
 from loadstone.media.video.values import Video, as_list, checked_indices
 
 Sampler = Literal["even", "middle", "random"]

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from numbers import Integral
 from typing import Any, TypeVar
 
+from loadstone.arguments import whole_number
 from loadstone.errors import UsageError
-from loadstone.media.arguments import whole_number
 from loadstone.tensors.frameworks import Array
 
 T = TypeVar("T")
