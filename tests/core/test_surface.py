@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import time
+from functools import partial
 
 import pytest
 import typer
@@ -76,7 +77,9 @@ def test_shell_completion(words, expected):
 
 def start(*arguments):
     command = [sys.executable, "-m", "loadstone", *map(str, arguments)]
-    return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE)
+    # A job in the background ignores Ctrl-C, and its children would too.
+    listen = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+    return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, preexec_fn=listen)
 
 
 @posix_only
@@ -94,7 +97,7 @@ def test_ctrl_c_ends_quietly(tmp_path):
     with start("inspect", tmp_path / "slow.pt") as process, (tmp_path / "slow.pt").open("wb"):
         time.sleep(0.1)
         process.send_signal(signal.SIGINT)
-        assert (process.stderr.read().strip(), process.wait()) == (b"", 130)
+        assert (process.wait(60), process.stderr.read().strip()) == (130, b"")
 
 
 def test_the_rescue_example():
