@@ -24,7 +24,8 @@ def figure(value: float | None, unit: str) -> str:
         value, unit = value / 1e6, "MB"
     elif unit == "s" and value < 1:
         value, unit = (value * 1e3, "ms") if value >= 1e-3 else (value * 1e6, "µs")
-    return f"{value:,.0f} {unit}" if value >= 100 else f"{value:.3g} {unit}"
+    number = f"{value:,.0f}" if value >= 100 else f"{value:.4g}" if unit == "%" else f"{value:.3g}"
+    return number + unit if unit in ("x", "%") else f"{number} {unit}"
 
 
 def goals(row: Row) -> str:

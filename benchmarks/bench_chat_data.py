@@ -88,7 +88,7 @@ def encode_video(processor, rows):
 
 def check_rows(scratch: Path, processor: Processor) -> Iterator[Row]:
     data = write_rows(scratch / "check.jsonl", 2000)
-    [seconds] = race(lambda: check(data, processor, media_root=MEDIA, workers=1), rounds=1)
+    [seconds] = race(lambda: check(data, processor, media_root=MEDIA, workers=1), rounds=3)
     yield Row("check, one image a row, one core", 2000 / seconds, "rows/s", at_least=1000)
 
 

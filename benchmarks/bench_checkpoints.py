@@ -7,6 +7,7 @@ import subprocess
 import sys
 import time
 import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import torch
@@ -16,8 +17,10 @@ from safetensors.torch import save_file
 
 import loadstone
 from benchmarks.harness import Row, peak_memory, race
+from loadstone.files.atomic import start_writeback
 
 GIB = 1 << 30
+BLOCK = 32 << 20
 
 
 def weights(count, total_bytes):
@@ -26,7 +29,15 @@ def weights(count, total_bytes):
 
 
 def bare_read(path):
-    return np.fromfile(path, np.uint8)
+    """Into new memory with no checksum, in the same block size and on as many threads as loadstone."""
+
+    def read_block(start):
+        block = np.empty(BLOCK, np.uint8)
+        os.preadv(file.fileno(), [block], start)
+        return block
+
+    with path.open("rb") as file, ThreadPoolExecutor(min(os.cpu_count(), 4)) as pool:
+        return list(pool.map(read_block, range(0, path.stat().st_size, BLOCK)))
 
 
 def listed(path):
@@ -48,7 +59,7 @@ def reading_rows(large, many):
     yield Row(
         "load 1 GiB in 500 tensors, CRC checked", ours, "s", "torch.load", peer, floor, speedup_target=3
     )
-    yield Row("the same, over a bare read on one thread", ours / floor, "x", at_most=1.2)
+    yield Row("the same, over a bare read", ours / floor, "x", at_most=1.2)
     ours, peer = race(
         lambda: listed(many), lambda: [(k, t.shape) for k, t in torch.load(many, mmap=True).items()], rounds=3
     )
@@ -95,8 +106,11 @@ def plain_pickle_row():
 
 def synced_copy(source, destination):
     with source.open("rb") as reader, destination.open("wb") as writer:
-        while piece := reader.read(1 << 22):
-            writer.write(piece)
+        piece = memoryview(bytearray(1 << 22))
+        while count := reader.readinto(piece):
+            writer.write(piece[:count])
+            if writer.tell() % BLOCK == 0:
+                start_writeback(writer.fileno(), writer.tell() - BLOCK, BLOCK)
         writer.flush()
         os.fsync(writer.fileno())
 

@@ -4,7 +4,6 @@ The floor is what no implementation avoids: decoding the file, and writing the o
 SmolVLM's pixel mask as int64 and loadstone as bool, which is part of the difference.
 """
 
-import gc
 import json
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -61,7 +60,6 @@ def floor_of(image: object, batch: dict, at_least: tuple[int, int] | None) -> Ca
 def rows_of(name: str, model: object, peer: object) -> Iterator[Row]:
     exact = loadstone.Processor.from_pretrained(model, threads=1)
     reduced = loadstone.Processor.from_pretrained(model, threads=1, fast_jpeg=True)
-    gc.freeze()  # Otherwise collecting garbage between rounds takes far longer than the rounds.
     for work, processor, image, target in [
         ("decoded 2 MP array", exact, read_image(SMALL_PHOTO), 3.5),
         ("2 MP JPEG file", exact, SMALL_PHOTO, 2),

@@ -40,6 +40,8 @@ class Template:
         except (jinja2.TemplateError, SyntaxError, RecursionError) as error:
             line = f"line {error.lineno}: " if hasattr(error, "lineno") else ""
             raise FormatError(f"{name}: the chat template is not valid ({line}{error}). Mend it.") from error
+        # Jinja copies the globals for each render, which is slow from the ChainMap that it keeps them in.
+        self._compiled.globals = dict(self._compiled.globals)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Template, (self.source, self.name)

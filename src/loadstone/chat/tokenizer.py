@@ -55,7 +55,10 @@ class Tokenizer:
         self._never_text = self.control_ids - {self.id_of(vocabulary.named.get("unk_token", ""))}
 
         firsts = "".join(sorted({re.escape(text[0]) for text in self._names}))
-        self._mark_or_token = re.compile(f"{marks.PATTERN}|{_any_of(self._names)}")
+        self._mark_or_token = re.compile(
+            # The lookahead lets the search pass over plain text without trying each token.
+            f"(?=[{marks.PATTERN[0]}{firsts}])(?:{marks.PATTERN}|{_any_of(self._names)})"
+        )
         guarded = [text for text in self._names if text not in vocabulary.allowed]
         self._token = re.compile(_any_of(guarded))
         self._first_character = re.compile(f"[{firsts}]" if firsts else "(?!)")

@@ -1,5 +1,6 @@
 """The entry point: picks the command, and turns errors into exit codes."""
 
+import gc
 import io
 import os
 import sys
@@ -17,6 +18,8 @@ from loadstone.errors import LoadstoneError, file_error
 # Each is a module here with a `register(app)` function.
 COMMANDS = ("inspect", "scan", "convert", "runs", "datasets", "check", "prepare")
 
+# A command is mostly imports and parsing, which make many objects and little garbage.
+_OBJECTS_BETWEEN_COLLECTIONS = 100_000
 _EXIT_INTERRUPTED = 130
 _EXIT_PIPE_CLOSED = 141
 
@@ -71,6 +74,7 @@ def _run() -> None:
 
 
 def main() -> None:
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")
@@ -89,3 +93,5 @@ def main() -> None:
     except OSError as error:
         note(f"error: {file_error(error.filename or 'the output', error, doing='use')}")
         sys.exit(EXIT_UNUSABLE)
+    finally:
+        gc.freeze()  # spares Python a walk over every object as it exits

@@ -21,7 +21,7 @@ def text_encoding(head: bytes) -> str:
 
 
 def decode_text(content: bytes, name: object) -> str:
-    if cause := explain_impostor(content[:HEAD_BYTES]):
+    if not content.startswith(b"{") and (cause := explain_impostor(content[:HEAD_BYTES])):
         raise FormatError(f"{name}: {cause}")
     try:
         return content.decode(text_encoding(content[:4]))
@@ -38,7 +38,8 @@ def parse_json(text: str, name: object) -> Any:
 
 def read_text(path: Path) -> str:
     try:
-        return decode_text(path.read_bytes(), path)
+        with open(path, "rb", buffering=0) as file:
+            return decode_text(file.read(), path)
     except OSError as error:
         raise file_error(path, error) from error
 

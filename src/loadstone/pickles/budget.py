@@ -1,6 +1,6 @@
 """What is left of a file's limits. A few bytes can ask for one large value to be copied without end."""
 
-from collections.abc import Iterable
+from collections.abc import Collection
 from dataclasses import replace
 from typing import Any
 
@@ -38,8 +38,10 @@ class Budget:
     def remaining_limits(self) -> Limits:
         return replace(self.limits, max_decompressed_bytes=max(1, self._bytes_left))
 
-    def check_keys(self, keys: Iterable[Any]) -> None:
+    def check_keys(self, keys: Collection[Any]) -> None:
         """Pay for hashing `keys`, before anything hashes them."""
+        if ATOMS.issuperset(map(type, keys)):
+            return
         for key in keys:
             if type(key) not in ATOMS:
                 for member in key_members(key, self.limits.max_depth, self.name):

@@ -163,6 +163,10 @@ class Machine:
                     stack.append({})
                 elif opcode == 0x5D:  # EMPTY_LIST
                     stack.append([])
+                elif opcode == 0x75:  # SETITEMS
+                    self.opcode_position = start
+                    items, stack = stack, outer.pop()
+                    set_items(context, stack[-1], items)
                 elif opcode == 0x4E:  # NONE
                     stack.append(None)
                 elif opcode == 0x88:  # NEWTRUE
@@ -203,9 +207,7 @@ class Machine:
 
     def _close_mark(self, opcode: int, items: list[Any], stack: list[Any]) -> None:
         context = self.context
-        if opcode == 0x75:  # SETITEMS
-            set_items(context, stack[-1], items)
-        elif opcode == 0x65:  # APPENDS
+        if opcode == 0x65:  # APPENDS
             append_items(context, stack[-1], items)
         elif opcode == 0x90:  # ADDITEMS
             add_items(context, stack[-1], items)
@@ -305,5 +307,5 @@ class Machine:
         return self.context.lookup(module, self._read(operands.line).decode("utf-8"))
 
 
-# SETITEMS, APPENDS, ADDITEMS, LIST, DICT, FROZENSET, INST, OBJ, POP_MARK
-_CLOSES_MARK = frozenset({0x75, 0x65, 0x90, 0x6C, 0x64, 0x91, 0x69, 0x6F, 0x31})
+# APPENDS, ADDITEMS, LIST, DICT, FROZENSET, INST, OBJ, POP_MARK
+_CLOSES_MARK = frozenset({0x65, 0x90, 0x6C, 0x64, 0x91, 0x69, 0x6F, 0x31})

@@ -27,6 +27,8 @@ def check_graph(root: object, limit: int, max_edges: int, where: str) -> None:
             values = values_in(parent)
             if (edges := edges + len(values)) > max_edges:
                 raise past_limit(where, "its objects hold too many values", "max_objects", max_edges)
+            if ATOMS.issuperset(map(type, values)):
+                continue
             for child in values:
                 kind = type(child)
                 if kind in ATOMS or (kind is Tensor and not child._attributes) or id(child) in seen:

@@ -19,7 +19,7 @@ _APPEND = os.O_RDWR | os.O_APPEND | os.O_CREAT | getattr(os, "O_BINARY", 0)
 _FIRST_BLOCK_BYTES = 1 << 14
 _LABELS = b',"labels":{'
 _NOT_FINITE = ("NaN", "Infinity", "-Infinity")
-_encode = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
+_encode = json.JSONEncoder(separators=(",", ":"), allow_nan=False, check_circular=False).encode
 
 
 def to_line(record: Record) -> bytes:
@@ -38,10 +38,8 @@ def append(path: Path, lines: bytes, *, sync: bool = False) -> None:
     try:
         descriptor = os.open(path, _APPEND, 0o666)
         try:
-            if os.lseek(descriptor, 0, os.SEEK_END):
-                os.lseek(descriptor, -1, os.SEEK_END)
-                if os.read(descriptor, 1) != b"\n":
-                    _mend_last_line(path, descriptor)
+            if not _ends_a_line(descriptor):
+                _mend_last_line(path, descriptor)
             while lines:
                 lines = lines[os.write(descriptor, lines) :]
             if sync:
@@ -50,6 +48,14 @@ def append(path: Path, lines: bytes, *, sync: bool = False) -> None:
             os.close(descriptor)
     except OSError as error:
         raise file_error(path, error, doing="write") from error
+
+
+def _ends_a_line(descriptor: int) -> bool:
+    try:
+        os.lseek(descriptor, -1, os.SEEK_END)
+    except OSError:  # an empty file has no last byte
+        return True
+    return os.read(descriptor, 1) == b"\n"
 
 
 def _could_be_cut_off(line: bytes) -> bool:
