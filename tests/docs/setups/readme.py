@@ -1,3 +1,6 @@
-from tests.docs.setups.checkpoints import prepare
+from tests.docs.setups import chats, checkpoints
 
-__all__ = ["prepare"]
+
+def prepare(folder):
+    checkpoints.prepare(folder)
+    chats.prepare(folder)
