@@ -199,7 +199,7 @@ def test_no_global_random_state_is_touched():
     "options",
     [
         {"batch_size": 0},
-        {"batch_size": 2.0},
+        {"batch_size": 2.5},
         {"seed": None},
         {"uneven": "even"},
         {"rank": 2, "world_size": 2},
