@@ -54,7 +54,7 @@ def reading_rows(large, many):
         lambda: loadstone.load(large, framework="torch"),
         lambda: torch.load(large),
         lambda: bare_read(large),
-        rounds=5,
+        rounds=11,
     )
     yield Row(
         "load 1 GiB in 500 tensors, CRC checked", ours, "s", "torch.load", peer, floor, speedup_target=3

@@ -11,7 +11,8 @@ from loadstone.errors import FormatError
 from loadstone.limits import MIB
 from loadstone.tensors.frameworks import Array
 
-_CACHED_PIECE = MIB // 4  # small enough to be checksummed while it is still in the processor's cache
+# Small enough to be checksummed while it is in the processor's cache. Smaller ones queue for the GIL.
+_CACHED_PIECE = 2 * MIB
 STREAM_PIECE = 4 * MIB
 
 
