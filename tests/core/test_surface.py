@@ -75,19 +75,21 @@ def test_shell_completion(words, expected):
     assert result.stdout.split() == [expected]
 
 
-def start(*arguments):
+def start(*arguments, stdout=subprocess.PIPE):
     command = [sys.executable, "-m", "loadstone", *map(str, arguments)]
     # A job in the background ignores Ctrl-C, and its children would too.
     listen = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
-    return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, preexec_fn=listen)
+    return subprocess.Popen(command, stdout=stdout, stderr=subprocess.PIPE, preexec_fn=listen)
 
 
 @posix_only
 @pytest.mark.parametrize("items", [1, 100_000])
 def test_a_closed_pipe_ends_quietly(items, tmp_path):
     (tmp_path / "list.pkl").write_bytes(b"(" + b"N" * items + b"l.")
-    with start("inspect", tmp_path / "list.pkl", "--json") as process:
-        process.stdout.close()
+    reader, writer = os.pipe()
+    os.close(reader)
+    with start("inspect", tmp_path / "list.pkl", "--json", stdout=writer) as process:
+        os.close(writer)
         assert (process.stderr.read(), process.wait()) == (b"", 141)
 
 

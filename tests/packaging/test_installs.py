@@ -33,6 +33,16 @@ for needs_more in (lambda: loadstone.load("model.safetensors", framework="torch"
         raise AssertionError("a missing package went unnoticed")
 """
 
+# Without transformers to hold them back, the extra's packages come in their newest versions.
+VLM_ONLY = """
+import numpy as np
+import loadstone
+
+proc = loadstone.Processor.from_pretrained("HuggingFaceTB/SmolVLM-256M-Instruct")
+user = {"role": "user", "content": [{"type": "image", "image": np.zeros((8, 8, 3), np.uint8)}]}
+print(proc.decode(proc([user, {"role": "assistant", "content": "Black."}], train=True)["labels"]))
+"""
+
 
 def run(*command, **options):
     result = subprocess.run(command, capture_output=True, text=True, check=False, **options)
@@ -85,3 +95,6 @@ def test_an_install_does_the_main_job(kind, repository, dist, tmp_path):
     assert "fashion-mnist" in run(command, "datasets", "list", **options)
     assert ("numpy" in run(command, "--version", **options)) is not has_compiler
     run(programs / "python", "-c", BASE_ONLY, **options)
+    if kind == "wheel":
+        run(*pip, "install", "-q", "--no-compile", f"{source}[vlm]", **options)
+        assert run(programs / "python", "-c", VLM_ONLY, **options) == " Black.<end_of_utterance>\n"
