@@ -9,6 +9,7 @@ import av
 import numpy as np
 import pytest
 from av.packet import PacketSideData, packet_sidedata_type_from_literal
+from PIL import Image, ImageSequence
 
 from loadstone.media import read_video
 from loadstone.media.video import probe_video
@@ -95,6 +96,48 @@ def test_generated_clips(name, tmp_path):
         rate = KINDS[name].get("rate", 24)
         assert video.times == pytest.approx(np.arange(video.count) / rate, abs=0.0006)
         assert (video.fps, video.duration) == (rate, video.count / rate)
+
+
+GIF_ENDINGS = {
+    "a comment": b"!\xfe\x07made by\0;",
+    "a delay with no picture": b"!\xf9\x04\0\x64\0\0\0;",
+    "an application's data": b"!\xff\x0bXMP DataXMP\x04<x/>\0;",
+    "a spare zero": b"\0;",
+    "a line break": b";\r\n",
+    "a server's footer": b";<!-- cached, in 0.3 s; thanks! -->" * 40,
+    "another GIF": None,
+}
+
+
+@pytest.mark.parametrize("ending", GIF_ENDINGS)
+@pytest.mark.parametrize("frames", [1, 5])
+def test_what_follows_the_last_picture_of_a_gif_is_no_frame(ending, frames, tmp_path):
+    content = write_clip(tmp_path / "clip.gif", frames=frames, **KINDS["animation.gif"]).read_bytes()
+    clean, found = read_video(content), read_video(content[:-1] + (GIF_ENDINGS[ending] or b";" + content))
+    assert (found.source_frames, found.duration) == (frames, clean.duration)
+    assert np.array_equal(found.frames, clean.frames)
+
+
+@pytest.mark.parametrize("options", [{}, {"optimize": False}, {"duration": [40, 0, 0, 70, 0, 30]}])
+def test_gif_pictures_without_a_delay_are_frames_too(options, tmp_path):
+    noise = np.random.default_rng(0).integers(0, 256, (6, 24, 32, 3), np.uint8)
+    first, *others = map(Image.fromarray, noise)
+    first.save(path := tmp_path / "clip.gif", save_all=True, append_images=others, **options)
+    with Image.open(path) as image:
+        expected = [np.array(frame.convert("RGB")) for frame in ImageSequence.Iterator(image)]
+    clip = read_video(path)
+    assert np.array_equal(clip.frames, expected)
+    # As in browsers, no delay means a tenth of a second.
+    delays = [delay or 100 for delay in options.get("duration", [0] * 6)]
+    assert [*clip.times, clip.duration] == pytest.approx(np.cumsum([0, *delays]) / 1000)
+    assert np.array_equal(read_video(path, indices=[4, 1]).frames, [expected[4], expected[1]])
+
+
+def test_a_spare_zero_between_gif_pictures_loses_none(tmp_path):
+    content = write_clip(tmp_path / "clip.gif", frames=5, **KINDS["animation.gif"]).read_bytes()
+    padded = content.replace(b"\0!\xf9\x04", b"\0\0!\xf9\x04")
+    assert len(padded) >= len(content) + 4
+    assert np.array_equal(read_video(padded).frames, read_video(content).frames)
 
 
 @pytest.mark.parametrize("kind", ["b_frames.mp4", "open_gop.mp4", "hevc_open_gop.mp4"])

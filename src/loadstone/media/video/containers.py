@@ -6,12 +6,12 @@ follow references to other files and to URLs.
 
 import io
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import BinaryIO
 
 from loadstone.errors import FormatError
 from loadstone.files.sniff import HEAD_BYTES, explain_impostor, sniff
-from loadstone.media.video import matroska, mp4
+from loadstone.media.video import gif, matroska, mp4
 from loadstone.media.video.file import VideoFile
 from loadstone.media.video.tracks import Track
 
@@ -33,7 +33,9 @@ _OTHER_CONTENT = {
 class Container:
     demuxer: str
     tracks: tuple[Track, ...] = ()
-    """The video tracks of an mp4, mov, mkv or WebM file."""
+    """The video tracks, of all but an AVI file."""
+    mended: bytes | None = field(default=None, repr=False)
+    """What FFmpeg must read in place of the file."""
 
 
 def check_container(file: VideoFile) -> Container:
@@ -48,8 +50,8 @@ def check_container(file: VideoFile) -> Container:
         if head.startswith(b"\x1a\x45\xdf\xa3"):
             return Container("matroska", tuple(matroska.check(file, raw, size)))
         if head.startswith((b"GIF87a", b"GIF89a")):
-            _check_gif(file, raw)
-            return Container("gif")
+            pictures, mended = gif.check(file, raw, size)
+            return Container("gif", (Track(packets=pictures),), mended)
         if head.startswith(b"RIFF") and head[8:12] == b"AVI ":
             _check_avi(file, raw, size)
             return Container("avi")
@@ -65,31 +67,6 @@ def _explain(head: bytes) -> str:
         "this is not an mp4, mov, mkv, WebM, GIF or AVI file, or its start is damaged. "
         "If it plays, repack it with `ffmpeg -i FILE -c copy video.mkv`."
     )
-
-
-def _check_gif(file: VideoFile, raw: BinaryIO) -> None:
-    """Walk the blocks up to the end marker."""
-
-    def take(count: int) -> bytes:
-        data = raw.read(count)
-        if len(data) < count:
-            raise file.cut_off("it ends before the GIF's end marker")
-        return data
-
-    def skip_palette(flags: int) -> None:
-        take(6 << (flags & 7) if flags & 0x80 else 0)
-
-    raw.seek(0)
-    skip_palette(take(13)[10])
-    while (marker := take(1)) != b";":
-        if marker == b",":
-            skip_palette(take(9)[8])
-        elif marker != b"!":
-            raise file.damaged(f"there is no valid block at byte {raw.tell() - 1:,}")
-        length = take(2)[1]
-        while length:
-            file.check_deadline()
-            length = take(length + 1)[-1]
 
 
 def _check_avi(file: VideoFile, raw: BinaryIO, size: int) -> None:

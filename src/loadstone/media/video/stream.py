@@ -128,9 +128,10 @@ class Stream:
         return copy
 
     def _open(self) -> None:
-        source = self.file.source
+        source, mended = self.file.source, self.container.mended
+        path = None if mended else source.path
         options = {
-            "protocol_whitelist": "file" if source.path else "none",
+            "protocol_whitelist": "file" if path else "none",
             # Otherwise FFmpeg decodes several frames to guess at what the packets tell exactly.
             "codec_whitelist": "none",
             "probesize": "32",
@@ -142,7 +143,7 @@ class Stream:
         self.file.check_deadline()
         with self._blaming_the_file():
             self._demuxer = self.av.open(
-                f"file:{source.path}" if source.path else io.BytesIO(source.read()),
+                f"file:{path}" if path else io.BytesIO(mended or source.read()),
                 mode="r",
                 format=self.container.demuxer,
                 container_options=options,
