@@ -55,6 +55,9 @@ ONE_IMAGE = {
     "swift": {"messages": turns("<image>What is it?"), "images": ["a.jpg"], "rejected_response": "A cat."},
     "swift query": {"query": "<image>What is it?", "response": "A van.", "images": "a.jpg"},
     "alpaca": {"instruction": "<image>What is it?", "input": "", "output": "A van.", "images": ["a.jpg"]},
+    "llama-factory parts": {
+        "messages": turns([{"type": "image_url", "value": "a.jpg"}, {"type": "text", "value": "What is it?"}])
+    },
     "cauldron": {
         "texts": [{"user": "What is it?", "assistant": "A van.", "source": "x"}],
         "images": ["a.jpg"],
@@ -205,6 +208,10 @@ def test_an_ambiguous_row_is_reported(row):
         ({"messages": turns("a"), "label": False}, "KTO"),
         ({"messages": turns("a") + turns("b")[:1], "chosen": "c", "rejected": "d"}, "preference"),
         ({"messages": [{"role": "assistant", "content": "a", "loss_scale": 2}]}, "Use 0 or 1"),
+        ({"messages": [{"role": "assistant", "content": "a", "loss_weight": 0.5}]}, "Use 0 or 1"),
+        ({"messages": [{"role": "user", "content": "a", "loss_weight": 1.0}]}, "only answers are learned"),
+        ({"messages": turns([{"type": "reasoning", "value": "a"}])}, "Write it into the text"),
+        ({"messages": turns([{"type": "tool_call", "value": "{}"}, ASK])}, "not a part of type"),
         ({"version": 1, "data": [llava_row("a.jpg")]}, 'wrapped in an object, under "data"'),
     ],
 )
@@ -244,7 +251,29 @@ def test_answers_that_are_not_to_be_learned():
     assert swift["messages"][1]["weight"] == 0
 
 
-@pytest.mark.parametrize("mark", [{"loss": 0}, {"loss_scale": 0.0}])
+def test_the_typed_parts_of_llama_factory():
+    call = {"name": "f", "arguments": {"city": "Oslo"}}
+
+    def turn(role, weight, **parts):
+        content = [{"type": kind, "value": value} for kind, value in parts.items()]
+        return {"role": role, "content": content, "loss_weight": weight}
+
+    written = [
+        turn("user", 0.0, video_url="b.mp4", text="Where?"),
+        turn("assistant", 1.0, text="Wait.", tool_call=json.dumps(call)),
+        turn("tool", 0.0, text="3"),
+        turn("assistant", 0.0, tool_call=json.dumps(call)),
+    ]
+    calls = [{"type": "function", "function": call}]
+    assert to_chat({"messages": written})["messages"] == [
+        {"role": "user", "content": [video(), text("Where?")]},
+        {"role": "assistant", "content": [text("Wait.")], "tool_calls": calls},
+        {"role": "tool", "content": [text("3")]},
+        {"role": "assistant", "content": "", "tool_calls": calls, "weight": 0},
+    ]
+
+
+@pytest.mark.parametrize("mark", [{"loss": 0}, {"loss_scale": 0.0}, {"loss_weight": 0.0}])
 def test_other_marks_of_an_answer_not_to_learn(mark):
     question, answer = turns("a")
     assert to_chat({"messages": [question, answer | mark]})["messages"][1] == answer | {"weight": 0}

@@ -87,6 +87,8 @@ def column_parts(row: dict[str, Any], kind: str) -> list[Part]:
 
 
 def _kind_of(part: Part) -> str:
+    if part.get("type") == "reasoning":
+        raise RowError('a part is "reasoning", which each model marks its own way. Write it into the text.')
     named = [part["type"]] if "type" in part else [key for key in part if key in _KINDS]
     kinds = {_KINDS.get(str(name).strip().lower()) for name in named}
     kind = kinds.pop() if len(kinds) == 1 else None
@@ -103,6 +105,8 @@ def content_part(written: Any) -> Part:
         raise RowError(f"{describe_value(written)} is not a content part. Give text or an object.")
     part = without_nulls(written)
     kind = _kind_of(part)
+    if "value" in part and not part.keys() & {*_KINDS, *_SOURCE_KEYS}:  # LLaMA-Factory's name for all three
+        part[kind] = part.pop("value")
     if kind == "text":
         return {"type": "text", "text": _text_of(part)}
     holders = (kind, f"{kind}_url")

@@ -101,17 +101,35 @@ def _message(turn: Row) -> Message:
     if role == "tool_call":
         calls = _parsed(content, "a tool call")
         role, content, turn["tool_calls"] = "assistant", "", calls if isinstance(calls, list) else [calls]
+    elif isinstance(content, list) and not turn.get("tool_calls"):
+        content, turn["tool_calls"] = _split_off_calls(content)
     if calls := turn.pop("tool_calls", None):
         turn["tool_calls"] = [_as_function(call) for call in _listed(calls, '"tool_calls"')]
-    for key in ("loss", "loss_scale"):
+    _read_weight(turn, role)
+    return {"role": role, "content": _content(content), **turn}
+
+
+def _split_off_calls(parts: list[Any]) -> tuple[Any, list[Any]]:
+    """LLaMA-Factory ends a turn's parts with its tool calls."""
+    end = len(parts)
+    while end and isinstance(parts[end - 1], dict) and parts[end - 1].get("type") == "tool_call":
+        end -= 1
+    calls = [_parsed(part.get("value", ""), "a tool call") for part in parts[end:]]
+    return "" if calls and not end else parts[:end], calls
+
+
+def _read_weight(turn: Row, role: str) -> None:
+    """Replace each trainer's mark of an answer not to learn by the processor's."""
+    if role != "assistant" and turn.pop("loss_weight", 0) != 0:
+        raise RowError(f'a {role} turn has a "loss_weight", but only answers are learned. Make it 0.')
+    for key in ("loss", "loss_scale", "loss_weight"):
         scale = turn.pop(key, 1)
         if scale == 0:
             turn["weight"] = 0
-        elif scale != 1 and key == "loss_scale":
+        elif scale != 1 and key != "loss":
             raise RowError(
                 f'a turn has the "{key}" {describe_value(scale)}, which labels cannot express. Use 0 or 1.'
             )
-    return {"role": role, "content": _content(content), **turn}
 
 
 def _exchange(question: Any, answer: Any) -> list[Message]:
