@@ -9,6 +9,7 @@ import pytest
 from tests.checkpoints.helpers import CONTAINERS, call, literal, stream
 from tests.support import run_python
 
+JAX = "jax._src.array._reconstruct_array"
 MODULE = """
     import pathlib
     def mark(*args, **kwargs):
@@ -74,6 +75,7 @@ WATCHED = """
 def attacks(folder):
     marker = literal(str(folder / "marker"))
     touch = literal(f"open({str(folder / 'marker')!r}, 'w').close()")
+    nested = literal((stream(call("builtins.exec", touch)),))
     return {
         "GLOBAL": b"cbait\nmark\n.",
         "STACK_GLOBAL": stream(literal("bait"), literal("mark"), b"\x93"),
@@ -91,6 +93,8 @@ def attacks(folder):
             call("argparse.Namespace"), b"}V__setstate__\ncbuiltins\nexec\nsb", touch, b"b"
         ),
         "known-walk": stream(literal("pickle"), literal("codecs.builtins.exec"), b"\x93", touch, b"\x85R"),
+        "known-jax": stream(call(JAX, b"cbuiltins\nexec\n", touch + b"\x85", b"N", b"}")),
+        "known-jax-nested": stream(call(JAX, b"ctorch.storage\n_load_from_bytes\n", nested, b"N", b"}")),
         "known-broken": b"\x80\x02" + call("builtins.exec", touch) + b"\xff",
     }
 

@@ -1,4 +1,4 @@
-"""Files from dill and torch.distributed, and reduces that the standard types never use."""
+"""Files from dill, JAX and torch.distributed, and reduces that the standard types never use."""
 
 import pickle
 
@@ -12,6 +12,7 @@ from torch import nn
 import loadstone
 from loadstone.errors import FormatError
 from tests.checkpoints.helpers import assert_same, call, literal, saved, stream
+from tests.support import run_python
 
 
 class Tagged(np.ndarray):
@@ -32,6 +33,29 @@ def test_a_dill_array_subclass_keeps_its_values_and_attributes():
     for loaded in (loadstone.load(content), loadstone.load(content, trust=[Tagged])):
         assert loaded.unit == "m"
     assert loadstone.open(content).tensors["args.0"].numpy().tolist() == [1, 1]
+
+
+WRITE_WITH_JAX = """
+import pickle, jax.numpy as jnp
+params = {"dense": {"kernel": jnp.arange(6.0).reshape(2, 3).T, "bias": jnp.array([1, -2], jnp.bfloat16)}}
+for protocol in range(6):
+    with open(f"{protocol}.pkl", "wb") as file:
+        pickle.dump({"params": params, "step": jnp.array(7)}, file, protocol)
+"""
+
+
+def test_jax_arrays_are_found_and_converted(tmp_path):
+    written = run_python("-c", WRITE_WITH_JAX, cwd=tmp_path)
+    assert written.returncode == 0, written.stderr
+    for protocol in range(6):
+        path = tmp_path / f"{protocol}.pkl"
+        assert loadstone.load(path, strict=True)["step"] == 7
+        assert loadstone.scan(path).verdict == "data"
+        weights = loadstone.load(loadstone.convert(path, path.with_suffix(".safetensors")).files[0])
+        assert {key: (value.dtype.name, value.tolist()) for key, value in weights.items()} == {
+            "dense.kernel": ("float32", [[0, 3], [1, 4], [2, 5]]),
+            "dense.bias": ("bfloat16", [1, -2]),
+        }
 
 
 def test_a_module_saved_with_dill():

@@ -136,6 +136,11 @@ def _from_buffer(context: Context, content: Any, dtype: Any, shape: Any, order: 
     return flat.reshape(checked_shape(shape), order=order)
 
 
+def _from_jax(context: Context, function: Any, args: Any, state: Any, *facts: Any) -> Any:
+    """JAX passes NumPy's own call and state as arguments. Making that call shows it to a scan too."""
+    return context.set_state(context.call(function, args), state)
+
+
 def _narrow_float(name: str) -> Builder:
     return Builder(value=lambda context: BY_NAME[name].numpy.type)
 
@@ -168,4 +173,6 @@ BUILDERS: dict[str, Builder] = {
     **{f"ml_dtypes.{name}": _narrow_float(name) for name in _NARROW_FLOATS},
     "numpy.dtype": Builder(build_dtype, lambda context: np.dtype),
     "numpy.ma.core._mareconstruct": Builder(_masked),
+    "jax._src.array._reconstruct_array": Builder(_from_jax),
+    "jax._src.device_array.reconstruct_device_array": Builder(_from_jax),
 }
