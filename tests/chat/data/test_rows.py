@@ -273,7 +273,10 @@ def test_the_typed_parts_of_llama_factory():
     ]
 
 
-@pytest.mark.parametrize("mark", [{"loss": 0}, {"loss_scale": 0.0}, {"loss_weight": 0.0}])
+@pytest.mark.parametrize(
+    "mark",
+    [{"loss": 0}, {"loss_scale": 0.0}, {"loss_weight": 0.0}, {"loss_weight": "0.0"}, {"loss": "False"}],
+)
 def test_other_marks_of_an_answer_not_to_learn(mark):
     question, answer = turns("a")
     assert to_chat({"messages": [question, answer | mark]})["messages"][1] == answer | {"weight": 0}

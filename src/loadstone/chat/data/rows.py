@@ -118,12 +118,20 @@ def _split_off_calls(parts: list[Any]) -> tuple[Any, list[Any]]:
     return "" if calls and not end else parts[:end], calls
 
 
+def _as_number(value: Any) -> Any:
+    """An export may have written 0 or false as text."""
+    try:
+        return json.loads(value.lower()) if isinstance(value, str) else value
+    except ValueError:
+        return value
+
+
 def _read_weight(turn: Row, role: str) -> None:
     """Replace each trainer's mark of an answer not to learn by the processor's."""
-    if role != "assistant" and turn.pop("loss_weight", 0) != 0:
+    if role != "assistant" and _as_number(turn.pop("loss_weight", 0)) != 0:
         raise RowError(f'a {role} turn has a "loss_weight", but only answers are learned. Make it 0.')
     for key in ("loss", "loss_scale", "loss_weight"):
-        scale = turn.pop(key, 1)
+        scale = _as_number(turn.pop(key, 1))
         if scale == 0:
             turn["weight"] = 0
         elif scale != 1 and key != "loss":
