@@ -6,8 +6,9 @@ import shutil
 import subprocess
 import sys
 import tempfile
-import time
 from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -23,6 +24,7 @@ MEDIA = SHARED / "data/media"
 PHOTO = "photo_2mp_1800x1200.jpg"
 VIDEO = "video_720p_h264_14s.mp4"
 FRAMES = 16
+PREPARED_ROWS = 1000
 
 MAP_WITH_TRANSFORMERS = """
 import sys, time, datasets, torch
@@ -107,48 +109,39 @@ def check_memory(scratch: Path) -> Iterator[Row]:
     yield Row("check of 100,000 rows, peak memory", many, "bytes", "10,000 rows", few, at_most=1.1 * few)
 
 
-def prepare_a_row(folder: Path, processor: Processor, count: int, workers: int) -> tuple[float, int]:
-    """The seconds and the bytes for each row."""
-    data, start = write_rows(folder / "prepare.jsonl", count), time.perf_counter()
-    report = prepare(data, processor, folder / "out", media_root=MEDIA, workers=workers)
-    seconds = time.perf_counter() - start
-    shutil.rmtree(folder / "out")
-    return seconds / count, report.bytes // count
+def scaling_row(place: str, folder: Path, processor: Processor) -> Row:
+    """One core and two prepare the same rows."""
+    data, out = write_rows(folder / "prepare.jsonl", PREPARED_ROWS), folder / "out"
 
+    def clear() -> None:
+        shutil.rmtree(out, ignore_errors=True)
 
-def bare_write(folder: Path, row_bytes: int, count: int) -> float:
-    content, start = os.urandom(row_bytes), time.perf_counter()
-    with (folder / "bare").open("wb") as file:
-        file.writelines([content] * count)
-        file.flush()
-        os.fsync(file.fileno())
-    seconds = time.perf_counter() - start
-    (folder / "bare").unlink()
-    return seconds / count
+    one, two = race(
+        *(partial(prepare, data, processor, out, media_root=MEDIA, workers=count) for count in (1, 2)),
+        rounds=3,
+        before=clear,
+    )
+    clear()
+    work = f"prepare {PREPARED_ROWS:,} photos of 2 MP on two cores {place}, start-up included, for each"
+    return Row(work, two / PREPARED_ROWS, "s", "one core", one / PREPARED_ROWS, speedup_target=1.7)
 
 
 def scaling_in_memory(processor: Processor) -> Iterator[Row]:
     """Two cores can write faster than a slow disk takes, so this row leaves the disk out."""
-    if not os.path.isdir("/dev/shm") or shutil.disk_usage("/dev/shm").free < 8 << 30:
-        return
-    with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
-        prepare_a_row(Path(folder), processor, 8, 1)
-        (one, _), (two, _) = (prepare_a_row(Path(folder), processor, *run) for run in ((500, 1), (2000, 2)))
-    work = "prepare a 2 MP photo on two cores into a RAM disk, start-up included"
-    yield Row(work, two, "s", "one core", one, floor=one / 2, speedup_target=1.7)
+    if os.path.isdir("/dev/shm") and shutil.disk_usage("/dev/shm").free >= 8 << 30:
+        with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
+            yield scaling_row("into a RAM disk", Path(folder), processor)
 
 
 def prepare_rows(scratch: Path, processor: Processor) -> Iterator[Row]:
-    (one, size), (two, _) = (prepare_a_row(scratch, processor, *run) for run in ((300, 1), (1000, 2)))
-    work = "prepare a 2 MP photo on two cores to disk, start-up included"
-    floor = max(one / 2, bare_write(scratch, size, 300))
-    yield Row(work, two, "s", "one core", one, floor, speedup_target=1.7)
+    yield (row := scaling_row("to disk", scratch, processor))
     arguments = [write_rows(scratch / "peer.jsonl", 96), scratch / "peer"]
     done = subprocess.run(
         [sys.executable, "-c", MAP_WITH_TRANSFORMERS, *arguments], stdout=subprocess.PIPE, check=True
     )
     shutil.rmtree(scratch / "peer")
-    yield Row(work, two, "s", "datasets.map on two", float(done.stdout.split()[-1]) / 96, speedup_target=2.5)
+    peer = float(done.stdout.split()[-1]) / 96
+    yield replace(row, peer_name="datasets.map on two", peer=peer, speedup_target=2.5)
 
 
 def epoch_rows(scratch: Path, processor: Processor) -> Iterator[Row]:
@@ -184,6 +177,7 @@ def epoch_rows(scratch: Path, processor: Processor) -> Iterator[Row]:
             lambda batches=batches, encode=encode: [len(encode(peer, batch)) for batch in batches],
             lambda batches=batches, shape=shape: [np.empty(shape, np.float32).fill(1) for _ in batches],
             rounds=3,
+            steady=True,
         )
         work = f"an epoch from shards, for each row: {name}"
         yield Row(

@@ -50,16 +50,17 @@ def process(*arguments):
 
 
 def reading_rows(large, many):
-    ours, peer, floor = race(
+    loaders = (
         lambda: loadstone.load(large, framework="torch"),
         lambda: torch.load(large),
         lambda: bare_read(large),
-        rounds=11,
     )
-    yield Row(
-        "load 1 GiB in 500 tensors, CRC checked", ours, "s", "torch.load", peer, floor, speedup_target=3
-    )
+    work = "load 1 GiB in 500 tensors, CRC checked"
+    ours, peer, floor = race(*loaders, rounds=11, steady=True)
+    yield Row(work, ours, "s", "torch.load", peer, floor, speedup_target=3)
     yield Row("the same, over a bare read", ours / floor, "x", at_most=1.2)
+    ours, peer, floor = race(*loaders, rounds=3, before=lambda: time.sleep(5))
+    yield Row(f"{work}, after 5 idle seconds", ours, "s", "torch.load", peer, floor)
     ours, peer = race(
         lambda: listed(many), lambda: [(k, t.shape) for k, t in torch.load(many, mmap=True).items()], rounds=3
     )
@@ -74,13 +75,12 @@ def reading_rows(large, many):
     yield Row("inspect 1 GiB, whole process", ours, "s", "a torch script", peer, floor, speedup_target=5)
 
 
-def scan_cost(path):
-    (seconds,) = race(lambda: loadstone.scan(path), rounds=3)
+def scan_peak(path):
     tracemalloc.start()
     loadstone.scan(path)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    return seconds, peak
+    return peak
 
 
 def scanning_rows(large, many, scratch):
@@ -90,10 +90,11 @@ def scanning_rows(large, many, scratch):
             lambda p=path: loadstone.scan(p), lambda p=path: scan_file_path(str(p)), rounds=rounds
         )
         yield Row(f"scan {label}", ours, "s", "picklescan", peer, speedup_target=3)
-    torch.save(weights(200_000, 200_000 * 64), scratch / "more.pt")
-    (seconds, peak), (more_seconds, more_peak) = scan_cost(many), scan_cost(scratch / "more.pt")
+    more = scratch / "more.pt"
+    torch.save(weights(200_000, 200_000 * 64), more)
+    seconds, more_seconds = race(lambda: loadstone.scan(many), lambda: loadstone.scan(more), rounds=5)
     yield Row("scan time, 200,000 over 20,000 tensors", more_seconds / seconds, "x", at_most=13)
-    yield Row("scan memory, 200,000 over 20,000 tensors", more_peak / peak, "x", at_most=13)
+    yield Row("scan memory, 200,000 over 20,000 tensors", scan_peak(more) / scan_peak(many), "x", at_most=13)
 
 
 def plain_pickle_row():
@@ -122,19 +123,18 @@ def converting_rows(scratch):
     torch.save(value | {last_key: last}, source)
     del value
 
-    def timed(write):
+    def clear():
         out.unlink(missing_ok=True)
         os.sync()
-        start = time.perf_counter()
-        write()
-        return time.perf_counter() - start
 
-    writers = (
+    floor, peer, ours = race(
         lambda: synced_copy(source, out),
         lambda: save_file(torch.load(source), out),
         lambda: loadstone.convert(source, out),
+        rounds=2,
+        steady=True,
+        before=clear,
     )
-    floor, peer, ours = map(min, zip(*([timed(write) for write in writers] for _ in range(2)), strict=True))
     with safe_open(out, "pt") as file:
         if source.stat().st_size <= 4 * GIB or not torch.equal(file.get_tensor(last_key), last):
             raise SystemExit("The tensor that lies past 4 GiB was not converted correctly.")

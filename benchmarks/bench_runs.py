@@ -3,10 +3,8 @@
 import json
 import os
 import shutil
-import statistics
 import subprocess
 import sys
-import time
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -40,25 +38,19 @@ def saving(scratch: Path) -> Iterator[Row]:
         with open(peer_file, "rb+") as file:
             os.fsync(file.fileno())
 
-    contenders = (lambda: run.save(1, model=weights), peer, bare)
-    seconds = [[], [], []]
-    for _ in range(3):
-        for taken, contender in zip(seconds, contenders, strict=True):
-            # Freeing the last gigabyte is not part of anyone's time.
-            for path in (peer_file, floor_file):
-                path.unlink(missing_ok=True)
-            shutil.rmtree(run.path / "saves", ignore_errors=True)
-            os.sync()
-            start = time.perf_counter()
-            contender()
-            taken.append(time.perf_counter() - start)
-    ours, theirs, floor = map(statistics.median, seconds)
+    def clear():
+        for path in (peer_file, floor_file):
+            path.unlink(missing_ok=True)
+        shutil.rmtree(run.path / "saves", ignore_errors=True)
+        os.sync()
+
+    ours, theirs, floor = race(lambda: run.save(1, model=weights), peer, bare, steady=True, before=clear)
     yield Row("save 1 GiB, checksummed and synced", ours, "s", "torch.save + fsync", theirs, floor, 1)
 
     floor_file.unlink()
     run.save(1, model=weights)
     peer()
-    ours, theirs = race(lambda: run.state_dict(framework="torch"), lambda: torch.load(peer_file), rounds=3)
+    ours, theirs = race(lambda: run.state_dict(framework="torch"), lambda: torch.load(peer_file), steady=True)
     yield Row("read that save back, checksums checked", ours, "s", "torch.load", theirs)
     peer_file.unlink()
     shutil.rmtree(run.path)

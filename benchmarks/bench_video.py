@@ -96,7 +96,7 @@ def few_b_frames_row(path: Path) -> Row:
             lambda: read_video(path, num_frames=FRAMES),
             lambda: with_torchcodec(path, indices),
             decode_only,
-            rounds=3,
+            rounds=7,
         )
     work = "read 16 frames of the same minute with few B-frames"
     return Row(work, ours, peer_name="torchcodec", peer=peer, floor=floor, speedup_target=1.2)
@@ -105,7 +105,7 @@ def few_b_frames_row(path: Path) -> Row:
 def real_clip_row(work: str, path: Path) -> Row:
     indices = read_video(path, num_frames=FRAMES).indices.tolist()
     ours, peer = race(
-        lambda: read_video(path, num_frames=FRAMES), lambda: with_torchcodec(path, indices), rounds=1
+        lambda: read_video(path, num_frames=FRAMES), lambda: with_torchcodec(path, indices), rounds=3
     )
     return Row(work, ours, peer_name="torchcodec", peer=peer)
 

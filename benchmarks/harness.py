@@ -32,19 +32,37 @@ class Row:
     at_least: float | None = None
 
 
-def race(*contenders: Callable[[], object], rounds: int = 7) -> list[float]:
-    """Each contender's median seconds. They take turns after a warm-up, so noise hits all alike."""
+def race(
+    *contenders: Callable[[], object],
+    rounds: int = 7,
+    steady: bool = False,
+    before: Callable[[], object] = lambda: None,
+) -> list[float]:
+    """Each contender's median seconds. They take turns after a warm-up, so noise hits all alike.
+
+    A virtual machine may hand free memory back within seconds, and then whoever follows a slow contender
+    pays for fetching it again. With `steady`, each timed run follows an untimed one of the same contender.
+    `before` precedes every run, and is not timed.
+    """
+
+    def timed(contender: Callable[[], object]) -> float:
+        before()
+        gc.collect()
+        start = time.perf_counter()
+        _result = contender()  # freeing it is not part of the time
+        return time.perf_counter() - start
+
     seconds: list[list[float]] = [[] for _ in contenders]
     gc.collect()
     gc.freeze()  # or each collection would walk all of torch
-    for _ in range(rounds + 1):
+    for contender in () if steady else contenders:
+        timed(contender)
+    for _ in range(rounds):
         for taken, contender in zip(seconds, contenders, strict=True):
-            gc.collect()
-            start = time.perf_counter()
-            result = contender()
-            taken.append(time.perf_counter() - start)
-            del result
-    return [statistics.median(taken[1:]) for taken in seconds]
+            if steady:
+                timed(contender)
+            taken.append(timed(contender))
+    return [statistics.median(taken) for taken in seconds]
 
 
 def peak_memory(code: str) -> int:
