@@ -7,7 +7,6 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -25,6 +24,7 @@ PHOTO = "photo_2mp_1800x1200.jpg"
 VIDEO = "video_720p_h264_14s.mp4"
 FRAMES = 16
 PREPARED_ROWS = 1000
+MAPPED_ROWS = 200  # the peer writes 23 MB for each
 
 MAP_WITH_TRANSFORMERS = """
 import sys, time, datasets, torch
@@ -109,21 +109,34 @@ def check_memory(scratch: Path) -> Iterator[Row]:
     yield Row("check of 100,000 rows, peak memory", many, "bytes", "10,000 rows", few, at_most=1.1 * few)
 
 
+def bare_write(path: Path, piece: bytes, count: int) -> None:
+    with path.open("wb") as file:
+        file.writelines([piece] * count)
+        file.flush()
+        os.fsync(file.fileno())
+
+
 def scaling_row(place: str, folder: Path, processor: Processor) -> Row:
-    """One core and two prepare the same rows."""
+    """One core and two prepare the same rows. The floor is half of one core, or else the write alone."""
     data, out = write_rows(folder / "prepare.jsonl", PREPARED_ROWS), folder / "out"
+    run = partial(prepare, data, processor, out, media_root=MEDIA)
+    piece = os.urandom(run().bytes // PREPARED_ROWS)
 
     def clear() -> None:
-        shutil.rmtree(out, ignore_errors=True)
+        shutil.rmtree(out)
+        out.mkdir()
 
-    one, two = race(
-        *(partial(prepare, data, processor, out, media_root=MEDIA, workers=count) for count in (1, 2)),
+    seconds = race(
+        lambda: run(workers=1),
+        lambda: run(workers=2),
+        lambda: bare_write(out / "bare", piece, PREPARED_ROWS),
         rounds=3,
         before=clear,
     )
-    clear()
+    shutil.rmtree(out)
+    one, two, write = (each / PREPARED_ROWS for each in seconds)
     work = f"prepare {PREPARED_ROWS:,} photos of 2 MP on two cores {place}, start-up included, for each"
-    return Row(work, two / PREPARED_ROWS, "s", "one core", one / PREPARED_ROWS, speedup_target=1.7)
+    return Row(work, two, "s", "one core", one, max(one / 2, write), speedup_target=1.7)
 
 
 def scaling_in_memory(processor: Processor) -> Iterator[Row]:
@@ -133,15 +146,21 @@ def scaling_in_memory(processor: Processor) -> Iterator[Row]:
             yield scaling_row("into a RAM disk", Path(folder), processor)
 
 
-def prepare_rows(scratch: Path, processor: Processor) -> Iterator[Row]:
-    yield (row := scaling_row("to disk", scratch, processor))
-    arguments = [write_rows(scratch / "peer.jsonl", 96), scratch / "peer"]
-    done = subprocess.run(
-        [sys.executable, "-c", MAP_WITH_TRANSFORMERS, *arguments], stdout=subprocess.PIPE, check=True
+def mapping_row(scratch: Path, processor: Processor) -> Row:
+    data, out = write_rows(scratch / "peer.jsonl", MAPPED_ROWS), scratch / "mapped"
+    [ours] = race(
+        lambda: prepare(data, processor, out, media_root=MEDIA, workers=2),
+        rounds=3,
+        before=lambda: shutil.rmtree(out, ignore_errors=True),
     )
-    shutil.rmtree(scratch / "peer")
-    peer = float(done.stdout.split()[-1]) / 96
-    yield replace(row, peer_name="datasets.map on two", peer=peer, speedup_target=2.5)
+    shutil.rmtree(out)
+    done = subprocess.run(
+        [sys.executable, "-c", MAP_WITH_TRANSFORMERS, data, out], stdout=subprocess.PIPE, check=True
+    )
+    shutil.rmtree(out)
+    peer = float(done.stdout.split()[-1])
+    work = f"prepare {MAPPED_ROWS} photos of 2 MP on two cores to disk, start-up included"
+    return Row(work, ours, "s", "datasets.map on two, one run", peer, speedup_target=2.5)
 
 
 def epoch_rows(scratch: Path, processor: Processor) -> Iterator[Row]:
@@ -217,7 +236,8 @@ def rows(scratch: Path) -> Iterator[Row]:
     if "MALLOC_MMAP_MAX_" in os.environ:
         yield from check_rows(scratch, processor)
         yield from check_memory(scratch)
-        yield from prepare_rows(scratch, processor)
+        yield scaling_row("to disk", scratch, processor)
         yield from scaling_in_memory(processor)
+        yield mapping_row(scratch, processor)
         yield from packing_rows(processor)
     yield from epoch_rows(scratch, processor)
