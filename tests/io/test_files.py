@@ -10,11 +10,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from loadstone.errors import FileError, FormatError, LimitError
+from loadstone.errors import FileError, FormatError, LimitError, UsageError
 from loadstone.io.atomic import atomic_file, atomic_folder, synced_file
 from loadstone.io.compression import decompress
 from loadstone.io.locks import locked
 from loadstone.io.sniff import explain_impostor, sniff
+from loadstone.io.sources import refuse_overwrite
 from loadstone.io.text import read_json
 
 COMPRESSORS = {"gzip": gzip.compress, "bz2": bz2.compress, "xz": lzma.compress, "zlib": zlib.compress}
@@ -57,6 +58,30 @@ def test_a_failed_write_changes_nothing(tmp_path):
     ):
         raise KeyboardInterrupt
     assert (list(tmp_path.iterdir()), path.read_bytes()) == ([path], b"old")
+
+
+@pytest.mark.parametrize("mode", [0o600, 0o664, 0o444])
+def test_a_replaced_file_keeps_its_mode(tmp_path, mode):
+    (path := tmp_path / "a").write_bytes(b"old")
+    path.chmod(mode)
+    with atomic_file(path) as file:
+        assert os.fstat(file.fileno()).st_mode & 0o777 == mode
+        file.write(b"new")
+    assert (path.read_bytes(), path.stat().st_mode & 0o777) == (b"new", mode)
+
+
+def test_an_output_never_overwrites_an_input(tmp_path):
+    (data := tmp_path / "d.jsonl").write_text("{}")
+    (tmp_path / "soft").symlink_to(data)
+    (tmp_path / "hard").hardlink_to(data)
+    (tmp_path / "other").write_text("{}")
+    with data.open("rb") as file:
+        for output in (data, tmp_path / "soft", tmp_path / "hard", data.as_uri()):
+            for source in (str(data), tmp_path / "soft", file):
+                with pytest.raises(UsageError, match="this is the source"):
+                    refuse_overwrite(output, [[{}], b"", source])
+    for output in ("other", "new"):
+        refuse_overwrite(tmp_path / output, [data, tmp_path / "gone"])
 
 
 def test_a_lock_excludes(tmp_path):

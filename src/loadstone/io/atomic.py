@@ -6,6 +6,7 @@ import re
 import shutil
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import BinaryIO
 
@@ -40,9 +41,16 @@ def sync_folder(folder: StrPath) -> None:
 
 
 @contextmanager
-def synced_file(path: StrPath) -> Iterator[BinaryIO]:
-    """Create a file that is on disk when the block ends. For use inside `atomic_folder`."""
-    with open(path, "xb") as file:
+def synced_file(path: StrPath, *, like: StrPath | None = None) -> Iterator[BinaryIO]:
+    """Create a file that is on disk when the block ends. It gets the mode of `like`, if that exists."""
+    old = os.stat(like) if like and os.path.isfile(like) else None
+    # Private from the start, since whoever opens a file keeps it whatever its mode becomes.
+    with open(path, "xb", opener=partial(os.open, mode=0o600 if old else 0o666)) as file:
+        if old:
+            with suppress(OSError, AttributeError):
+                os.chown(path, -1, old.st_gid)
+            with suppress(OSError):  # some file systems have no modes
+                os.chmod(path, old.st_mode & 0o777)
         yield file
         file.flush()
         os.fsync(file.fileno())
@@ -72,7 +80,7 @@ def atomic_files() -> Iterator[Callable[[StrPath], AbstractContextManager[Binary
         target = Path(path)
         target.parent.mkdir(parents=True, exist_ok=True)
         staged[target] = staging_path(target)
-        return synced_file(staged[target])
+        return synced_file(staged[target], like=target)
 
     try:
         yield create

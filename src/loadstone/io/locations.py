@@ -132,6 +132,13 @@ class Location:
     def is_file(self) -> bool:
         return self.stamp() is not None if self.store else os.path.isfile(self.path)
 
+    def is_same(self, other: "Location") -> bool:
+        """Whether both name one file or folder, also through links."""
+        with suppress(OSError, ValueError):
+            if not (self.store or other.store):
+                return os.path.samefile(self.path, other.path)
+        return self == other
+
     def is_folder(self) -> bool:
         if self.store:
             return (entry := self._entry(self.store)) is not None and entry.is_folder

@@ -40,7 +40,7 @@ class Publisher:
         withdrawn = markers if present else ()
         if self.folder.is_local:
             with self.folder.errors("write"):
-                self._publish_local(files, withdrawn, stale, present)
+                self._publish_local(files, markers, withdrawn, stale, present)
         else:
             for name in others:
                 if name not in present:
@@ -72,6 +72,7 @@ class Publisher:
     def _publish_local(
         self,
         files: Mapping[str, Writer],
+        markers: Sequence[str],
         withdrawn: Sequence[str],
         stale: Collection[str],
         present: list[str],
@@ -84,7 +85,9 @@ class Publisher:
                 if (folder / name).is_dir():
                     raise IsADirectoryError(f"{name} is a folder")
                 (new / name).parent.mkdir(parents=True, exist_ok=True)
-                with synced_file(new / name) as file:
+                # A new shard is as private as the result that it replaces.
+                like = next((folder / each for each in (name, *markers) if (folder / each).is_file()), None)
+                with synced_file(new / name, like=like) as file:
                     write(file)
             wants_swap = withdrawn or (self._is_new and len(files) > 1)
             if not (wants_swap and _swap(folder, new, files, {work.name, *withdrawn, *stale})):

@@ -34,6 +34,20 @@ def as_source(source: Source, storage_options: StorageOptions | None = None) -> 
     return Location.of(source, storage_options) if isinstance(source, str | os.PathLike) else source
 
 
+def refuse_overwrite(output: StrPath | Location, inputs: Iterable[object]) -> None:
+    """Raise if writing `output` would replace one of the files `inputs`, under any name or link.
+
+    Inputs that are no path, URI or open file, such as rows in memory, are passed over.
+    """
+    target = Location.of(output)
+    if not target.is_file():
+        return
+    for given in inputs:
+        named = given if isinstance(given, str | os.PathLike | Location) else getattr(given, "name", None)
+        if isinstance(named, str | os.PathLike | Location) and Location.of(named).is_same(target):
+            raise UsageError(f"{target}: this is the source, and would be lost. Write to another path.")
+
+
 def open_source(source: Source) -> Blob:
     """The content of `source`. That of an open file starts at its present position."""
     if isinstance(source, bytes | bytearray | memoryview):
