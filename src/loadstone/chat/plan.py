@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike
 
 from loadstone.chat.families.grounding import BoxFormat, required
 from loadstone.chat.families.values import Layout, ResizedShape
-from loadstone.chat.messages.conversation import Kind
+from loadstone.chat.modalities import Kind
 from loadstone.chat.text.prompt import IGNORED
 from loadstone.errors import UsageError
 from loadstone.media.images import ImageInfo

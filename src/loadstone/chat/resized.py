@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from loadstone.chat.families.values import ResizedShape, Tiles
+from loadstone.chat.modalities import IMAGE, VIDEO
 from loadstone.errors import FormatError
 from loadstone.tensors.frameworks import Array
 
@@ -38,13 +39,24 @@ class Resized:
 def describe_media(media: Sequence[ResizedShape]) -> str:
     """Prepared shards hold this text. It has version 1 wherever that can say everything."""
     rows: list[list[object]]
-    if all(len(m.tiles) == 1 and not m.notes and not (m.is_video and m.tiles[0].number > 1) for m in media):
+    if all(
+        len(m.tiles) == 1 and not m.notes and not (m.modality is VIDEO and m.tiles[0].number > 1)
+        for m in media
+    ):
         rows = [
-            [m.is_video, m.taken * m.tiles[0].number, *m.tiles[0].size, m.copies, m.seconds] for m in media
+            [m.modality is VIDEO, m.taken * m.tiles[0].number, *m.tiles[0].size, m.copies, m.seconds]
+            for m in media
         ]
         return json.dumps({"version": 1, "media": rows}, separators=(",", ":"))
     rows = [
-        [m.is_video, m.taken, [[number, *size] for number, size in m.tiles], m.copies, m.seconds, m.notes]
+        [
+            m.modality is VIDEO,
+            m.taken,
+            [[number, *size] for number, size in m.tiles],
+            m.copies,
+            m.seconds,
+            m.notes,
+        ]
         for m in media
     ]
     return json.dumps({"version": _VERSION, "media": rows}, separators=(",", ":"))
@@ -75,14 +87,14 @@ def read_media(resized: Resized) -> tuple[list[ResizedShape], list[Pictures]]:
     return media, pictures
 
 
-def _from_version_1(is_video: Any, pictures: Any, width: Any, height: Any, *timing: Any) -> ResizedShape:
-    taken, number = (pictures, 1) if is_video else (1, pictures)
+def _from_version_1(timed: Any, pictures: Any, width: Any, height: Any, *timing: Any) -> ResizedShape:
+    taken, number = (pictures, 1) if timed else (1, pictures)
     copies, seconds = timing
-    return _from_version_2(is_video, taken, [[number, width, height]], copies, seconds, [])
+    return _from_version_2(timed, taken, [[number, width, height]], copies, seconds, [])
 
 
 def _from_version_2(
-    is_video: Any, taken: Any, tiles: Any, copies: Any, seconds: Any, notes: Any
+    timed: Any, taken: Any, tiles: Any, copies: Any, seconds: Any, notes: Any
 ) -> ResizedShape:
     counts = [taken, len(tiles), *(count for own in tiles for count in own)]
     if (
@@ -93,4 +105,4 @@ def _from_version_2(
     ):
         raise ValueError("a count or a time is out of range")
     sized = tuple(Tiles(number, (width, height)) for number, width, height in tiles)
-    return ResizedShape(bool(is_video), sized, taken, copies, seconds, tuple(notes))
+    return ResizedShape(VIDEO if timed else IMAGE, sized, taken, copies, seconds, tuple(notes))

@@ -10,6 +10,7 @@ import numpy as np
 from loadstone.chat.families.outputs import Concatenate, Placement, Shape, zero_around
 from loadstone.chat.families.protocol import Family, Sample
 from loadstone.chat.families.values import ResizedShape
+from loadstone.chat.modalities import IMAGE
 from loadstone.media.arrangement import Arrangement
 from loadstone.media.pixels import empty_pixels
 from loadstone.tensors.frameworks import Array
@@ -20,8 +21,10 @@ Targets = list[Array]
 
 def arrangement_of(family: Family, medium: ResizedShape, dtype: np.dtype[Any]) -> Arrangement:
     """As uint8, an array that holds only stills has each once. Finishing it repeats them."""
-    own = family.input_of(medium.is_video)
-    once = dtype == np.uint8 and not medium.is_video and not (family.video and family.video.key == own.key)
+    own = family.input_of(medium.modality)
+    once = (
+        dtype == np.uint8 and medium.modality is IMAGE and not (family.video and family.video.key == own.key)
+    )
     return replace(own.arrangement, temporal=1) if once else own.arrangement
 
 
@@ -37,7 +40,7 @@ def allocate_pixels(
             {
                 at: _place_pictures(family, medium, dtype)
                 for at, medium in enumerate(own)
-                if family.input_of(medium.is_video).key == key
+                if family.input_of(medium.modality).key == key
             }
             for own in samples
         ]
@@ -67,7 +70,7 @@ def _place_pictures(
     family: Family, medium: ResizedShape, dtype: np.dtype[Any]
 ) -> tuple[Shape, list[Any], int]:
     """A medium's shape, the index of each of its targets, and how many values those hold."""
-    arrangement, least = arrangement_of(family, medium, dtype), family.input_of(medium.is_video).pad_to
+    arrangement, least = arrangement_of(family, medium, dtype), family.input_of(medium.modality).pad_to
     if len(medium.tiles) == 1:
         shapes = [arrangement.shape(medium.frames * medium.tiles[0].number, medium.tiles[0].size)]
     else:

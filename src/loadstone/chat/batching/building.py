@@ -84,7 +84,7 @@ class SampleBuilder:
                 frames = source.video.decode(source.indices, lambda _, frame: frame)
             else:
                 frames = [self._decode(source, views)]
-            axis = self.family.input_of(shape.is_video).arrangement.picture_axis
+            axis = self.family.input_of(shape.modality).arrangement.picture_axis
             self._write(shape, _repeated(frames, shape.copies), views, _by_view(medium, targets, axis))
 
     def _write_pictures(self, shape: ResizedShape, pictures: Pictures, targets: Targets) -> None:
@@ -103,7 +103,7 @@ class SampleBuilder:
         self, shape: ResizedShape, frames: Sequence[Array], views: Sequence[View], outs: Targets
     ) -> None:
         arrangement = arrangement_of(self.family, shape, self.dtype)
-        normalization = self.family.input_of(shape.is_video).normalization
+        normalization = self.family.input_of(shape.modality).normalization
         write_views(frames, views, outs, arrangement, normalization, threads=self.threads)
 
     def _resize(self, medium: MediumPlan) -> Pictures:

@@ -23,9 +23,9 @@ from loadstone.chat.families.outputs import Output, PerToken
 from loadstone.chat.families.packing import Packing
 from loadstone.chat.families.settings import HALVES
 from loadstone.chat.families.values import Overrides, VisionInput
+from loadstone.chat.modalities.tokens import MediaTokens
 from loadstone.chat.model.pretrained import Pretrained
 from loadstone.chat.text.opening import open_prompter
-from loadstone.chat.text.placeholders import MediaTokens
 from loadstone.chat.text.prompt import Prompter
 from loadstone.errors import UsageError
 from loadstone.extras import require

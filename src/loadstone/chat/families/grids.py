@@ -19,6 +19,7 @@ from loadstone.chat.families.values import (
     VisionInput,
     with_room,
 )
+from loadstone.chat.modalities import IMAGE, VIDEO, Modality
 from loadstone.chat.model.pretrained import Pretrained
 from loadstone.errors import UsageError
 from loadstone.media.arrangement import Arrangement
@@ -40,15 +41,15 @@ def read_input(
     model: Pretrained,
     overrides: Overrides,
     token: str,
+    modality: Modality,
     *,
-    is_video: bool,
     normalization: Normalization,
     patch: int = 14,
     pattern: str = MERGE_BLOCKS,
     resample: int = 3,
 ) -> VisionInput:
     """`normalization`, `patch` and `resample` hold where the model's files do not say."""
-    section, vision = model.video if is_video else model.image, model.vision
+    section, vision = model.video if modality is VIDEO else model.image, model.vision
     patch = section.integer("patch_size", vision.integer("patch_size", patch))
     merge = section.integer("merge_size", vision.integer("spatial_merge_size", 2))
     temporal = section.integer("temporal_patch_size", vision.integer("temporal_patch_size", 2))
@@ -56,7 +57,7 @@ def read_input(
     temporal = overrides.temporal_patch_size or temporal
     return VisionInput(
         token=token,
-        key="pixel_values_videos" if is_video else "pixel_values",
+        key="pixel_values_videos" if modality is VIDEO else "pixel_values",
         arrangement=Arrangement(
             pattern, patch, merge if "i" in pattern else 1, temporal if "t" in pattern else 1
         ),
@@ -64,7 +65,7 @@ def read_input(
         filter=read_filter(section, resample),
         unit=patch * merge,
         resizes=section.flag("do_resize", True),
-        fields={"video_grid_thw" if is_video else "image_grid_thw": GRID},
+        fields={f"{modality.name}_grid_thw": GRID},
     )
 
 
@@ -86,12 +87,12 @@ class GridFamily(Family):
     """Each medium has one view, and a grid of its patches in time, down and across."""
 
     def grid_of(self, medium: ResizedShape) -> tuple[int, int, int]:
-        arrangement, (width, height) = self.input_of(medium.is_video).arrangement, medium.tiles[0].size
+        arrangement, (width, height) = self.input_of(medium.modality).arrangement, medium.tiles[0].size
         steps = math.ceil(medium.frames / arrangement.temporal)
         return steps, height // arrangement.patch, width // arrangement.patch
 
     def medium_fields(self, medium: ResizedShape) -> Mapping[str, ArrayLike]:
-        return {next(iter(self.input_of(medium.is_video).fields)): [self.grid_of(medium)]}
+        return {next(iter(self.input_of(medium.modality).fields)): [self.grid_of(medium)]}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -104,13 +105,13 @@ class MRopeFamily(GridFamily):
     def token_types(self, input_ids: Array, ids: TokenIds) -> Array:
         """1 on the tokens of an image, and 2 on those of a video."""
         types = np.zeros(len(input_ids), np.int64)
-        types[input_ids == ids[self.input_of(True).token]] = 2
-        types[input_ids == ids[self.input_of(False).token]] = 1
+        types[input_ids == ids[self.input_of(VIDEO).token]] = 2
+        types[input_ids == ids[self.input_of(IMAGE).token]] = 1
         return types
 
     def video_grids(self, sample: Mapping[str, Array]) -> Iterator[TokenGrid]:
         """Each time step has positions of its own, as an image has."""
-        for steps, down, across, interval in token_grids(sample, "video_grid_thw", self.input_of(True)):
+        for steps, down, across, interval in token_grids(sample, "video_grid_thw", self.input_of(VIDEO)):
             yield from [(1, down, across, interval)] * steps
 
     def token_fields(self, input_ids: Array, ids: TokenIds) -> Mapping[str, ArrayLike]:
@@ -118,7 +119,7 @@ class MRopeFamily(GridFamily):
 
     def positions(self, sample: Mapping[str, Array], ids: TokenIds) -> Array:
         types = self.token_types(sample["input_ids"], ids)
-        grids = {1: token_grids(sample, "image_grid_thw", self.input_of(False)), 2: self.video_grids(sample)}
+        grids = {1: token_grids(sample, "image_grid_thw", self.input_of(IMAGE)), 2: self.video_grids(sample)}
         slots, positions = np.flatnonzero(types), np.empty((3, len(types)), np.int64)
         done = used = following = 0
         while used < len(slots):

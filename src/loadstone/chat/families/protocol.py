@@ -19,9 +19,9 @@ from loadstone.chat.families.values import (
     Sampling,
     VisionInput,
 )
-from loadstone.chat.messages.conversation import Medium
+from loadstone.chat.modalities import IMAGE, VIDEO, Medium, Modality
+from loadstone.chat.modalities.tokens import MediaTokens
 from loadstone.chat.model.pretrained import Pretrained
-from loadstone.chat.text.placeholders import MediaTokens
 from loadstone.media.video import Video, choose_frames, frames_between
 from loadstone.tensors.frameworks import Array
 
@@ -123,21 +123,23 @@ class Family:
         return {}
 
     def describe(self) -> dict[str, Any]:
-        inputs = {"image": self.image, "video": self.video}
-        shared = {kind: found.describe() for kind, found in inputs.items() if found}
+        shared = {str(modality.name): found.describe() for modality, found in self.vision.items()}
         return {"name": self.name, **shared, "settings": self.settings()}
 
     # What follows from the above.
 
-    def input_of(self, is_video: bool) -> VisionInput:
-        found = self.video if is_video else self.image
-        if found is None:
+    @cached_property
+    def vision(self) -> dict[Modality, VisionInput]:
+        return {modality: found for modality, found in ((IMAGE, self.image), (VIDEO, self.video)) if found}
+
+    def input_of(self, modality: Modality) -> VisionInput:
+        if modality not in self.vision:
             raise ValueError(f"the {self.name} family takes no such medium")
-        return found
+        return self.vision[modality]
 
     @cached_property
     def inputs(self) -> tuple[VisionInput, ...]:
-        return tuple(found for found in (self.image, self.video) if found)
+        return tuple(self.vision.values())
 
     @cached_property
     def all_outputs(self) -> dict[str, Output]:

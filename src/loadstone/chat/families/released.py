@@ -7,6 +7,7 @@ from typing import Any
 
 from loadstone.chat.families.protocol import Family
 from loadstone.chat.families.values import VisionInput
+from loadstone.chat.modalities import IMAGE
 
 _NAMES = ("qwen2-vl", "qwen2.5-vl", "qwen3-vl", "smolvlm", "llava", "tarsier2", "tarsier")
 _ALL_FRAMES = "all_frames"
@@ -15,7 +16,7 @@ _ALL_FRAMES = "all_frames"
 def stored_description(family: Family) -> dict[str, Any]:
     if family.name not in _NAMES:
         return family.describe()
-    tokens, image, settings = family.placeholders, family.input_of(False), family.settings()
+    tokens, image, settings = family.placeholders, family.input_of(IMAGE), family.settings()
     settings.pop(_ALL_FRAMES, None)
     counts_frames = "num_images" in family.outputs
     traits = {

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from loadstone.chat.families.outputs import Concatenate, Output, Placement, Shape
+from loadstone.chat.modalities import IMAGE, VIDEO, Modality
 from loadstone.media.arrangement import Arrangement
 from loadstone.media.pixels import Normalization
 from loadstone.media.steps import Filter, Size, View
@@ -114,6 +115,10 @@ class MediumShape:
     fps: float = 0.0
     """The average rate of the whole video."""
 
+    @property
+    def modality(self) -> Modality:
+        return IMAGE if self.times is None else VIDEO
+
 
 @dataclass(frozen=True)
 class Layout:
@@ -148,7 +153,7 @@ class Tiles(NamedTuple):
 class ResizedShape:
     """A medium once its views are cut: all that is stored of it beside the pixels."""
 
-    is_video: bool
+    modality: Modality
     tiles: tuple[Tiles, ...]
     """The pictures of the image, or of each frame. Neighbouring views of one size count together."""
     taken: int = 1

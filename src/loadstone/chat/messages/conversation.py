@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from difflib import get_close_matches
 from numbers import Real
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 
@@ -14,9 +14,9 @@ from loadstone.chat.messages.media_options import read_options, refuse_misspelli
 from loadstone.chat.messages.parts import PART_KINDS, as_tarsier_means
 from loadstone.chat.messages.turns import is_null_filled, respelled
 from loadstone.chat.messages.values import as_list, is_empty, parsed
+from loadstone.chat.modalities import Kind
+from loadstone.chat.modalities import Medium as Medium
 from loadstone.errors import UsageError
-
-Kind = Literal["image", "video"]
 
 _ROLE = re.compile(r"[A-Za-z][\w -]*")
 _ROLE_MEANT = {
@@ -30,14 +30,6 @@ _SOURCE_KEYS = {
 }
 # Where OpenAI, Hugging Face datasets and Tarsier keep the source when it is a dict.
 _INNER_SOURCE_KEYS = ("url", "bytes", "path", "video_file", "image_file")
-
-
-@dataclass(frozen=True, eq=False)
-class Medium:
-    kind: Kind
-    where: str
-    source: Any
-    options: Mapping[str, Any]
 
 
 @dataclass(frozen=True)

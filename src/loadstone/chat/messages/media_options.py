@@ -7,30 +7,11 @@ from typing import Any
 
 from loadstone.arguments import flag, positive_number, whole_number
 from loadstone.chat.messages.values import is_empty
+from loadstone.chat.modalities import MODALITIES
 from loadstone.errors import UsageError
 
-_SHAPE_OPTIONS = ("max_pixels", "min_pixels", "resized_width", "resized_height", "crop", "pad", "stretch")
-_VIDEO_OPTIONS = (
-    *_SHAPE_OPTIONS,
-    *("num_frames", "fps", "indices", "times", "start", "end", "start_frame", "end_frame"),
-    *("sampler", "seed", "keyframes", "min_frames", "max_frames", "total_pixels", "written_for"),
-)
-# The same options as qwen-vl-utils and Tarsier spell them.
-_VIDEO_SPELLINGS = {
-    "nframes": "num_frames",
-    "n_frames": "num_frames",
-    "min_n_frames": "min_frames",
-    "sample_fps": "fps",
-    "frame_indices": "indices",
-    "time_indices": "times",
-    "video_start": "start",
-    "start_time": "start",
-    "video_end": "end",
-    "end_time": "end",
-}
-OPTIONS = {
-    "image": {name: name for name in (*_SHAPE_OPTIONS, "video_frame")},
-    "video": {name: name for name in _VIDEO_OPTIONS} | _VIDEO_SPELLINGS,
+OPTIONS: Mapping[str, Mapping[str, str]] = {
+    **{name: modality.options for name, modality in MODALITIES.items()},
     "message": {name: name for name in ("weight", "tool_calls")},
 }
 """For each place, the spellings of its options, and the option that each names."""

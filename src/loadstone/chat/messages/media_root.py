@@ -6,7 +6,7 @@ import re
 from dataclasses import dataclass
 
 from loadstone.chat.messages.errors import OutsideRootError, RowError
-from loadstone.chat.messages.parts import kind_named
+from loadstone.chat.modalities import IMAGE, Modality, kind_named
 from loadstone.errors import LoadstoneError
 from loadstone.io.archives import Member
 from loadstone.io.locations import Location
@@ -73,11 +73,11 @@ class MediaRoot:
             raise self._outside(written, "Move it there, or do not confine the media.")
         return location
 
-    def files(self, written: str, *, is_video: bool) -> Location | Member | list[Location | Member] | None:
+    def files(self, written: str, modality: Modality) -> Location | Member | list[Location | Member] | None:
         """As `locate`, but it looks into archives, and gives the frames of a video that is a folder."""
         location = self.locate(written)
         found = location and (Member.at(location) or location)
-        if not (found and is_video and not kind_named(written) and found.is_folder()):
+        if not (found and modality.has_frames and not kind_named(written) and found.is_folder()):
             return found
         frames = [found / name for name in frame_names(found.names(), found)]
         for frame in frames:
@@ -88,14 +88,14 @@ class MediaRoot:
     def has_file(self, written: str) -> bool:
         """Whether a path, not a URL, names a file."""
         try:
-            found = None if scheme_of(written) else self.files(written, is_video=False)
+            found = None if scheme_of(written) else self.files(written, IMAGE)
             return isinstance(found, Location | Member) and found.is_file()
         except LoadstoneError:
             return False
 
-    def resolve(self, written: str, *, is_video: bool) -> str | bytes | list[str | bytes]:
+    def resolve(self, written: str, modality: Modality) -> str | bytes | list[str | bytes]:
         """What the processor needs to read the medium: a URL, a local path, or else the file's bytes."""
-        found = self.files(written, is_video=is_video)
+        found = self.files(written, modality)
         if isinstance(found, list):
             return [self._readable(frame) for frame in found]
         return written if found is None else self._readable(found)

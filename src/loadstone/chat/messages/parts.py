@@ -3,7 +3,6 @@
 import base64
 import binascii
 import os
-import re
 from collections.abc import Mapping
 from numbers import Number
 from typing import Any
@@ -21,6 +20,7 @@ from loadstone.chat.messages.values import (
     same,
     without_nulls,
 )
+from loadstone.chat.modalities import kind_named as kind_named
 from loadstone.io.urls import scheme_of
 
 Part = dict[str, Any]
@@ -43,22 +43,7 @@ _TARSIER_OPTIONS = {
 _NOT_OPTIONS = {*_ROW_PART_KINDS, *_SOURCE_KEYS, "type"}
 _BASE64_IMAGE = ("/9j/", "iVBORw0KGg", "R0lGOD", "UklGR")
 _IMAGE_BYTES = (b"\xff\xd8\xff", b"\x89PNG", b"BM", b"II*\0", b"MM\0*")
-_SUFFIXES = {
-    "image": "jpe?g|jfif|png|webp|bmp|tiff?|gif|avif|hei[cf]|jp2|p[bgp]m",
-    "video": "mp4|m4v|mov|mkv|webm|avi|mpe?g|m2?ts|flv|wmv|ogv|3gp|apng",
-    "audio": "wav|mp3|flac|ogg|m4a|aac|opus",
-}
-_NAMED = re.compile(
-    r"\.(?:" + "|".join(f"(?P<{kind}>{ends})" for kind, ends in _SUFFIXES.items()) + r")(?:[?#]\S*)?\s*\Z",
-    re.IGNORECASE,
-)
 _PART = "messages[].content[]"
-
-
-def kind_named(name: str) -> str | None:
-    """Whether a path or URL ends like an "image", a "video" or "audio"."""
-    found = _NAMED.search(name)
-    return found.lastgroup if found else None
 
 
 def is_base64_image(text: str) -> bool:

@@ -40,6 +40,7 @@ from loadstone.chat.messages.values import (
     parsed,
     without_nulls,
 )
+from loadstone.chat.modalities import IMAGE, MODALITIES, Modality
 from loadstone.errors import UsageError
 from loadstone.io.locations import Location
 
@@ -87,14 +88,14 @@ class Conversation:
         """For `processor(**arguments, train=train)`."""
         return {"messages": self.sides[side], **({"tools": self.tools} if self.tools else {}), **self.options}
 
-    def named_media(self) -> Iterator[tuple[Any, Any, bool]]:
-        """The container and key of each path or URL, and whether it names a whole video."""
+    def named_media(self) -> Iterator[tuple[Any, Any, Modality]]:
+        """The container and key of each path or URL, and what it names."""
         for part in media_in([turn for turns in self.sides.values() for turn in turns]):
             kind = part["type"]
             if isinstance(part[kind], str):
-                yield part, kind, kind == "video"
+                yield part, kind, MODALITIES[kind]
             elif isinstance(part[kind], list):
-                yield from ((part[kind], at, False) for at, f in enumerate(part[kind]) if isinstance(f, str))
+                yield from ((part[kind], at, IMAGE) for at, f in enumerate(part[kind]) if isinstance(f, str))
 
 
 def has_labels(task: Task, train: bool) -> bool:
@@ -131,10 +132,10 @@ class RowReader:
     def read(self, written: Any) -> Conversation:
         """The row's conversation, with its media ready for the processor."""
         conversation = self.parse(written)
-        resolved: dict[tuple[str, bool], Any] = {}  # each once, since a remote one is fetched
-        for container, key, is_video in list(conversation.named_media()):
-            if (named := (container[key], is_video)) not in resolved:
-                resolved[named] = self.root.resolve(container[key], is_video=is_video)
+        resolved: dict[tuple[str, Modality], Any] = {}  # each once, since a remote one is fetched
+        for container, key, modality in list(conversation.named_media()):
+            if (named := (container[key], modality)) not in resolved:
+                resolved[named] = self.root.resolve(container[key], modality)
             container[key] = resolved[named]
         return conversation
 

@@ -10,6 +10,7 @@ import numpy as np
 from loadstone.chat.errors import TooLongError
 from loadstone.chat.messages.conversation import Message, media_of
 from loadstone.chat.messages.objects import without_cut_tag
+from loadstone.chat.modalities import VIDEO
 from loadstone.chat.plan import Plan
 from loadstone.chat.planning.planner import Draft, Planner
 from loadstone.chat.text.prompt import IGNORED, Prompt, learnt_messages
@@ -73,7 +74,7 @@ def _shrink(planner: Planner, chat: Chat, whole: Draft, limit: int) -> Plan | No
     frames = max(medium.frames for medium in whole.media.values())
     if frames > 1 and draft(_LEGIBLE_SIDE, None).length > limit:
         fewer = _largest(1, frames, limit, lambda count: draft(_LEGIBLE_SIDE, count))
-        frames = fewer[0] if fewer else planner.frames_a_step(is_video=True)
+        frames = fewer[0] if fewer else planner.frames_a_step(VIDEO)
         if not fewer and draft(1, frames).length > limit:
             frames = 1
     # A bound applies to a picture before it is rounded down, so the search starts above the result.

@@ -11,6 +11,7 @@ from loadstone.chat.families.grounding import required
 from loadstone.chat.families.protocol import Family
 from loadstone.chat.families.values import Bounds, Layout, MediumShape, ResizedShape, Tiles
 from loadstone.chat.messages.conversation import Medium, Region, media_of
+from loadstone.chat.modalities import IMAGE, VIDEO, Modality
 from loadstone.chat.options import Options, pixel_range
 from loadstone.chat.plan import MediumPlan, Plan, Probed, SampledVideo
 from loadstone.chat.planning.boxes import BoxWriter, box_of
@@ -117,8 +118,8 @@ class Planner:
         """Those of the whole conversation, by which its boxes count."""
         return [medium for medium in self.probed if medium.kind == "image"]
 
-    def frames_a_step(self, *, is_video: bool) -> int:
-        vision = self.family.video if is_video else self.family.image
+    def frames_a_step(self, modality: Modality) -> int:
+        vision = self.family.vision.get(modality)
         return vision.arrangement.temporal if vision else 1
 
     @property
@@ -128,7 +129,7 @@ class Planner:
     def _counted_frames(self, medium: Medium, source: Probed) -> int:
         if medium.kind == "video" and isinstance(source, SampledVideo):
             return len(source.indices) * self._copies
-        return self.frames_a_step(is_video=False)
+        return self.frames_a_step(IMAGE)
 
     def _bounds(self, medium: Medium, budget: int | None, shrink_to: int | None) -> Bounds:
         own = medium.options
@@ -159,7 +160,7 @@ class Planner:
                 raise past_limit("", what, "max_image_pixels", self.limits.max_image_pixels)
         runs = groupby((view.pictures(size) for view in layout.views), lambda pictures: pictures[1])
         tiles = tuple(Tiles(sum(number for number, _ in run), tile) for tile, run in runs)
-        shape, timing = ResizedShape(False, tiles, notes=layout.notes), dict[str, Any]()
+        shape, timing = ResizedShape(IMAGE, tiles, notes=layout.notes), dict[str, Any]()
         if isinstance(source, SampledVideo):
             timing = {
                 "indices": source.indices,
@@ -167,7 +168,7 @@ class Planner:
             }
             if medium.kind == "video":
                 shape = ResizedShape(
-                    True, tiles, len(source.indices), self._copies, source.seconds, layout.notes
+                    VIDEO, tiles, len(source.indices), self._copies, source.seconds, layout.notes
                 )
         return MediumPlan(
             kind=medium.kind,

@@ -8,6 +8,7 @@ from loadstone.chat.errors import locate
 from loadstone.chat.families.protocol import Family
 from loadstone.chat.families.values import Sampling
 from loadstone.chat.messages.conversation import Medium
+from loadstone.chat.modalities import AUDIO, VIDEO
 from loadstone.chat.plan import Probed, SampledVideo
 from loadstone.errors import LoadstoneError, UsageError, warn
 from loadstone.limits import Limits
@@ -31,7 +32,9 @@ def probe_media(
         try:
             if not family.placeholders.image:
                 raise UsageError(f"this model reads text alone, and takes no {medium.kind}. Leave it out.")
-            if medium.kind == "video":
+            if medium.modality is AUDIO:
+                raise UsageError(f"this {family.name} model takes no audio. Leave it out.")
+            if medium.modality is VIDEO:
                 found[medium] = _sample_video(
                     replace(medium, options=options), family, videos, allow_urls, limits
                 )

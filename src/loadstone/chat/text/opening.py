@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from loadstone.chat.modalities.tokens import MediaTokens
 from loadstone.chat.model.pretrained import Pretrained, read_template
 from loadstone.chat.model.vocabulary import read_vocabulary
-from loadstone.chat.text.placeholders import MediaTokens
 from loadstone.chat.text.prompt import Prompter
 from loadstone.chat.text.renderer import Renderer
 from loadstone.chat.text.template import Template

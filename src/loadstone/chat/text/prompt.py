@@ -12,10 +12,10 @@ import numpy as np
 
 from loadstone.chat.errors import NothingToLearnError
 from loadstone.chat.messages.conversation import Medium, Message, media_of
+from loadstone.chat.modalities.tokens import MediumText
 from loadstone.chat.text import answers
 from loadstone.chat.text.answers import TurnFormat
 from loadstone.chat.text.marks import Mark
-from loadstone.chat.text.placeholders import MediumText
 from loadstone.chat.text.renderer import Chat, Renderer, remembered
 from loadstone.chat.text.tokenizer import Span, Unmarked
 from loadstone.chat.text.tracing import trace

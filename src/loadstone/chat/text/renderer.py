@@ -11,10 +11,10 @@ import numpy as np
 
 from loadstone.chat.errors import locate
 from loadstone.chat.messages.conversation import Medium, Message, media_of
+from loadstone.chat.modalities.tokens import MediaTokens
 from loadstone.chat.text import marks
 from loadstone.chat.text.forms import THINK, THINK_END, Form, ReasoningForm, with_named_ids
 from loadstone.chat.text.marks import Mark
-from loadstone.chat.text.placeholders import MediaTokens
 from loadstone.chat.text.sandbox import Turn
 from loadstone.chat.text.template import Template
 from loadstone.chat.text.tokenizer import Tokenizer

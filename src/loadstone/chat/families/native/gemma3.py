@@ -13,8 +13,9 @@ from loadstone.chat.families.outputs import Output, PerToken
 from loadstone.chat.families.packing import BY_POSITIONS
 from loadstone.chat.families.protocol import Family, Registration, TokenIds
 from loadstone.chat.families.values import Layout, MediumShape, Overrides, VisionInput
+from loadstone.chat.modalities import IMAGE
+from loadstone.chat.modalities.tokens import MediaTokens
 from loadstone.chat.model.pretrained import Pretrained
-from loadstone.chat.text.placeholders import MediaTokens
 from loadstone.errors import UsageError
 from loadstone.media.arrangement import PLANES
 from loadstone.media.steps import Crop, Resize, Size, View
@@ -38,7 +39,7 @@ class Gemma3(Family):
     split: bool
 
     def lay_out(self, medium: MediumShape) -> Layout:
-        stretch = Resize(*self.size, self.input_of(False).filter)
+        stretch = Resize(*self.size, self.input_of(IMAGE).filter)
         _, most = tiling.tile_range((1, _MOST_STRIPS), medium.bounds, self.size)
         strips = _strips(medium.size, most) if self.split else []
         first = geometry.downscale(medium.size, medium.bounds, self.size[0] * self.size[1])
@@ -49,7 +50,7 @@ class Gemma3(Family):
         return Layout(views, text, (self.tokens,) * len(views))
 
     def token_fields(self, input_ids: Array, ids: TokenIds) -> Mapping[str, ArrayLike]:
-        return {"token_type_ids": input_ids == ids[self.input_of(False).token]}
+        return {"token_type_ids": input_ids == ids[self.input_of(IMAGE).token]}
 
     def row_positions(self, row: Mapping[str, Array], boundaries: Array) -> Array:
         return positions_for_blocks(row["position_ids"], row["token_type_ids"], boundaries)

@@ -16,8 +16,9 @@ from loadstone.chat.families.outputs import Output, Shape
 from loadstone.chat.families.packing import BY_POSITIONS
 from loadstone.chat.families.protocol import Family, Registration, TokenIds
 from loadstone.chat.families.values import Layout, MediumShape, Overrides, ResizedShape, Sampling, VisionInput
+from loadstone.chat.modalities import IMAGE, VIDEO, Modality
+from loadstone.chat.modalities.tokens import MediaTokens
 from loadstone.chat.model.pretrained import Pretrained, Section
-from loadstone.chat.text.placeholders import MediaTokens
 from loadstone.errors import UsageError
 from loadstone.media.arrangement import Arrangement
 from loadstone.media.pixels import Normalization
@@ -39,7 +40,7 @@ class Gemma4(Family):
     """Whether the tokens of an image attend both ways."""
 
     def lay_out(self, medium: MediumShape) -> Layout:
-        vision = self.input_of(medium.times is not None)
+        vision = self.input_of(medium.modality)
         most = vision.pad_to[1] * vision.arrangement.patch**2
         ceiling = medium.bounds.ceiling(steps=len(medium.times or ()))
         size = geometry.unresized(medium, vision) or _fill(
@@ -61,12 +62,15 @@ class Gemma4(Family):
         return self.frames.choose(sampling)
 
     def medium_fields(self, medium: ResizedShape) -> Mapping[str, ArrayLike]:
-        vision = self.input_of(medium.is_video)
+        vision = self.input_of(medium.modality)
         across, down = (side // vision.arrangement.patch for side in medium.tiles[0].size)
         positions = np.full((medium.frames, vision.pad_to[1], 2), -1, np.int64)
         real = positions[:, : across * down]
         real[..., 1], real[..., 0] = np.divmod(np.arange(across * down), across)
-        return {_POSITIONS[vision.key]: positions, **({_FRAMES: [medium.frames]} if medium.is_video else {})}
+        return {
+            _POSITIONS[vision.key]: positions,
+            **({_FRAMES: [medium.frames]} if medium.modality is VIDEO else {}),
+        }
 
     def token_fields(self, input_ids: Array, ids: TokenIds) -> Mapping[str, ArrayLike]:
         image, video = (input_ids == ids[vision.token] for vision in self.inputs)
@@ -104,8 +108,8 @@ def load_gemma4(model: Pretrained, overrides: Overrides) -> Gemma4:
         box_format=BoxFormat(scale=1000, y_first=True, json_keys=("box_2d", "point")),
         placeholders=MediaTokens(image=token, video=_VIDEO_TOKEN, control=(start, end), videos="video"),
         packing=BY_POSITIONS,
-        image=_read_input(model.image, token, is_video=False),
-        video=_read_input(model.video, _VIDEO_TOKEN, is_video=True),
+        image=_read_input(model.image, token, IMAGE),
+        video=_read_input(model.video, _VIDEO_TOKEN, VIDEO),
         outputs=grids.TOKEN_TYPES,
         assumed_fps=24.0,
         start=start,
@@ -115,14 +119,14 @@ def load_gemma4(model: Pretrained, overrides: Overrides) -> Gemma4:
     )
 
 
-def _read_input(section: Section, token: str, *, is_video: bool) -> VisionInput:
+def _read_input(section: Section, token: str, modality: Modality) -> VisionInput:
     patch, pool = section.integer("patch_size", 16), section.integer("pooling_kernel_size", 3)
-    tokens = section.integer("max_soft_tokens", 70 if is_video else 280)
+    tokens = section.integer("max_soft_tokens", 70 if modality is VIDEO else 280)
     if tokens not in _TOKEN_BUDGETS:
         raise section.wrong("max_soft_tokens", f"one of {_TOKEN_BUDGETS}")
     settings.without_effect(section, "image_seq_length")
     key, unchanged = (
-        "pixel_values_videos" if is_video else "pixel_values",
+        "pixel_values_videos" if modality is VIDEO else "pixel_values",
         Normalization((0, 0, 0), (1, 1, 1)),
     )
     fields = {_POSITIONS[key]: Output(np.int64, row=(tokens * pool**2, 2))}
@@ -130,12 +134,12 @@ def _read_input(section: Section, token: str, *, is_video: bool) -> VisionInput:
         token=token,
         key=key,
         arrangement=Arrangement("n (h w) (y x c)", patch),
-        normalization=settings.read_normalization(section, unchanged, normalizes=is_video),
+        normalization=settings.read_normalization(section, unchanged, normalizes=modality is VIDEO),
         filter=settings.read_filter(section, 3),
         unit=patch * pool,
         resizes=section.flag("do_resize", True),
         pad_to=(0, tokens * pool**2),
-        fields=fields | ({_FRAMES: Output(np.int64)} if is_video else {}),
+        fields=fields | ({_FRAMES: Output(np.int64)} if modality is VIDEO else {}),
     )
 
 

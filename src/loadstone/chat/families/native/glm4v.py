@@ -13,8 +13,9 @@ from loadstone.chat.families.grounding import BoxFormat
 from loadstone.chat.families.packing import BY_POSITIONS
 from loadstone.chat.families.protocol import Registration, TokenIds
 from loadstone.chat.families.values import Layout, MediumShape, Overrides, Sampling
+from loadstone.chat.modalities import IMAGE, VIDEO
+from loadstone.chat.modalities.tokens import MediaTokens
 from loadstone.chat.model.pretrained import Pretrained, Section
-from loadstone.chat.text.placeholders import MediaTokens
 from loadstone.media.steps import Resize, View
 from loadstone.tensors.frameworks import Array
 
@@ -42,7 +43,7 @@ class Glm4v(grids.MRopeFamily):
     max_duration: float
 
     def lay_out(self, medium: MediumShape) -> Layout:
-        vision = self.input_of(medium.times is not None)
+        vision = self.input_of(medium.modality)
         frames = len(medium.times) if medium.times else vision.arrangement.temporal
         own_range = self.video_range if medium.times else self.image_range
         size = geometry.unresized(medium, vision) or grids.fit_together(medium, vision, frames, *own_range)
@@ -106,7 +107,7 @@ class Glm46v(Glm4v):
             return super().frame_places(sampling)
         total, seconds = len(sampling.window), min(sampling.seconds, 2400)
         rate = (3 if seconds <= 30 else 1 if seconds <= 300 else 0.5) * self.input_of(
-            True
+            VIDEO
         ).arrangement.temporal
         count = max(min(int(seconds * rate), 640), 1)
         places, due, period = list[int](), 0.0, 1 / sampling.source_fps
@@ -141,8 +142,8 @@ def _load(model: Pretrained, overrides: Overrides, kind: type[Glm4v], name: str)
         ),
         packing=BY_POSITIONS,
         box_format=_BOXES,
-        image=grids.read_input(model, overrides, token, is_video=False, normalization=settings.CLIP),
-        video=grids.read_input(model, overrides, token, is_video=True, normalization=settings.CLIP),
+        image=grids.read_input(model, overrides, token, IMAGE, normalization=settings.CLIP),
+        video=grids.read_input(model, overrides, token, VIDEO, normalization=settings.CLIP),
         assumed_fps=2.0,
         image_range=_read_range(model.image, 28 * 28 * 15_000),
         video_range=_read_range(video, 28 * 28 * 60_000),

@@ -13,8 +13,8 @@ from loadstone.chat.families.grounding import BoxFormat
 from loadstone.chat.families.packing import BY_POSITIONS
 from loadstone.chat.families.protocol import Family, Registration
 from loadstone.chat.families.values import Layout, MediumShape, Overrides, Sampling, VisionInput
+from loadstone.chat.modalities.tokens import MediaTokens
 from loadstone.chat.model.pretrained import Pretrained, Section
-from loadstone.chat.text.placeholders import MediaTokens
 from loadstone.errors import UsageError
 from loadstone.media.arrangement import PLANES
 from loadstone.media.steps import Resize, Size, View
@@ -34,7 +34,7 @@ class InternVL(Family):
     """The setting initial_shift. None stands for the middle of the first stretch."""
 
     def lay_out(self, medium: MediumShape) -> Layout:
-        tile, filter = self.tile, self.input_of(medium.times is not None).filter
+        tile, filter = self.tile, self.input_of(medium.modality).filter
         whole = View(
             (*geometry.downscale(medium.size, medium.bounds, math.prod(tile)), Resize(*tile, filter))
         )

@@ -13,8 +13,9 @@ from loadstone.chat.families.frames import FrameSettings
 from loadstone.chat.families.packing import BY_POSITIONS
 from loadstone.chat.families.protocol import Registration
 from loadstone.chat.families.values import Layout, MediumShape, Overrides, ResizedShape, Sampling, VisionInput
+from loadstone.chat.modalities import IMAGE, VIDEO
+from loadstone.chat.modalities.tokens import MediaTokens
 from loadstone.chat.model.pretrained import Pretrained, Section
-from loadstone.chat.text.placeholders import MediaTokens
 from loadstone.media.steps import Pad, Resize, Size, Step, View, size_after
 
 _BEGIN, _CONTENT, _END = "<|media_begin|>", "<|media_content|>", "<|media_end|>"
@@ -30,7 +31,7 @@ class KimiK25(grids.GridFamily):
     frames: FrameSettings
 
     def lay_out(self, medium: MediumShape) -> Layout:
-        vision = self.input_of(medium.times is not None)
+        vision = self.input_of(medium.modality)
         steps = () if geometry.unresized(medium, vision) else self._steps(medium, vision)
         tokens = geometry.tokens_of(size_after(medium.size, steps), vision)
         if medium.times is None:
@@ -57,7 +58,7 @@ class KimiK25(grids.GridFamily):
         return self.frames.choose(sampling)
 
     def medium_fields(self, medium: ResizedShape) -> Mapping[str, ArrayLike]:
-        if not medium.is_video:
+        if medium.modality is IMAGE:
             return super().medium_fields(medium)
         frames, down, across = self.grid_of(medium)
         chunks = range(0, frames, self.chunk)
@@ -97,8 +98,8 @@ def load(model: Pretrained, overrides: Overrides) -> KimiK25:
         name="kimi-k2.5",
         placeholders=tokens,
         packing=BY_POSITIONS,
-        image=grids.read_input(model, overrides, tokens.image, is_video=False, **shared),
-        video=grids.read_input(model, overrides, tokens.video, is_video=True, **shared),
+        image=grids.read_input(model, overrides, tokens.image, IMAGE, **shared),
+        video=grids.read_input(model, overrides, tokens.video, VIDEO, **shared),
         assumed_fps=frames.fps or 2.0,
         image_limits=_read_limits(model.image, 16_384),
         video_limits=_read_limits(model.video, 4096),

@@ -13,8 +13,9 @@ from loadstone.chat.families.outputs import Concatenate, Output, Shape
 from loadstone.chat.families.packing import BY_KERNELS
 from loadstone.chat.families.protocol import Family, Registration
 from loadstone.chat.families.values import Layout, MediumShape, Overrides, ResizedShape, VisionInput
+from loadstone.chat.modalities import IMAGE
+from loadstone.chat.modalities.tokens import MediaTokens
 from loadstone.chat.model.pretrained import Pretrained
-from loadstone.chat.text.placeholders import MediaTokens
 from loadstone.media.arrangement import Arrangement
 from loadstone.media.steps import Resize, Size, View
 
@@ -34,7 +35,7 @@ class Lfm2VL(Family):
     thumbnail: str
 
     def lay_out(self, medium: MediumShape) -> Layout:
-        image, tile, size = self.input_of(False), (self.tile, self.tile), self._fit(medium)
+        image, tile, size = self.input_of(IMAGE), (self.tile, self.tile), self._fit(medium)
         views, text, runs = (
             [View((Resize(*size, image.filter),))],
             image.token,
@@ -54,7 +55,7 @@ class Lfm2VL(Family):
         return Layout(tuple(views), f"{self.start}{text}{self.end}", tuple(runs))
 
     def medium_fields(self, medium: ResizedShape) -> Mapping[str, ArrayLike]:
-        image = self.input_of(False)
+        image = self.input_of(IMAGE)
         shapes = np.array(medium.sizes)[:, ::-1] // image.arrangement.patch
         patches = shapes.prod(axis=1, keepdims=True)
         return {_MASK: np.arange(max(image.pad_to[1], patches.max())) < patches, _SHAPES: shapes}
@@ -73,7 +74,7 @@ class Lfm2VL(Family):
         }
 
     def _fit(self, medium: MediumShape) -> Size:
-        unit, bounds, ceiling = self.input_of(False).unit, medium.bounds, medium.bounds.ceiling()
+        unit, bounds, ceiling = self.input_of(IMAGE).unit, medium.bounds, medium.bounds.ceiling()
         high = min(self.areas[1], ceiling or self.areas[1])
         low = min(self.areas[0] if bounds.min_pixels is None else bounds.min_pixels, high)
         width, height = (max(round(side / unit), 1) * unit for side in medium.size)
@@ -81,7 +82,7 @@ class Lfm2VL(Family):
         return geometry.round_down(size, unit, ceiling) if ceiling and size[0] * size[1] > ceiling else size
 
     def _grid(self, medium: MediumShape) -> Size | None:
-        image, tile = self.input_of(False), (self.tile, self.tile)
+        image, tile = self.input_of(IMAGE), (self.tile, self.tile)
         size = geometry.grown_to(medium.size, medium.bounds.min_pixels)
         width, height = (max(round(side / image.unit) * image.unit, image.arrangement.patch) for side in size)
         least, most = tiling.tile_range(self.tiles, medium.bounds, tile)

@@ -7,8 +7,8 @@ from loadstone.chat.families import geometry, grids, settings, tiling
 from loadstone.chat.families.packing import BY_POSITIONS
 from loadstone.chat.families.protocol import Family, Registration
 from loadstone.chat.families.values import Layout, MediumShape, Overrides, VisionInput
+from loadstone.chat.modalities.tokens import MediaTokens
 from loadstone.chat.model.pretrained import Pretrained
-from loadstone.chat.text.placeholders import MediaTokens
 from loadstone.errors import UsageError
 from loadstone.media.arrangement import PLANES
 from loadstone.media.steps import (

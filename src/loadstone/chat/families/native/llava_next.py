@@ -14,8 +14,9 @@ from loadstone.chat.families.outputs import Concatenate, Output, Shape
 from loadstone.chat.families.packing import BY_POSITIONS
 from loadstone.chat.families.protocol import Family, Registration
 from loadstone.chat.families.values import Bounds, Layout, MediumShape, Overrides, ResizedShape, VisionInput
+from loadstone.chat.modalities import IMAGE, VIDEO
+from loadstone.chat.modalities.tokens import MediaTokens
 from loadstone.chat.model.pretrained import Pretrained, Section
-from loadstone.chat.text.placeholders import MediaTokens
 from loadstone.media.arrangement import Arrangement
 from loadstone.media.steps import Pad, Resize, Size, View
 
@@ -36,7 +37,7 @@ class LlavaNext(Family):
     overview_tokens: int
 
     def lay_out(self, medium: MediumShape) -> Layout:
-        tile, filter = self.tile, self.input_of(False).filter
+        tile, filter = self.tile, self.input_of(IMAGE).filter
         size = self._within(medium.size, medium.bounds)
         first = () if size == medium.size else (Resize(*size, filter),)
         canvas = _best_canvas(size, self.canvases)
@@ -46,7 +47,7 @@ class LlavaNext(Family):
         tiles = View((*first, Resize(width, height, filter), centred), (tile, tile))
         columns, rows = self.token_grid(size, canvas)
         tokens = self.overview_tokens + (columns + 1) * rows
-        return Layout((overview, tiles), self.input_of(False).token, (tokens,), main=1, notes=size)
+        return Layout((overview, tiles), self.input_of(IMAGE).token, (tokens,), main=1, notes=size)
 
     def token_grid(self, size: Size, canvas: Size) -> Size:
         """The canvas's patches, without the rows or columns that the model takes for padding."""
@@ -56,7 +57,7 @@ class LlavaNext(Family):
         return columns - (columns - int(round(width * (rows / height), 7))) // 2 * 2, rows
 
     def medium_fields(self, medium: ResizedShape) -> Mapping[str, ArrayLike]:
-        return {} if medium.is_video else {SIZES: [medium.notes[::-1]]}
+        return {} if medium.modality is VIDEO else {SIZES: [medium.notes[::-1]]}
 
     def pixel_extents(self, key: str, batch: Mapping[str, Any]) -> Sequence[Shape] | None:
         canvases = (_best_canvas((width, height), self.canvases) for height, width in batch[SIZES].tolist())

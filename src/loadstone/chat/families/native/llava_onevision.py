@@ -16,8 +16,9 @@ from loadstone.chat.families.native import llava_next
 from loadstone.chat.families.outputs import Output, Shape
 from loadstone.chat.families.protocol import Registration
 from loadstone.chat.families.values import Layout, MediumShape, Overrides, ResizedShape, Sampling, VisionInput
+from loadstone.chat.modalities import IMAGE
+from loadstone.chat.modalities.tokens import MediaTokens
 from loadstone.chat.model.pretrained import Pretrained, Section
-from loadstone.chat.text.placeholders import MediaTokens
 from loadstone.errors import UsageError
 from loadstone.media.steps import Pad, Resize, Size, View, pad_to_square, size_after
 
@@ -36,7 +37,7 @@ class LlavaOnevision(llava_next.LlavaNext):
     def lay_out(self, medium: MediumShape) -> Layout:
         if medium.times is None and medium.count == 1:
             return super().lay_out(medium)
-        vision = self.input_of(medium.times is not None)
+        vision = self.input_of(medium.modality)
         first = geometry.downscale(medium.size, medium.bounds, self.tile**2)
         if medium.times is not None:
             tokens = len(medium.times) * math.ceil(self.patches / 2) ** 2 + 1
@@ -65,11 +66,11 @@ class LlavaOnevision(llava_next.LlavaNext):
         return self.frames.choose(sampling)
 
     def sample_fields(self, media: Sequence[ResizedShape]) -> Mapping[str, ArrayLike]:
-        images = sum(not medium.is_video for medium in media)
+        images = sum(medium.modality is IMAGE for medium in media)
         return {_COUNTS: [images]} if images else {}
 
     def pixel_extents(self, key: str, batch: Mapping[str, Any]) -> Sequence[Shape] | None:
-        if key != self.input_of(False).key:
+        if key != self.input_of(IMAGE).key:
             return None
         lone = [count == 1 for count in batch[_COUNTS].tolist() for _ in range(count)]
         tiled = super().pixel_extents(key, batch) or ()

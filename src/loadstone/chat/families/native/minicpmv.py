@@ -14,8 +14,8 @@ from loadstone.chat.families.outputs import Concatenate, Output
 from loadstone.chat.families.packing import BY_KERNELS
 from loadstone.chat.families.protocol import Family, Registration
 from loadstone.chat.families.values import Layout, MediumShape, Overrides, ResizedShape, Sampling, VisionInput
+from loadstone.chat.modalities.tokens import MediaTokens
 from loadstone.chat.model.pretrained import Pretrained, Section
-from loadstone.chat.text.placeholders import MediaTokens
 from loadstone.media.arrangement import Arrangement
 from loadstone.media.steps import Resize, Size, View
 
@@ -71,7 +71,7 @@ class MiniCpmV(Family):
     tags: Mapping[str, tuple[str, str]]
 
     def lay_out(self, medium: MediumShape) -> Layout:
-        vision, frames = self.input_of(medium.times is not None), len(medium.times or [0])
+        vision, frames = self.input_of(medium.modality), len(medium.times or [0])
         slicing = self.video_slicing if medium.times else self.image_slicing
         slicing = slicing.within(medium.bounds.ceiling(steps=frames))
         size = geometry.grown_to(medium.size, medium.bounds.min_pixels)
@@ -106,7 +106,7 @@ class MiniCpmV(Family):
         )
 
     def medium_fields(self, medium: ResizedShape) -> Mapping[str, ArrayLike]:
-        vision = self.input_of(medium.is_video)
+        vision = self.input_of(medium.modality)
         patch = vision.arrangement.patch
         return {
             key: [(height // patch, width // patch) for width, height in medium.sizes]

@@ -13,8 +13,9 @@ from loadstone.chat.families.outputs import Concatenate, Output, Shape
 from loadstone.chat.families.packing import BY_POSITIONS
 from loadstone.chat.families.protocol import Family, Registration
 from loadstone.chat.families.values import Layout, MediumShape, Overrides, ResizedShape, VisionInput
+from loadstone.chat.modalities import IMAGE
+from loadstone.chat.modalities.tokens import MediaTokens
 from loadstone.chat.model.pretrained import Pretrained
-from loadstone.chat.text.placeholders import MediaTokens
 from loadstone.media.arrangement import PLANES
 from loadstone.media.steps import Resize, Size, View
 
@@ -28,7 +29,7 @@ class Mistral3(Family):
     image_end: str
 
     def lay_out(self, medium: MediumShape) -> Layout:
-        image = self.input_of(False)
+        image = self.input_of(IMAGE)
         size = geometry.unresized(medium, image) or self._fit(medium, image.unit)
         columns, rows = size[0] // image.unit, size[1] // image.unit
         text = self.row_end.join([image.token] * rows) + self.image_end

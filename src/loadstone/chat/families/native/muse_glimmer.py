@@ -14,8 +14,9 @@ from loadstone.chat.families.frames import FrameSettings, bounded
 from loadstone.chat.families.packing import BY_POSITIONS
 from loadstone.chat.families.protocol import Registration
 from loadstone.chat.families.values import Layout, MediumShape, Overrides, Sampling
+from loadstone.chat.modalities import IMAGE, VIDEO
+from loadstone.chat.modalities.tokens import MediaTokens
 from loadstone.chat.model.pretrained import Pretrained
-from loadstone.chat.text.placeholders import MediaTokens
 from loadstone.media.steps import Resize, Size, View
 
 _IMAGE, _IMAGE_START, _IMAGE_END = "<|patch|>", "<|image_start|>", "<|image_end|>"
@@ -35,7 +36,7 @@ class MuseGlimmer(grids.GridFamily):
     stamp_format: str
 
     def lay_out(self, medium: MediumShape) -> Layout:
-        vision = self.input_of(medium.times is not None)
+        vision = self.input_of(medium.modality)
         most = self.frame_tokens if medium.times else self.image_tokens
         low, high = geometry.area_range(medium, vision, most * vision.unit**2)
         size = geometry.unresized(medium, vision) or _closest_grid(
@@ -49,7 +50,7 @@ class MuseGlimmer(grids.GridFamily):
         return Layout(views, _VIDEO_START + _SEPARATOR.join(steps) + _VIDEO_END, (tokens,) * len(times))
 
     def choose_frames(self, sampling: Sampling) -> Sequence[int]:
-        window, temporal = sampling.window, self.input_of(True).arrangement.temporal
+        window, temporal = sampling.window, self.input_of(VIDEO).arrangement.temporal
         fps = sampling.fps or self.frames.fps
         if not (sampling.fps or self.frames.samples):
             return bounded(window, sampling)
@@ -104,8 +105,8 @@ def load(model: Pretrained, overrides: Overrides) -> MuseGlimmer:
             control=(_IMAGE_START, _IMAGE_END, _VIDEO_START, _VIDEO_END, _SEPARATOR),
         ),
         packing=BY_POSITIONS,
-        image=grids.read_input(model, overrides, _IMAGE, is_video=False, **shared),
-        video=grids.read_input(model, overrides, _VIDEO, is_video=True, **shared),
+        image=grids.read_input(model, overrides, _IMAGE, IMAGE, **shared),
+        video=grids.read_input(model, overrides, _VIDEO, VIDEO, **shared),
         assumed_fps=frames.fps or 2.0,
         image_tokens=model.image.integer("max_image_tokens", 4096),
         frame_tokens=model.video.integer("max_video_frame_tokens", 144),

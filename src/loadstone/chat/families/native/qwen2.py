@@ -16,8 +16,9 @@ from loadstone.chat.families.packing import BY_POSITIONS
 from loadstone.chat.families.protocol import Registration
 from loadstone.chat.families.settings import CLIP, without_effect
 from loadstone.chat.families.values import Layout, MediumShape, Overrides, ResizedShape, Sampling, VisionInput
+from loadstone.chat.modalities import IMAGE, VIDEO
+from loadstone.chat.modalities.tokens import MediaTokens
 from loadstone.chat.model.pretrained import Pretrained, Section
-from loadstone.chat.text.placeholders import MediaTokens
 from loadstone.errors import warn
 from loadstone.media.pixels import Normalization
 from loadstone.media.steps import Resize, View
@@ -85,8 +86,8 @@ class Qwen2(grids.MRopeFamily):
 
     def lay_out(self, medium: MediumShape) -> Layout:
         if medium.times is None:
-            return lay_out_still(medium, self.input_of(False), self.image_range)
-        video, frames, bounds = self.input_of(True), len(medium.times), medium.bounds
+            return lay_out_still(medium, self.input_of(IMAGE), self.image_range)
+        video, frames, bounds = self.input_of(VIDEO), len(medium.times), medium.bounds
         unit, temporal = video.unit, video.arrangement.temporal
         low, high = bounds.within(*self.video_range)
         share = high
@@ -110,11 +111,11 @@ class Qwen2(grids.MRopeFamily):
                 'So every frame is taken, as it is there. To sample, add "fps": 2 to the video\'s part.'
             )
             return bounded(sampling.window, sampling)
-        count = self.rate.count(sampling, self.input_of(True).arrangement.temporal)
+        count = self.rate.count(sampling, self.input_of(VIDEO).arrangement.temporal)
         return (stretch_starts if self.as_transformers else sample)(sampling.window, count)
 
     def video_grids(self, sample: Mapping[str, Array]) -> Iterator[grids.TokenGrid]:
-        return grids.token_grids(sample, "video_grid_thw", self.input_of(True))
+        return grids.token_grids(sample, "video_grid_thw", self.input_of(VIDEO))
 
     def settings(self) -> dict[str, Any]:
         return {
@@ -133,8 +134,11 @@ class Qwen2_5(Qwen2):
     tokens_per_second: float
 
     def medium_fields(self, medium: ResizedShape) -> Mapping[str, ArrayLike]:
-        seconds = self.input_of(True).arrangement.temporal * medium.seconds / medium.frames
-        return {**super().medium_fields(medium), **({_SECONDS: [seconds]} if medium.is_video else {})}
+        seconds = self.input_of(VIDEO).arrangement.temporal * medium.seconds / medium.frames
+        return {
+            **super().medium_fields(medium),
+            **({_SECONDS: [seconds]} if medium.modality is VIDEO else {}),
+        }
 
     def video_grids(self, sample: Mapping[str, Array]) -> Iterator[grids.TokenGrid]:
         for at, (steps, down, across, interval) in enumerate(super().video_grids(sample)):
@@ -173,8 +177,8 @@ def read_inputs(
     """The fields `placeholders`, `image` and `video` of a family."""
     tokens = read_tokens(model, overrides)
     image, video = (
-        grids.read_input(model, overrides, token, is_video=is_video, normalization=normalization, patch=patch)
-        for token, is_video in ((tokens.image, False), (tokens.video, True))
+        grids.read_input(model, overrides, token, modality, normalization=normalization, patch=patch)
+        for token, modality in ((tokens.image, IMAGE), (tokens.video, VIDEO))
     )
     return {"placeholders": tokens, "image": image, "video": video}
 

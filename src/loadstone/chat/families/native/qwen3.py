@@ -11,6 +11,7 @@ from loadstone.chat.families.packing import BY_POSITIONS, Packing
 from loadstone.chat.families.protocol import Registration
 from loadstone.chat.families.settings import HALVES, without_effect
 from loadstone.chat.families.values import Layout, MediumShape, Overrides, Sampling
+from loadstone.chat.modalities import IMAGE, VIDEO
 from loadstone.chat.model.pretrained import Pretrained, Section
 from loadstone.media.steps import Resize, View
 from loadstone.media.video import sample
@@ -30,8 +31,8 @@ class Qwen3(grids.MRopeFamily):
 
     def lay_out(self, medium: MediumShape) -> Layout:
         if medium.times is None:
-            return qwen2.lay_out_still(medium, self.input_of(False), self.image_range)
-        video, frames, (low, high) = self.input_of(True), len(medium.times), self.video_range
+            return qwen2.lay_out_still(medium, self.input_of(IMAGE), self.image_range)
+        video, frames, (low, high) = self.input_of(VIDEO), len(medium.times), self.video_range
         if self.frame_tokens:
             high = frames * max(min(self.frame_tokens * video.unit**2, high // frames), int(low * 1.05))
         size = geometry.unresized(medium, video) or grids.fit_together(medium, video, frames, low, high)

@@ -22,8 +22,9 @@ from loadstone.chat.families.values import (
     Sampling,
     VisionInput,
 )
+from loadstone.chat.modalities import IMAGE, VIDEO
+from loadstone.chat.modalities.tokens import MediaTokens
 from loadstone.chat.model.pretrained import Pretrained, Section
-from loadstone.chat.text.placeholders import MediaTokens
 from loadstone.errors import UsageError
 from loadstone.media.arrangement import PLANES
 from loadstone.media.steps import Resize, Size, Step, View, size_after
@@ -52,7 +53,7 @@ class SmolVLM(Family):
     def lay_out(self, medium: MediumShape) -> Layout:
         if medium.times is not None:
             return self._lay_out_video(medium, medium.times)
-        image, tile, token, bounds = self.input_of(False), self.tile, self.placeholders.image, medium.bounds
+        image, tile, token, bounds = self.input_of(IMAGE), self.tile, self.placeholders.image, medium.bounds
         overview = f"{_FAKE}{_GLOBAL}{token}{_FAKE}"
         if not self.split:
             steps = self._to_one_tile(medium.size, self.longest_edge, image, bounds)
@@ -100,7 +101,7 @@ class SmolVLM(Family):
         }
 
     def _lay_out_video(self, medium: MediumShape, times: Sequence[float]) -> Layout:
-        steps = self._to_one_tile(medium.size, self.video_longest_edge, self.input_of(True), medium.bounds)
+        steps = self._to_one_tile(medium.size, self.video_longest_edge, self.input_of(VIDEO), medium.bounds)
         block = f"{_FAKE}{_GLOBAL}{self.placeholders.image}{_FAKE}"
         # The model was trained on these very words.
         opening = (
@@ -118,7 +119,7 @@ class SmolVLM(Family):
 
     def _to_tiles(self, size: Size, bounds: Bounds) -> tuple[Step, ...]:
         """The model's own grid, or the nearest one whose tiles' area is within the bounds."""
-        tile, vision = self.tile, self.input_of(False)
+        tile, vision = self.tile, self.input_of(IMAGE)
 
         def steps_for(edge: int | None) -> tuple[Step, ...]:
             scaled = _scaled(size, edge, vision)

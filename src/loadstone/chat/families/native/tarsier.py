@@ -18,10 +18,10 @@ from loadstone.chat.families.outputs import Output, PerToken, Stack
 from loadstone.chat.families.packing import Packing
 from loadstone.chat.families.protocol import Family, Registration, TokenIds
 from loadstone.chat.families.values import Layout, MediumShape, Overrides, ResizedShape, Sampling, VisionInput
-from loadstone.chat.messages.conversation import Medium
+from loadstone.chat.modalities import IMAGE, VIDEO, Medium
+from loadstone.chat.modalities.tokens import MediaTokens
 from loadstone.chat.model.pretrained import Pretrained
 from loadstone.chat.options import USUAL_PIXEL_BUDGET
-from loadstone.chat.text.placeholders import MediaTokens
 from loadstone.media.steps import Resize, View
 from loadstone.media.video import Video, sample
 from loadstone.tensors.frameworks import Array
@@ -78,11 +78,11 @@ class _Tarsier(Family):
         return 336
 
     def sample_fields(self, media: Sequence[ResizedShape]) -> Mapping[str, ArrayLike]:
-        still = self.input_of(False).arrangement.temporal
-        return {_COUNT: sum(medium.frames if medium.is_video else still for medium in media)}
+        still = self.input_of(IMAGE).arrangement.temporal
+        return {_COUNT: sum(medium.frames if medium.modality is VIDEO else still for medium in media)}
 
     def _fit(self, medium: MediumShape, *, shrinking: bool) -> Resize:
-        bounds, temporal = medium.bounds, self.input_of(False).arrangement.temporal
+        bounds, temporal = medium.bounds, self.input_of(IMAGE).arrangement.temporal
         low, high = bounds.within(*_RANGE, shrinking=shrinking)
         if medium.times and bounds.total_pixels:
             high = min(high, max(bounds.total_pixels * temporal // len(medium.times), 1))
@@ -96,7 +96,7 @@ class Tarsier2(_Tarsier, grids.MRopeFamily):
     tower_range: tuple[int, int]
 
     def lay_out(self, medium: MediumShape) -> Layout:
-        image, fitted = self.input_of(False), self._fit(medium, shrinking=True)
+        image, fitted = self.input_of(IMAGE), self._fit(medium, shrinking=True)
         still = qwen2.lay_out_still(MediumShape((fitted.width, fitted.height)), image, self.tower_range)
         steps = math.ceil(len(medium.times) / image.arrangement.temporal) if medium.times else 1
         return Layout((View((fitted, *still.views[0].steps)),), still.text, (steps * still.tokens,))
@@ -153,7 +153,7 @@ def _for_its_own_model(tokens: MediaTokens, vision: VisionInput, **options: bool
 
 def load_tarsier2(model: Pretrained, overrides: Overrides) -> Tarsier2:
     tokens = qwen2.read_tokens(model, overrides)
-    vision = grids.read_input(model, overrides, tokens.image, is_video=False, normalization=settings.CLIP)
+    vision = grids.read_input(model, overrides, tokens.image, IMAGE, normalization=settings.CLIP)
     # These repeat the settings of the tower.
     settings.without_effect(model.processor, *grids.PATCH_OVERRIDES)
     family = Tarsier2(

@@ -5,8 +5,8 @@ import re
 from loadstone.chat.families.packing import LANGUAGE_MODELS, packing_of_language_model
 from loadstone.chat.families.protocol import Family, Registration
 from loadstone.chat.families.values import Overrides
+from loadstone.chat.modalities.tokens import MediaTokens
 from loadstone.chat.model.pretrained import Pretrained
-from loadstone.chat.text.placeholders import MediaTokens
 
 _OTHER_MEDIA = re.compile("(?<!re)vision|visual|image|video|audio|text_config|thinker")
 

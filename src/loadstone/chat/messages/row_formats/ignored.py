@@ -126,8 +126,8 @@ def _embedded(value: Any) -> str | None:
     if isinstance(value, bytes):
         if value.startswith(b"\x80") and _PICKLED_PICTURE.search(value, 0, 256):
             return "video"  # WebDataset pickles a list of frames.
-        is_video = value[4:8] == b"ftyp" or value.startswith(b"\x1a\x45")
-        return ("video" if is_video else "image") if _MEDIA_BYTES.match(value) else None
+        kind = "video" if value[4:8] == b"ftyp" or value.startswith(b"\x1a\x45") else "image"
+        return kind if _MEDIA_BYTES.match(value) else None
     if isinstance(value, str):
         if len(value) > 60 and is_base64_image(value) and " " not in value:
             return "image"
