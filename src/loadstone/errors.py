@@ -8,6 +8,8 @@ import sys
 import warnings
 from types import FrameType
 
+from loadstone.masking import mask_message
+
 __all__ = [
     "DownloadError",
     "FileError",
@@ -37,11 +39,12 @@ def lines(*parts: object) -> str:
 
 
 def _shown(message: object) -> str:
-    return message if isinstance(message, _Lines) else printable(str(message))
+    text = mask_message(str(message))
+    return text if isinstance(message, _Lines) else printable(text)
 
 
 class LoadstoneError(Exception):
-    """The base of all errors. Control characters in the message are escaped."""
+    """The base of all errors. In the message, credentials are masked and control characters escaped."""
 
     def __str__(self) -> str:
         return _shown(self.args[0] if len(self.args) == 1 else super().__str__())

@@ -9,6 +9,7 @@ from loadstone.checkpoints.checkpoint import Checkpoint
 from loadstone.checkpoints.security.danger import harm_of
 from loadstone.checkpoints.weights.statistics import statistics_of
 from loadstone.errors import UsageError
+from loadstone.masking import mask
 from loadstone.tensors.composite import Composite
 from loadstone.tensors.tensor import Tensor, identity
 
@@ -78,7 +79,7 @@ def summarize(
             path: {"dtype": dtype, "shape": values.shape, "bytes": nbytes, "meta": values.is_meta}
             for path, (dtype, values, nbytes) in described.items()
         },
-        "metadata": checkpoint._metadata(max_items),
+        "metadata": mask(checkpoint._metadata(max_items)),
         "foreign_names": [
             {"name": name, "danger": harm_of(*mention.as_stored) or harm_of(mention.module, mention.name)}
             for name, mention in sorted(reader.context.uses.mentions.items())

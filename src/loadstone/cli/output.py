@@ -1,4 +1,4 @@
-"""How every command prints. Text from files is escaped here, so it stays text."""
+"""How every command prints. Credentials are masked here, and text from files is escaped, so it stays text."""
 
 import json
 import math
@@ -10,6 +10,7 @@ from typing import Annotated
 import typer
 
 from loadstone.errors import printable
+from loadstone.masking import mask_credentials, mask_message
 
 EXIT_FINDING = 1
 EXIT_UNUSABLE = 2
@@ -19,27 +20,29 @@ JsonFlag = Annotated[bool, typer.Option("--json", help="Print JSON instead of te
 
 def say(line: str = "") -> None:
     """Print one line of a result."""
-    print(printable(line))
+    print(printable(mask_credentials(line)))
 
 
 def note(text: str) -> None:
     """Print a warning or an error, to standard error."""
-    print(printable(text, keep="\n"), file=sys.stderr)
+    print(printable(mask_message(text), keep="\n"), file=sys.stderr)
 
 
-def _finite(value: object) -> object:
+def _for_json(value: object) -> object:
+    if isinstance(value, str):
+        return mask_credentials(value)
     if isinstance(value, float) and not math.isfinite(value):
         return json.dumps(value)
     if isinstance(value, dict):
-        return {key: _finite(item) for key, item in value.items()}
+        return {key: _for_json(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_finite(item) for item in value]
+        return [_for_json(item) for item in value]
     return value
 
 
 def say_json(value: object) -> None:
     """Print strict JSON: NaN and the infinities become the strings "NaN", "Infinity", "-Infinity"."""
-    print(json.dumps(_finite(value), indent=2))
+    print(json.dumps(_for_json(value), indent=2))
 
 
 def _width(text: str) -> int:
@@ -48,7 +51,7 @@ def _width(text: str) -> int:
 
 def say_table(rows: Iterable[Sequence[object]], *, right: Iterable[int] = (), indent: str = "") -> None:
     """Print aligned columns. `right` lists the columns that hold numbers."""
-    cells = [[printable(str(cell)) for cell in row] for row in rows]
+    cells = [[printable(mask_credentials(str(cell))) for cell in row] for row in rows]
     widths = [max(map(_width, column)) for column in zip(*cells, strict=True)]
     numeric = set(right)
     for row in cells:
