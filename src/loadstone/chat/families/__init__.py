@@ -3,17 +3,17 @@
 This module tells a model's family, and loads it. Nothing outside this package names one.
 """
 
-import pkgutil
 import re
 from dataclasses import replace
 from functools import cache
-from importlib import import_module
 
 from loadstone.chat.families import native
 from loadstone.chat.families.packing import packing_for
 from loadstone.chat.families.protocol import Family, Registration
 from loadstone.chat.families.settings import check_unread, watched
+from loadstone.chat.families.spellings import OTHER_MODELS, Spellings
 from loadstone.chat.families.values import Overrides
+from loadstone.chat.modalities import MODALITIES
 from loadstone.chat.model.pretrained import Pretrained
 from loadstone.errors import MissingFileError, UsageError
 
@@ -23,8 +23,20 @@ BRIDGE = "transformers"
 
 @cache
 def registrations() -> dict[str, Registration]:
-    modules = (import_module(f"{native.__name__}.{m.name}") for m in pkgutil.iter_modules(native.__path__))
-    return {found.name: found for module in modules for found in getattr(module, "FAMILIES", ())}
+    return {found.name: found for module in native.modules() for found in getattr(module, "FAMILIES", ())}
+
+
+@cache
+def all_spellings() -> Spellings:
+    each = [*(module.SPELLINGS for module in native.modules() if hasattr(module, "SPELLINGS")), OTHER_MODELS]
+    return Spellings(
+        tags={m: tuple(tag for own in each for tag in own.tags.get(m, ())) for m in MODALITIES.values()},
+        marks=tuple(mark for own in each for mark in own.marks),
+        inline_paths=tuple(pattern for own in each for pattern in own.inline_paths),
+        source_keys=tuple(key for own in each for key in own.source_keys),
+        part_rules=tuple(rule for own in each for rule in own.part_rules),
+        row_settings={column: names for own in each for column, names in own.row_settings.items()},
+    )
 
 
 def known_families() -> str:

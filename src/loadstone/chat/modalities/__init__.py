@@ -37,7 +37,9 @@ _SHAPE = _own("max_pixels", "min_pixels", "resized_width", "resized_height", "cr
 _SPAN = _own("start", "end") | {"start_time": "start", "end_time": "end"}
 
 IMAGE = Modality(
-    "image", "jpe?g|jfif|png|webp|bmp|tiff?|gif|avif|hei[cf]|jp2|p[bgp]m", _SHAPE | _own("video_frame")
+    "image",
+    "jpe?g|jfif|png|webp|bmp|tiff?|gif|avif|hei[cf]|jp2|p[bgp]m",
+    _SHAPE | _own("video_frame", "page"),
 )
 VIDEO = Modality(
     "video",
@@ -46,9 +48,10 @@ VIDEO = Modality(
         **_SHAPE,
         **_SPAN,
         **_own("num_frames", "fps", "indices", "times", "start_frame", "end_frame", "sampler", "seed"),
-        **_own("keyframes", "min_frames", "max_frames", "total_pixels", "written_for"),
+        **_own("keyframes", "min_frames", "max_frames", "total_pixels", "written_for", "audio"),
         # As other tools spell them.
         **dict.fromkeys(("nframes", "n_frames"), "num_frames"),
+        **dict.fromkeys(("use_audio_in_video", "load_audio_from_video"), "audio"),
         "min_n_frames": "min_frames",
         "sample_fps": "fps",
         "frame_indices": "indices",

@@ -32,12 +32,14 @@ def probe_media(
         try:
             if not family.placeholders.image:
                 raise UsageError(f"this model reads text alone, and takes no {medium.kind}. Leave it out.")
-            if medium.modality is AUDIO:
+            if medium.modality is AUDIO or options.get("audio"):
                 raise UsageError(f"this {family.name} model takes no audio. Leave it out.")
             if medium.modality is VIDEO:
                 found[medium] = _sample_video(
                     replace(medium, options=options), family, videos, allow_urls, limits
                 )
+            elif options.get("page"):
+                raise UsageError("only the first page can be read.")
             elif "video_frame" in medium.options:
                 found[medium] = _one_frame(medium, allow_urls, limits)
             else:

@@ -12,6 +12,7 @@ from loadstone.chat.families import geometry, settings, tiling
 from loadstone.chat.families.outputs import Output, PerToken
 from loadstone.chat.families.packing import BY_POSITIONS
 from loadstone.chat.families.protocol import Family, Registration, TokenIds
+from loadstone.chat.families.spellings import Spellings
 from loadstone.chat.families.values import Layout, MediumShape, Overrides, VisionInput
 from loadstone.chat.modalities import IMAGE
 from loadstone.chat.modalities.tokens import MediaTokens
@@ -117,3 +118,8 @@ def load_gemma3(model: Pretrained, overrides: Overrides) -> Gemma3:
 
 
 FAMILIES = [Registration("gemma3", load_gemma3, ("gemma3",), overrides=("split_images",))]
+
+SPELLINGS = Spellings(
+    tags={IMAGE: (r"<start_of_image>(?:(?:<image_soft_token>)*<end_of_image>)?|(?:<image_soft_token>)+",)},
+    marks=("<end_of_image>",),
+)

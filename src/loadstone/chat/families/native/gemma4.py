@@ -15,8 +15,9 @@ from loadstone.chat.families.native.gemma3 import positions_for_blocks
 from loadstone.chat.families.outputs import Output, Shape
 from loadstone.chat.families.packing import BY_POSITIONS
 from loadstone.chat.families.protocol import Family, Registration, TokenIds
+from loadstone.chat.families.spellings import Spellings
 from loadstone.chat.families.values import Layout, MediumShape, Overrides, ResizedShape, Sampling, VisionInput
-from loadstone.chat.modalities import IMAGE, VIDEO, Modality
+from loadstone.chat.modalities import AUDIO, IMAGE, VIDEO, Modality
 from loadstone.chat.modalities.tokens import MediaTokens
 from loadstone.chat.model.pretrained import Pretrained, Section
 from loadstone.errors import UsageError
@@ -144,3 +145,8 @@ def _read_input(section: Section, token: str, modality: Modality) -> VisionInput
 
 
 FAMILIES = [Registration("gemma4", load_gemma4, ("gemma4",))]
+
+SPELLINGS = Spellings(
+    tags={IMAGE: (r"<\|image>(?:<\|image\|>)+<image\|>",), AUDIO: (r"<\|audio>(?:<\|audio\|>)+<audio\|>",)},
+    marks=(r"<\|(?:image|audio)>",),
+)

@@ -12,6 +12,7 @@ from loadstone.chat.families.frames import bounded
 from loadstone.chat.families.grounding import BoxFormat
 from loadstone.chat.families.packing import BY_POSITIONS
 from loadstone.chat.families.protocol import Registration, TokenIds
+from loadstone.chat.families.spellings import Spellings
 from loadstone.chat.families.values import Layout, MediumShape, Overrides, Sampling
 from loadstone.chat.modalities import IMAGE, VIDEO
 from loadstone.chat.modalities.tokens import MediaTokens
@@ -171,3 +172,11 @@ FAMILIES = [
         ),
     ),
 ]
+
+SPELLINGS = Spellings(
+    tags={
+        IMAGE: (r"<\|begin_of_image\|><\|image\|><\|end_of_image\|>",),
+        VIDEO: (r"<\|begin_of_video\|><\|video\|><\|end_of_video\|>",),
+    },
+    marks=(r"<\|(?:begin|end)_of_(?:image|video)\|>",),
+)

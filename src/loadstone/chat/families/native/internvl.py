@@ -12,7 +12,9 @@ from loadstone.chat.families.frames import FrameSettings, bounded_count
 from loadstone.chat.families.grounding import BoxFormat
 from loadstone.chat.families.packing import BY_POSITIONS
 from loadstone.chat.families.protocol import Family, Registration
+from loadstone.chat.families.spellings import Spellings
 from loadstone.chat.families.values import Layout, MediumShape, Overrides, Sampling, VisionInput
+from loadstone.chat.modalities import IMAGE, VIDEO
 from loadstone.chat.modalities.tokens import MediaTokens
 from loadstone.chat.model.pretrained import Pretrained, Section
 from loadstone.errors import UsageError
@@ -125,3 +127,10 @@ def _read_input(section: Section, token: str) -> VisionInput:
 
 
 FAMILIES = [Registration("internvl", load_internvl, ("internvl",), overrides=("split_images",))]
+
+SPELLINGS = Spellings(
+    tags={
+        IMAGE: (r"<img>(?:<IMG_CONTEXT>|<image>)*</img>|(?:<IMG_CONTEXT>)+",),
+        VIDEO: (r"(?:<VIDEO_CONTEXT>)+",),
+    },
+)

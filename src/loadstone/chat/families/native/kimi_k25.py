@@ -12,6 +12,7 @@ from loadstone.chat.families import geometry, grids, settings
 from loadstone.chat.families.frames import FrameSettings
 from loadstone.chat.families.packing import BY_POSITIONS
 from loadstone.chat.families.protocol import Registration
+from loadstone.chat.families.spellings import Spellings
 from loadstone.chat.families.values import Layout, MediumShape, Overrides, ResizedShape, Sampling, VisionInput
 from loadstone.chat.modalities import IMAGE, VIDEO
 from loadstone.chat.modalities.tokens import MediaTokens
@@ -109,3 +110,11 @@ def load(model: Pretrained, overrides: Overrides) -> KimiK25:
 
 
 FAMILIES = [Registration("kimi-k2.5", load, ("kimi_k25",))]
+
+SPELLINGS = Spellings(
+    tags={
+        IMAGE: (r"<\|media_(?:start|begin)\|>image<\|media_content\|>(?:<\|media_pad\|>)+<\|media_end\|>",),
+        VIDEO: (r"<\|kimi_k25_video_placeholder\|>",),
+    },
+    marks=(r"<\|media_(?:start|begin|end|pad)\|>",),
+)

@@ -13,7 +13,9 @@ from loadstone.chat.families.frames import bounded
 from loadstone.chat.families.outputs import Concatenate, Output
 from loadstone.chat.families.packing import BY_KERNELS
 from loadstone.chat.families.protocol import Family, Registration
+from loadstone.chat.families.spellings import Spellings
 from loadstone.chat.families.values import Layout, MediumShape, Overrides, ResizedShape, Sampling, VisionInput
+from loadstone.chat.modalities import AUDIO, IMAGE, VIDEO
 from loadstone.chat.modalities.tokens import MediaTokens
 from loadstone.chat.model.pretrained import Pretrained, Section
 from loadstone.media.arrangement import Arrangement
@@ -182,3 +184,11 @@ def load(model: Pretrained, overrides: Overrides) -> MiniCpmV:
 
 
 FAMILIES = [Registration("minicpm-v", load, ("minicpmv4_6",), overrides=("split_images",))]
+
+SPELLINGS = Spellings(
+    tags={
+        IMAGE: (r"\(<image>\./</image>\)|<image>\./</image>|<image>(?:<\|image_pad\|>)+</image>",),
+        VIDEO: (r"\(<video>\./</video>\)",),
+        AUDIO: (r"\(<audio>\./</audio>\)",),
+    },
+)

@@ -12,6 +12,7 @@ from loadstone.chat.families import geometry, settings, tiling
 from loadstone.chat.families.outputs import Concatenate, Output, Shape
 from loadstone.chat.families.packing import BY_POSITIONS
 from loadstone.chat.families.protocol import Family, Registration
+from loadstone.chat.families.spellings import Spellings
 from loadstone.chat.families.values import Layout, MediumShape, Overrides, ResizedShape, VisionInput
 from loadstone.chat.modalities import IMAGE
 from loadstone.chat.modalities.tokens import MediaTokens
@@ -103,3 +104,5 @@ FAMILIES = [
         declines=lambda model: model.processor_class not in ("", "PixtralProcessor"),
     )
 ]
+
+SPELLINGS = Spellings(tags={IMAGE: (r"\[IMG\](?![^\n]{0,2000}\[/IMG\])",)})

@@ -13,6 +13,7 @@ from loadstone.chat.families import geometry, grids, settings
 from loadstone.chat.families.frames import FrameSettings, bounded
 from loadstone.chat.families.packing import BY_POSITIONS
 from loadstone.chat.families.protocol import Registration
+from loadstone.chat.families.spellings import Spellings
 from loadstone.chat.families.values import Layout, MediumShape, Overrides, Sampling
 from loadstone.chat.modalities import IMAGE, VIDEO
 from loadstone.chat.modalities.tokens import MediaTokens
@@ -116,3 +117,8 @@ def load(model: Pretrained, overrides: Overrides) -> MuseGlimmer:
 
 
 FAMILIES = [Registration("muse-glimmer", load, ("muse_glimmer",))]
+
+SPELLINGS = Spellings(
+    tags={IMAGE: (r"<\|image_start\|>(?:<\|patch\|>|<image>)+<\|image_end\|>|(?:<\|patch\|>)+",)},
+    marks=(r"<\|(?:image|vid)_(?:start|begin|end)\|>",),
+)

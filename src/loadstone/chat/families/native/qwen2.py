@@ -15,8 +15,9 @@ from loadstone.chat.families.outputs import Output
 from loadstone.chat.families.packing import BY_POSITIONS
 from loadstone.chat.families.protocol import Registration
 from loadstone.chat.families.settings import CLIP, without_effect
+from loadstone.chat.families.spellings import Spellings
 from loadstone.chat.families.values import Layout, MediumShape, Overrides, ResizedShape, Sampling, VisionInput
-from loadstone.chat.modalities import IMAGE, VIDEO
+from loadstone.chat.modalities import AUDIO, IMAGE, VIDEO
 from loadstone.chat.modalities.tokens import MediaTokens
 from loadstone.chat.model.pretrained import Pretrained, Section
 from loadstone.errors import warn
@@ -239,3 +240,22 @@ FAMILIES = [
     Registration(name, load, (kind,), overrides=grids.PATCH_OVERRIDES, also_packs=PACKED_TYPES)
     for name, load, kind in (("qwen2-vl", load_qwen2, "qwen2_vl"), ("qwen2.5-vl", load_qwen2_5, "qwen2_5_vl"))
 ]
+
+SPELLINGS = Spellings(
+    tags={
+        IMAGE: (
+            r"<\|vision_start\|>(?:<\|image_pad\|>|<image>)+<\|vision_end\|>|(?:<\|image_pad\|>)+",
+            r"<\|vision_bos\|><\|IMAGE\|><\|vision_eos\|>|<\|IMAGE\|>",
+        ),
+        VIDEO: (
+            r"<\|vision_start\|>(?:<\|video_pad\|>|<video>)+<\|vision_end\|>|(?:<\|video_pad\|>)+",
+            r"<\|vision_bos\|><\|VIDEO\|><\|vision_eos\|>|<\|VIDEO\|>",
+        ),
+        AUDIO: (
+            r"<\|audio_bos\|>(?:<\|AUDIO\|>|<audio>)+<\|audio_eos\|>|(?:<\|AUDIO\|>)+",
+            r"<\|audio_start\|>(?:<\|audio_pad\|>|<audio>)+<\|audio_end\|>|(?:<\|audio_pad\|>)+",
+        ),
+    },
+    marks=(r"<\|(?:vision|audio)_(?:start|end|bos|eos)\|>",),
+    inline_paths=(r"<\|vision_start\|>([^<>\n]+)<\|vision_end\|>",),
+)

@@ -13,6 +13,7 @@ from loadstone.chat.families import geometry, grids, settings
 from loadstone.chat.families.outputs import Output, Shape, Stack
 from loadstone.chat.families.packing import BY_POSITIONS
 from loadstone.chat.families.protocol import Family, Registration
+from loadstone.chat.families.spellings import Spellings
 from loadstone.chat.families.values import (
     Bounds,
     Layout,
@@ -242,3 +243,8 @@ FAMILIES = [
         "smolvlm", load_smolvlm, ("smolvlm", "idefics3"), overrides=(*grids.PATCH_OVERRIDES, "split_images")
     )
 ]
+
+SPELLINGS = Spellings(
+    tags={IMAGE: (r"<fake_token_around_image>(?:<global-img>)?(?:<image>)+<fake_token_around_image>",)},
+    marks=("<fake_token_around_image>",),
+)

@@ -17,11 +17,13 @@ from loadstone.chat.families.native import llava, qwen2
 from loadstone.chat.families.outputs import Output, PerToken, Stack
 from loadstone.chat.families.packing import Packing
 from loadstone.chat.families.protocol import Family, Registration, TokenIds
+from loadstone.chat.families.spellings import Spellings
 from loadstone.chat.families.values import Layout, MediumShape, Overrides, ResizedShape, Sampling, VisionInput
 from loadstone.chat.modalities import IMAGE, VIDEO, Medium
 from loadstone.chat.modalities.tokens import MediaTokens
 from loadstone.chat.model.pretrained import Pretrained
 from loadstone.chat.options import USUAL_PIXEL_BUDGET
+from loadstone.errors import UsageError
 from loadstone.media.steps import Resize, View
 from loadstone.media.video import Video, sample
 from loadstone.tensors.frameworks import Array
@@ -29,6 +31,7 @@ from loadstone.tensors.frameworks import Array
 _RANGE = 0, 460_800
 _FRAMES_PER_SAMPLE = 16
 _MOST_FRAMES = 256
+_SOURCE_KEYS = "video_file", "image_file"
 _COUNT = "num_images"
 _COUNTED = {"indices", "times", "num_frames", "fps"}
 
@@ -188,6 +191,18 @@ def _tower_of(model: Pretrained) -> str | None:
     return "qwen" if "qwen2vl" in names.lower().replace("_", "") else "clip"
 
 
+def _implied_options(kind: str, keys: dict[str, Any]) -> dict[str, Any]:
+    """What "video_file" and "image_file" mean in Tarsier's own rows."""
+    if kind == "video":
+        return keys if keys.keys().isdisjoint(_SOURCE_KEYS) else keys | {"written_for": "tarsier"}
+    if kind != "image" or not keys.get("video_file") or keys.get("image_file"):
+        return keys
+    frames = np.ravel(np.array(keys.get("frame_indices"), object)).tolist()
+    if len(frames) != 1 or frames[0] is None:
+        raise UsageError('an image is taken from a "video_file". Give its one frame under "frame_indices".')
+    return {key: value for key, value in keys.items() if key != "frame_indices"} | {"video_frame": frames[0]}
+
+
 FAMILIES = [
     Registration(
         "tarsier2",
@@ -204,3 +219,18 @@ FAMILIES = [
         claims=lambda model, _: _tower_of(model) == "clip",
     ),
 ]
+
+SPELLINGS = Spellings(
+    source_keys=_SOURCE_KEYS,
+    part_rules=(_implied_options,),
+    row_settings={
+        "image_processing_config": {
+            "do_crop": "crop",
+            "do_padding": "pad",
+            "do_resize": "stretch",
+            "max_pixels": "max_pixels",
+            "min_pixels": "min_pixels",
+            "max_pixels_per_sample": "pixel_budget",
+        }
+    },
+)
