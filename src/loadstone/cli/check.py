@@ -212,7 +212,7 @@ def check(
     """
     from loadstone.chat import data as chat_data
     from loadstone.chat.data.checking.showing import show_rows
-    from loadstone.chat.data.readers.data_files import DataFiles
+    from loadstone.chat.data.sources import DataFiles
 
     if save_images is not None and show is None:
         raise UsageError("--save-images writes the images of one row. Add --show ROW.")

@@ -13,8 +13,8 @@ from hypothesis import strategies as st
 
 from loadstone import ChatDataset, Limits, Processor
 from loadstone.chat.data import check
-from loadstone.chat.data.readers.json_rows import split_rows
 from loadstone.errors import FormatError, LimitError, MissingFileError, UsageError
+from loadstone.rows.json_files import split_rows
 from tests.chat.data.support import assert_same, llava_row, turns, write_image, write_rows
 
 ROWS = [llava_row("pictures/a.png", answer=answer) for answer in ('Un "café" ]}.', "货车\u2028🚐", "C:\\")]

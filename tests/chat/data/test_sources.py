@@ -18,8 +18,8 @@ from PIL import Image
 
 from loadstone import ChatDataset, PreparedDataset
 from loadstone.chat.data import check, prepare
-from loadstone.chat.data.readers import parquet_pages, tables
 from loadstone.errors import FormatError, MismatchError, MissingFileError, UsageError
+from loadstone.rows import parquet_pages, tables
 from tests.chat.data.support import assert_same, llava_row, turns, write_image, write_rows, write_video
 from tests.io.stores import no_cloud, remote, s3_endpoint, web  # noqa: F401
 

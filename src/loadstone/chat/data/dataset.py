@@ -10,7 +10,7 @@ from loadstone.arguments import check_choice
 from loadstone.chat.data.identity import Keys, RowKeys, key_of, keys_of
 from loadstone.chat.data.indexing import Sample, digest_of, position_of
 from loadstone.chat.data.problems import Problem, cause_of
-from loadstone.chat.data.readers.data_files import Data, DataFiles, Record, RowIndex
+from loadstone.chat.data.sources import Data, DataFiles, Record, RowIndex
 from loadstone.chat.data.views import Examples, one_or_both
 from loadstone.chat.errors import locate
 from loadstone.chat.examples import Example, as_item, plans_of, reference_of, resize_example

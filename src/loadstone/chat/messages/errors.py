@@ -1,10 +1,7 @@
 """The reasons to refuse a row."""
 
-from loadstone.errors import FormatError, LoadstoneError, UsageError
-
-
-class RowError(FormatError, UsageError):
-    """A row is not a chat in any known format. It may come from a file, or from the caller."""
+from loadstone.errors import LoadstoneError
+from loadstone.rows.row_file import RowError as RowError
 
 
 class PlaceholderError(RowError):

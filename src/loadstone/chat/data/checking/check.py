@@ -16,7 +16,7 @@ from loadstone.chat.data.checking.report import EXAMPLES, CheckReport
 from loadstone.chat.data.checking.suspects import RULES, PlannedRow
 from loadstone.chat.data.engine import Engine, choose_engine
 from loadstone.chat.data.problems import Problem
-from loadstone.chat.data.readers.data_files import Data, DataFiles, ReadOptions, Record, RecordReader
+from loadstone.chat.data.sources import Data, DataFiles, ReadOptions, Record, RecordReader
 from loadstone.chat.examples import plans_of, resize_example
 from loadstone.chat.messages.placeholders import media_in
 from loadstone.chat.messages.rows import Conversation, Task

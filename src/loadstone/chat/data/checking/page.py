@@ -12,7 +12,7 @@ from loadstone.chat.data.checking.previews import Preview, previews_of
 from loadstone.chat.data.checking.report import CheckReport
 from loadstone.chat.data.checking.showing import Piece, ShownRow, show_row
 from loadstone.chat.data.problems import Problem, row_label
-from loadstone.chat.data.readers.data_files import DataFiles
+from loadstone.chat.data.sources import DataFiles
 from loadstone.chat.plan import MediumPlan
 from loadstone.chat.processor import Processor
 from loadstone.errors import LoadstoneError, printable

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from loadstone.chat.data.readers.data_files import Record, RecordReader
+from loadstone.chat.data.sources import Record, RecordReader
 from loadstone.chat.messages.placeholders import media_in
 from loadstone.chat.messages.turns import Turn
 from loadstone.chat.plan import Plan

@@ -6,7 +6,7 @@ from itertools import groupby, islice
 
 from loadstone.chat.data.indexing import position_of
 from loadstone.chat.data.problems import Problem
-from loadstone.chat.data.readers.data_files import DataFiles, Record, RecordReader
+from loadstone.chat.data.sources import DataFiles, Record, RecordReader
 from loadstone.chat.examples import plans_of, resize_example
 from loadstone.chat.messages.rows import SAMPLE
 from loadstone.chat.plan import Plan

@@ -7,10 +7,10 @@ from pathlib import Path
 
 from xxhash import xxh3_64_digest, xxh3_128_hexdigest
 
-from loadstone.chat.data.readers.row_file import read_range
 from loadstone.io.atomic import staging_path
 from loadstone.io.locations import Location
 from loadstone.limits import MIB
+from loadstone.rows.row_file import read_range
 
 _BLOCK = MIB // 2
 _SUFFIX = ".block"

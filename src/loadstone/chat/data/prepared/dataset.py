@@ -24,7 +24,6 @@ from loadstone.chat.data.prepared.manifest import (
 )
 from loadstone.chat.data.prepared.shards import UnindexedShards
 from loadstone.chat.data.prepared.stored_rows import parted, stored_plans
-from loadstone.chat.data.readers.row_file import read_range
 from loadstone.chat.data.views import Examples, one_or_both
 from loadstone.chat.examples import Example, plans_of, resize_example
 from loadstone.chat.messages.rows import Conversation
@@ -36,6 +35,7 @@ from loadstone.errors import FormatError, LoadstoneError, MismatchError, Missing
 from loadstone.io.atomic import StrPath
 from loadstone.io.locations import Location, local_path
 from loadstone.limits import parse_size
+from loadstone.rows.row_file import read_range
 from loadstone.tensors.frameworks import Array
 
 T = TypeVar("T")

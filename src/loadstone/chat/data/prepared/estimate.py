@@ -12,8 +12,7 @@ import numpy as np
 from loadstone.chat.data.identity import key_of
 from loadstone.chat.data.prepared.output_folder import stored_bytes
 from loadstone.chat.data.prepared.shard_job import ShardJob
-from loadstone.chat.data.readers.data_files import DataFiles, Record
-from loadstone.chat.data.readers.tables import size_of
+from loadstone.chat.data.sources import DataFiles, Record
 from loadstone.chat.examples import plans_of
 from loadstone.chat.messages.placeholders import media_in
 from loadstone.chat.messages.rows import Conversation
@@ -21,6 +20,7 @@ from loadstone.chat.plan import Plan
 from loadstone.errors import FileError, LoadstoneError
 from loadstone.io.locations import Location
 from loadstone.limits import MIB
+from loadstone.rows.tables import size_of
 
 _FIRST_ROWS = 16
 _SPREAD_ROWS = 64

@@ -30,7 +30,7 @@ from loadstone.chat.data.prepared.output_folder import RECIPE
 from loadstone.chat.data.prepared.shard_job import NumberedBatch, Receipt, ShardJob, receipt_name, stamp_of
 from loadstone.chat.data.prepared.source_store import medium_location, size_of_medium
 from loadstone.chat.data.problems import Problem
-from loadstone.chat.data.readers.data_files import Data, DataFiles
+from loadstone.chat.data.sources import Data, DataFiles
 from loadstone.chat.messages.errors import RowError
 from loadstone.chat.messages.rows import Task
 from loadstone.chat.processor import Processor

@@ -15,7 +15,7 @@ from loadstone.chat.data.prepared.manifest import SHARDS, UNFINISHED, Recipe, St
 from loadstone.chat.data.prepared.shards import StoredRow, write_shard
 from loadstone.chat.data.prepared.stored_rows import as_json, joined, notes_on
 from loadstone.chat.data.problems import Problem, cause_of
-from loadstone.chat.data.readers.data_files import Record, RecordReader
+from loadstone.chat.data.sources import Record, RecordReader
 from loadstone.chat.examples import plans_of, resize_example
 from loadstone.chat.messages.errors import RowError
 from loadstone.chat.messages.rows import Task

@@ -20,12 +20,12 @@ from loadstone.chat.data.prepared.index import (
     token_checksum,
 )
 from loadstone.chat.data.prepared.manifest import FORMAT, REPAIR
-from loadstone.chat.data.readers.tables import parquet_errors
 from loadstone.chat.resized import Resized
 from loadstone.errors import FormatError, LimitError
 from loadstone.extras import require
 from loadstone.io.locations import Location
 from loadstone.limits import MIB
+from loadstone.rows.tables import parquet_errors
 from loadstone.tensors.frameworks import Array
 
 # Other readers of Parquet take a whole row group for one row.

@@ -7,10 +7,9 @@ from collections.abc import Iterator
 from itertools import chain
 from typing import Any
 
-from loadstone.chat.data.readers.row_file import Span
-from loadstone.chat.messages.errors import RowError
 from loadstone.errors import FormatError
 from loadstone.limits import past_limit
+from loadstone.rows.row_file import RowError, Span
 
 _BETWEEN_ROWS = re.compile(rb"(?:[\s,]+|\xef\xbb\xbf)*")
 # A string that the buffer cuts short matches up to the buffer's end, and so is never taken for structure.

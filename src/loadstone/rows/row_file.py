@@ -8,12 +8,27 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import IO, Any, NamedTuple
 
-from loadstone.errors import MismatchError
+from loadstone.errors import FormatError, MismatchError, UsageError
 from loadstone.io.locations import Location
 from loadstone.limits import Limits, past_limit
 
 Address = tuple[int, int]
 """An offset and a size, which mean something to the file that gave them."""
+
+
+class RowError(FormatError, UsageError):
+    """One row cannot be used. It may come from a file, or from the caller."""
+
+
+class Hints(NamedTuple):
+    """What the caller knows of the columns, for formats that have no types."""
+
+    known: frozenset[str]
+    """Names that a header may spell in another case."""
+    nested: frozenset[str]
+    """Columns whose cells may hold a list or an object, and whose outer spaces mean nothing."""
+    kind_named: Callable[[str], str | None]
+    """The kind of medium that a file's name ends like, if any."""
 
 
 class Span(NamedTuple):

@@ -8,19 +8,19 @@ from typing import Any
 
 import numpy as np
 
-from loadstone.chat.data.readers.row_file import Address, Decoder, RowFile, Span, Spools
-from loadstone.chat.data.readers.tables import MARSHAL_VERSION, ROWS_AT_ONCE, rows_of, table_decoder
-from loadstone.chat.messages.rows import RowReader
-from loadstone.chat.messages.values import as_list
 from loadstone.errors import UsageError
+from loadstone.rows.row_file import Address, Decoder, RowFile, Span, Spools
+from loadstone.rows.tables import MARSHAL_VERSION, ROWS_AT_ONCE, TABLE_DECODER, rows_of
 
 
 def _plain(value: Any) -> Any:
     """Values that marshal takes, and that are the same in any process."""
-    value = as_list(getattr(value, "_hf_encoded", value))
+    value = getattr(value, "_hf_encoded", value)
     if isinstance(value, Mapping):
         return {str(key): _plain(item) for key, item in value.items()}
-    if isinstance(value, list):
+    if isinstance(value, list | tuple) or (
+        isinstance(value, np.ndarray) and value.ndim == 1 and value.dtype == object
+    ):
         return [_plain(item) for item in value]
     if type(value) in (str, bytes, int, float, bool, type(None)):
         return value
@@ -67,10 +67,10 @@ class ListRows(_Numbered):
 class TableRows(_Numbered):
     """Anything whose slices are Arrow tables. Its media stay encoded, so that planning decodes nothing."""
 
-    def __init__(self, rows: Any, name: str, reader: RowReader) -> None:
+    def __init__(self, rows: Any, name: str) -> None:
         super().__init__(rows, name)
         self.column_names = list(rows.column_names)
-        self.decoder = table_decoder(self.column_names, reader)
+        self.decoder = TABLE_DECODER
 
     def spans(self) -> Iterator[Span]:
         for first in range(0, len(self.rows), ROWS_AT_ONCE):
@@ -81,7 +81,7 @@ class TableRows(_Numbered):
         return rows_of(self.rows[line - 1 : line])[0]
 
 
-def open_rows(data: Any, reader: RowReader) -> RowFile:
+def open_rows(data: Any) -> RowFile:
     """Neither datasets nor pandas is imported: each is known by what it offers."""
     kind = type(data).__name__
     if isinstance(data, Mapping):
@@ -95,9 +95,9 @@ def open_rows(data: Any, reader: RowReader) -> RowFile:
             "or a datasets.Dataset that is not streamed."
         )
     if hasattr(data, "with_format") and data.format["type"] != "custom":  # with_transform makes other rows
-        return TableRows(data.with_format("arrow"), f"<{kind}>", reader)
+        return TableRows(data.with_format("arrow"), f"<{kind}>")
     if hasattr(data, "to_pylist") and hasattr(data, "schema"):
-        return TableRows(data, f"<{kind}>", reader)
+        return TableRows(data, f"<{kind}>")
     if hasattr(data, "iloc"):
         return ListRows(data.to_dict("records"), f"<{kind}>")
     return ListRows(list(data) if isinstance(data, list) else data, f"<{kind}>")

@@ -3,13 +3,11 @@
 import codecs
 import json
 import os
-from collections.abc import Collection, Generator, Iterator
+from collections.abc import Generator, Iterator
 from contextlib import closing
 from functools import partial
 from itertools import chain
 
-from loadstone.chat.data.readers import csv_rows, json_rows
-from loadstone.chat.data.readers.row_file import ByteRows, Decoder, Span
 from loadstone.errors import FormatError
 from loadstone.io.archives import refuse_compressed_tar
 from loadstone.io.compression import decompress_chunks
@@ -17,6 +15,8 @@ from loadstone.io.locations import Location
 from loadstone.io.sniff import COMPRESSIONS, HEAD_BYTES, explain_impostor, sniff
 from loadstone.io.text import is_utf8
 from loadstone.limits import MIB, Limits
+from loadstone.rows import csv_files, json_files
+from loadstone.rows.row_file import ByteRows, Decoder, Hints, Span
 
 
 def _utf8_chunks(location: Location, limits: Limits) -> Generator[bytes, None, None]:
@@ -58,7 +58,7 @@ def _no_rows_in(location: Location, kind: str) -> FormatError:
 
 
 class JsonRows(ByteRows):
-    decoder = Decoder(json_rows.parse_row)
+    decoder = Decoder(json_files.parse_row)
 
     def __init__(self, location: Location, limits: Limits, is_plain: bool) -> None:
         super().__init__(location, limits)
@@ -66,33 +66,32 @@ class JsonRows(ByteRows):
 
     def spans(self) -> Iterator[Span]:
         with closing(_utf8_chunks(self.location, self.limits)) as chunks:
-            yield from json_rows.split_rows(chunks, self.name, self.limits.max_row_bytes)
+            yield from json_files.split_rows(chunks, self.name, self.limits.max_row_bytes)
 
 
 class CsvRows(ByteRows):
     in_place = False
 
-    def __init__(self, location: Location, limits: Limits, header: csv_rows.Header) -> None:
+    def __init__(self, location: Location, limits: Limits, header: csv_files.Header) -> None:
         super().__init__(location, limits)
         self.header, self.column_names = header, [name for name in header.names if name]
         self.decoder = Decoder(header.parse_row, header.identify)
 
     def spans(self) -> Iterator[Span]:
         with closing(_utf8_chunks(self.location, self.limits)) as chunks:
-            for span in csv_rows.split_rows(chunks, self.header, self.name, self.limits.max_row_bytes):
+            for span in csv_files.split_rows(chunks, self.header, self.name, self.limits.max_row_bytes):
                 self.check_size(span.line, len(span.content))
                 yield span
 
 
-def open_text(location: Location, head: bytes, limits: Limits, known: Collection[str]) -> ByteRows:
-    """`known` are the column names by which the header of a CSV file is found."""
+def open_text(location: Location, head: bytes, limits: Limits, hints: Hints) -> ByteRows:
     with closing(_utf8_chunks(location, limits)) as chunks:
         text = next(chunks, b"").decode("utf-8-sig", "replace")
     is_plain = sniff(head) is None and is_utf8(head)
     if text.lstrip("\ufeff \t\r\n")[:1] in ("{", "[", ""):
         return JsonRows(location, limits, is_plain)
     is_named = not {"csv", "tsv", "tab"}.isdisjoint(location.base_name.lower().split(".")[1:])
-    header = csv_rows.find_header(text, known, location)
+    header = csv_files.find_header(text, hints, location)
     # A damaged first line is only a bad row, so any line that opens a row will do.
     has_json = any(line.lstrip()[:1] in ("{", "[") for line in text.splitlines())
     if header and (is_named or (header.known >= 2 if has_json else len(header.names) > 1)):

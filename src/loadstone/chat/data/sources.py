@@ -11,15 +11,10 @@ from typing import Any, NamedTuple, TypedDict, Unpack
 import numpy as np
 
 from loadstone.arguments import flag
+from loadstone.chat.data.dataset_info import DatasetInfos
 from loadstone.chat.data.indexing import check_processor, position_of
 from loadstone.chat.data.problems import Problem, cause_of, row_label
-from loadstone.chat.data.readers.dataset_info import DatasetInfos
-from loadstone.chat.data.readers.finding import find_files
-from loadstone.chat.data.readers.memory_rows import open_rows
-from loadstone.chat.data.readers.row_file import Decoder, RowFile, Spool, Spools
-from loadstone.chat.data.readers.tables import ArrowRows, ParquetRows, size_of
-from loadstone.chat.data.readers.tar_rows import TarRows
-from loadstone.chat.data.readers.text_files import open_text
+from loadstone.chat.data.table_hash import table_decoder
 from loadstone.chat.messages.media_root import MediaRoot
 from loadstone.chat.messages.row_formats.columns import STANDARD_NAME, Columns
 from loadstone.chat.messages.row_formats.unknown_rows import mapping_advice
@@ -30,20 +25,25 @@ from loadstone.chat.messages.rows import (
     checked_keep,
     has_labels,
 )
+from loadstone.chat.modalities import kind_named
 from loadstone.chat.processor import Processor
 from loadstone.errors import FormatError, LoadstoneError, MismatchError, MissingFileError, UsageError
 from loadstone.io.archives import Member
 from loadstone.io.atomic import StrPath
 from loadstone.io.locations import Location
-from loadstone.io.sniff import HEAD_BYTES, sniff
-from loadstone.limits import MIB, Limits
+from loadstone.limits import MIB
+from loadstone.rows.formats import open_file
+from loadstone.rows.memory import open_rows
+from loadstone.rows.paths import find_files
+from loadstone.rows.row_file import Decoder, Hints, RowFile, Spool, Spools
+from loadstone.rows.tables import TABLE_DECODER, size_of
 
 Data = Any
 """A path, URI, folder or pattern, a list of dicts, a `datasets.Dataset`, or a list of any of those."""
 
 _BATCH_BYTES = 32 * MIB
 _OUTLINES_IN_MEMORY = 32 * MIB
-_ARROW_STARTS = (b"ARROW1", b"\xff\xff\xff\xff")
+_TEXT_COLUMNS = ("prompt", "input", "response", "reasoning", "system")
 
 
 class ReadOptions(TypedDict):
@@ -111,17 +111,14 @@ class RecordReader:
         return Problem(self.origins[record.file].name, record.line, record.row, cause_of(error), str(error))
 
 
-def _open_file(location: Location, limits: Limits, reader: RowReader) -> RowFile:
-    with location.open() as file, location.errors():
-        head = file.read(HEAD_BYTES)
-    if sniff(head) == "parquet":
-        return ParquetRows(location, limits, reader)
-    if head.startswith(_ARROW_STARTS):
-        return ArrowRows(location, limits, reader)
-    if sniff(head) == "tar":
-        return TarRows(location, limits)
-    known = [*STANDARD_NAME, "file_name", *reader.columns.names, *reader.columns.dismissed, *reader.keep]
-    return open_text(location, head, limits, known)
+def _hints(reader: RowReader) -> Hints:
+    standard = STANDARD_NAME | {own: STANDARD_NAME[name] for own, name in reader.columns.names.items()}
+    nested = {"file_name", *(own for own, name in standard.items() if name not in _TEXT_COLUMNS)}
+    return Hints(
+        frozenset({*standard, *nested, *reader.columns.dismissed, *reader.keep}),
+        frozenset(nested),
+        kind_named,
+    )
 
 
 def _check_columns(file: RowFile, reader: RowReader) -> None:
@@ -183,10 +180,12 @@ class DataFiles:
                 reader = (
                     reader_at(*infos.find(location)) if location else reader_at(Columns(), Location.of(""))
                 )
-                file = _open_file(location, limits, reader) if location else open_rows(item, reader)
+                file = open_file(location, limits, _hints(reader)) if location else open_rows(item)
                 _check_columns(file, reader)
                 self.files.append(file)
-                origins.append(_Origin(file.name, file.decoder, reader))
+                is_table = file.decoder is TABLE_DECODER
+                decoder = table_decoder(file.column_names or [], reader) if is_table else file.decoder
+                origins.append(_Origin(file.name, decoder, reader))
         if not self.files:
             raise MissingFileError(f"{data}: it names no data file. Check it.")
         choices = ascii((list((given or {}).items()), plain_text)) if given or plain_text else ""
@@ -258,7 +257,7 @@ class RowIndex:
             for number, file in enumerate(data.files):
                 for span, address in file.index(self._spools):
                     entries.extend((number, span.line, *address))
-                    digest.update(file.decoder.identify(span.content))
+                    digest.update(data.reader.origins[number].decoder.identify(span.content))
         finally:
             for spool in self._spools:
                 spool.finish()

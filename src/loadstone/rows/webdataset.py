@@ -5,17 +5,17 @@ import posixpath
 import re
 import tarfile
 from collections.abc import Iterator
+from functools import partial
 from itertools import groupby
 from typing import IO, Any
 
-from loadstone.chat.data.readers.json_rows import parse_row
-from loadstone.chat.data.readers.row_file import ByteRows, Decoder, Span
-from loadstone.chat.messages.errors import RowError
-from loadstone.chat.messages.parts import kind_named
 from loadstone.errors import FormatError
 from loadstone.io.archives import tar_members
 from loadstone.io.locations import Location
 from loadstone.io.text import decode_text
+from loadstone.limits import Limits
+from loadstone.rows.json_files import parse_row
+from loadstone.rows.row_file import ByteRows, Decoder, Hints, RowError, Span
 
 # As in "jpg", "0.jpg" and "image_1.png". Others, such as "mask.png", are columns of their own.
 _MEDIUM_FIELD = re.compile(r"(?:(?:image|img|video)?[_-]?(\d{0,9})\.)?\w+")
@@ -81,7 +81,8 @@ def _add_field(row: dict[str, Any], field: str, content: bytes) -> None:
         row[field] = content
 
 
-def _parse_sample(content: bytes) -> dict[str, Any]:
+def _parse_sample(hints: Hints, content: bytes) -> dict[str, Any]:
+    kind_named = hints.kind_named
     row: dict[str, Any] = {}
     media: dict[str, bytes] = {}
     with tarfile.open(fileobj=io.BytesIO(content + bytes(2 * tarfile.BLOCKSIZE)), mode="r:") as tar:
@@ -117,8 +118,11 @@ def _parse_sample(content: bytes) -> dict[str, Any]:
 class TarRows(ByteRows):
     """A row's content is its stretch of the tar, headers included."""
 
-    decoder = Decoder(_parse_sample)
     in_place = True
+
+    def __init__(self, location: Location, limits: Limits, hints: Hints) -> None:
+        super().__init__(location, limits)
+        self.decoder = Decoder(partial(_parse_sample, hints))
 
     def count(self) -> int:
         with self.location.open() as file, self.location.errors():

@@ -7,38 +7,16 @@ from contextlib import contextmanager
 from functools import lru_cache, partial
 from typing import Any
 
-from loadstone.chat.data.readers import parquet_pages
-from loadstone.chat.data.readers.row_file import Address, Decoder, Span, Spools, StoredRows
-from loadstone.chat.messages.rows import RowReader
 from loadstone.errors import FormatError, LoadstoneError
 from loadstone.extras import require
 from loadstone.io.locations import Location
 from loadstone.limits import MIB, Limits
+from loadstone.rows import parquet_pages
+from loadstone.rows.row_file import Address, Decoder, Span, Spools, StoredRows
 
 ROWS_AT_ONCE = 16  # a row can embed a whole video
 MARSHAL_VERSION = 2  # the last that gives equal bytes for equal values
 _ADVICE = "Download or copy the file again."
-
-# A row's digest is stored, and so covers the columns that it covered in the first release.
-_FIRST_CHATS = [
-    *({name} for name in ("messages", "conversations", "conversation", "texts")),
-    *({"prompt", "completion"}, {"query", "response"}, {"instruction", "output"}),
-]
-_DIGESTED = {
-    *(name for names in _FIRST_CHATS for name in names),
-    *(f"{kind}_{end}" for kind in ("image", "img", "video") for end in ("path", "paths", "file", "url")),
-    *("img", "input", "history", "system", "system_prompt", "tools", "objects", "chosen", "label"),
-    *("image", "images", "video", "videos", "audio", "audios"),
-    # The first release gave other samples for rows with these.
-    *(
-        "functions",
-        "chat_template_kwargs",
-        "image_processing_config",
-        "reasoning",
-        "reasoning_content",
-        "thinking",
-    ),
-}
 
 Convert = Callable[[Any], Any]
 
@@ -92,18 +70,11 @@ def size_of(value: Any) -> int:
     return len(value) if isinstance(value, str | bytes) else int(getattr(value, "nbytes", 8))
 
 
-def _identify(columns: frozenset[str], row: dict[str, Any]) -> bytes:
-    return marshal.dumps({key: value for key, value in row.items() if key in columns}, MARSHAL_VERSION)
+def _marshalled(row: dict[str, Any]) -> bytes:
+    return marshal.dumps(row, MARSHAL_VERSION)
 
 
-def table_decoder(columns: list[str], reader: RowReader) -> Decoder:
-    renames = reader.columns.names
-    named = {column: renames.get(column, column) for column in columns}
-    is_first_format = reader.task == "sft" and any(names <= set(named.values()) for names in _FIRST_CHATS)
-    has_media = not {"image", "images", "video", "videos"}.isdisjoint(named.values())
-    if is_first_format and (has_media or not any("file_name" in column for column in columns)):
-        columns = [column for column, name in named.items() if name in _DIGESTED or column in renames]
-    return Decoder(dict, partial(_identify, frozenset(columns)))
+TABLE_DECODER = Decoder(dict, _marshalled)
 
 
 def _mapped(value: Any, change: Callable[[Any], Any]) -> Any:
@@ -142,11 +113,12 @@ class ParquetRows(StoredRows):
     If that is not known, it is (-1 - row group, row within it).
     """
 
-    def __init__(self, location: Location, limits: Limits, reader: RowReader) -> None:
+    decoder = TABLE_DECODER
+
+    def __init__(self, location: Location, limits: Limits) -> None:
         super().__init__(location, limits)
         with _parquet_file(location) as table:
             self.column_names, self._count = table.schema_arrow.names, int(table.metadata.num_rows)
-        self.decoder = table_decoder(self.column_names or [], reader)
 
     def count(self) -> int:
         return self._count
@@ -231,11 +203,12 @@ def _arrow_batch(location: Location, _stamp: object, wanted: int) -> Any:
 class ArrowRows(StoredRows):
     """An Arrow file or stream, as `save_to_disk` writes. A row's address is (batch, row within it)."""
 
-    def __init__(self, location: Location, limits: Limits, reader: RowReader) -> None:
+    decoder = TABLE_DECODER
+
+    def __init__(self, location: Location, limits: Limits) -> None:
         super().__init__(location, limits)
         with _arrow_file(location) as (_, batches):
             self.column_names = batches.schema.names
-        self.decoder = table_decoder(self.column_names or [], reader)
 
     def count(self) -> int:
         with _arrow_file(self.location) as opened:

@@ -5,11 +5,11 @@ import re
 from collections.abc import Iterator
 from fnmatch import fnmatchcase
 
-from loadstone.chat.data.readers.tar_rows import holds_rows
 from loadstone.errors import FormatError, MissingFileError, UsageError
 from loadstone.io.atomic import StrPath
 from loadstone.io.locations import Location, StorageOptions
 from loadstone.io.text import parse_json
+from loadstone.rows.webdataset import holds_rows
 
 _DATA_FILE = re.compile(
     r"\.(?:(?:jsonl?|ndjson|csv|tsv)(?:\.(?:gz|bz2|xz|lz4|zst))?|parquet|pq|arrow|feather|tar)\Z",

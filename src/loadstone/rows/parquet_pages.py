@@ -10,9 +10,9 @@ from contextlib import suppress
 from functools import lru_cache
 from typing import IO, Any, NamedTuple
 
-from loadstone.chat.data.readers.row_file import read_range
 from loadstone.extras import require
 from loadstone.io.locations import Location
+from loadstone.rows.row_file import read_range
 
 LEAST_BYTES = 64
 LEAST_TEXT = 4096

@@ -11,15 +11,12 @@ from dataclasses import dataclass
 from itertools import chain, islice
 from typing import Any
 
-from loadstone.chat.data.readers.row_file import Span
-from loadstone.chat.messages.errors import RowError
-from loadstone.chat.messages.row_formats.columns import STANDARD_NAME
 from loadstone.errors import FormatError
 from loadstone.limits import past_limit
+from loadstone.rows.row_file import Hints, RowError, Span
 
 _SEPARATORS = ",\t;|"
 _HEADER_WITHIN = 20  # rows: a sheet may have a title and notes above its table
-_TEXT_COLUMNS = ("prompt", "input", "response", "reasoning", "system")
 _TURNS = re.compile(r"""\[\s*\{\s*["'](?:role|from|content|value|type)["']""")
 _NOT_UTF8 = re.compile("[\udc80-\udcff]")
 _LONGEST_LITERAL = 1 << 20
@@ -35,6 +32,7 @@ class Header:
     """How many of the names are known ones."""
     is_spaced: bool
     """Whether a space follows each separator, as people type it. It is then no part of a cell."""
+    nested: frozenset[str]
 
     def identify(self, content: bytes) -> bytes:
         return json.dumps(self.names).encode() + content
@@ -50,13 +48,17 @@ class Header:
         if any(map(_NOT_UTF8.search, cells)):
             raise RowError('the row is not UTF-8. Save the file as "CSV UTF-8".')
         names = (name or f"column {at}" for at, name in enumerate(self.names, start=1))
-        return {name: _value(name, cell) for name, cell in zip(names, cells, strict=False) if cell.strip()}
+        return {
+            name: _value(name, cell, name in self.nested)
+            for name, cell in zip(names, cells, strict=False)
+            if cell.strip()
+        }
 
 
-def _value(name: str, cell: str) -> Any:
+def _value(name: str, cell: str, is_nested: bool) -> Any:
     """A cell is text, unless it holds a list or an object as JSON, or as pandas writes one."""
-    standard, bare = STANDARD_NAME.get(name), cell.strip()
-    if _TURNS.match(bare) or (standard not in (None, *_TEXT_COLUMNS) and bare[0] in "[{"):
+    bare = cell.strip()
+    if _TURNS.match(bare) or (is_nested and bare[0] in "[{"):
         with suppress(ValueError, RecursionError):
             return json.loads(bare)
         with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
@@ -64,7 +66,7 @@ def _value(name: str, cell: str) -> Any:
                 return ast.literal_eval(bare)
         if _TURNS.match(bare):
             raise RowError(f'the list under "{name}" is not valid JSON. Mend the row.')
-    return cell if standard in _TEXT_COLUMNS or (standard is None and name != "file_name") else bare
+    return bare if is_nested else cell
 
 
 def _names(cells: list[str], known: Collection[str]) -> tuple[str, ...]:
@@ -76,8 +78,9 @@ def _names(cells: list[str], known: Collection[str]) -> tuple[str, ...]:
     )
 
 
-def find_header(start: str, known: Collection[str], name: object) -> Header | None:
+def find_header(start: str, hints: Hints, name: object) -> Header | None:
     """The first row with two known names, or else the first of the widest, by any separator."""
+    known = hints.known
     found, lines = [], list(io.StringIO(start, newline=None))
     for separator in _SEPARATORS:
         reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
@@ -88,7 +91,7 @@ def find_header(start: str, known: Collection[str], name: object) -> Header | No
                     line = lines[reader.line_num - 1]
                     is_spaced = line.count(separator) == line.count(f"{separator} ")
                     count = sum(each in known for each in names)
-                    found.append(Header(names, separator, reader.line_num, count, is_spaced))
+                    found.append(Header(names, separator, reader.line_num, count, is_spaced, hints.nested))
     if not found:
         return None
     header = min((each for each in found if each.known >= 2), key=lambda each: each.line, default=None)
