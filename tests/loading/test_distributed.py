@@ -58,7 +58,6 @@ def test_a_real_job_of_two_processes_sees_each_sample_once_an_epoch(tmp_path):
     "names",
     [
         ("RANK", "WORLD_SIZE"),
-        ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),
         ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
         ("PMI_RANK", "PMI_SIZE"),
     ],
@@ -81,3 +80,18 @@ def test_a_lone_process_in_a_slurm_batch_script_gets_all_the_data(monkeypatch):
     monkeypatch.setenv("SLURM_PROCID", "0")
     monkeypatch.setenv("SLURM_NTASKS", "4")
     assert Loader(range(8), batch_size=2).world_size == 1
+
+
+@pytest.mark.parametrize("more", [{}, {"PMI_RANK": "1", "PMI_SIZE": "4"}])
+def test_the_tasks_of_srun_are_not_taken_for_one_job(monkeypatch, more):
+    for name, value in ({"SLURM_PROCID": "1", "SLURM_STEP_NUM_TASKS": "4"} | more).items():
+        monkeypatch.setenv(name, value)
+    loader = Loader(range(8), batch_size=2)  # a process group may still follow
+    for use in (len, list):
+        with pytest.raises(UsageError, match=r"world_size=4 .* world_size=1"):
+            use(loader)
+    assert list(Sampler(range(8), world_size=4)) == [1, 5]
+    assert list(Sampler(range(8), world_size=1)) == list(range(8))
+    monkeypatch.setenv("RANK", "1")  # torchrun inside srun
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    assert list(Sampler(range(4))) == [1, 3]

@@ -2,6 +2,7 @@ import random
 import threading
 import tracemalloc
 from collections import namedtuple
+from itertools import islice
 
 import numpy as np
 import pytest
@@ -9,7 +10,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from loadstone import Loader, LoadstoneWarning
+from loadstone import Loader
 from loadstone.errors import UsageError
 from loadstone.loading import permutation
 from tests.support import run_python
@@ -44,15 +45,20 @@ def test_a_finished_pass_moves_to_the_next_epoch():
     assert listed(loader) == passes[1] and loader.epoch == 2
 
 
-def test_a_look_at_one_batch_costs_nothing_and_repeats_are_warned_of():
-    loader = Loader(range(20), batch_size=2, shuffle=True)
-    next(iter(loader))
-    assert listed(loader) == listed(Loader(range(20), batch_size=2, shuffle=True))
-    for step, _ in enumerate(loader):
-        if step == 5:
-            break
-    with pytest.warns(LoadstoneWarning, match="repeats epoch 1"):
+def test_a_look_at_one_batch_costs_nothing():
+    loader, untouched = (Loader(range(20), batch_size=2, shuffle=True) for _ in range(2))
+    for _ in range(3):
         next(iter(loader))
+        assert listed(loader) == listed(untouched)
+
+
+@pytest.mark.parametrize(("batches", "epochs"), [(4, [0, 1, 2, 3]), (2, [0, 1, 2, 3]), (1, [0, 0, 1, 2])])
+@pytest.mark.parametrize("threads", [0, 2])
+def test_a_pass_that_stops_early_is_followed_by_a_new_order(batches, epochs, threads):
+    loader = Loader(range(100), batch_size=5, shuffle=True, threads=threads)
+    for epoch in epochs:
+        seen = np.concatenate(list(islice(loader, batches)))
+        assert seen.tolist() == permutation(100, seed=0, epoch=epoch)[: 5 * batches].tolist()
 
 
 @given(

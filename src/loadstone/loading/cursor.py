@@ -1,5 +1,6 @@
 """Where a loader or a sampler stands in its data, and how a pass moves it."""
 
+import os
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeVar, get_args
@@ -7,7 +8,7 @@ from typing import Any, TypeVar, get_args
 import numpy as np
 
 from loadstone.arguments import check_choice, whole_number
-from loadstone.distributed import Ranks, chosen_ranks, current_ranks
+from loadstone.distributed import ALONE, Ranks, chosen_ranks, current_ranks
 from loadstone.errors import MismatchError, UsageError, warn
 from loadstone.loading.fingerprint import declares_fingerprint, fingerprint_of
 from loadstone.loading.order import Indices, Split, Uneven, permutation
@@ -32,6 +33,8 @@ class Pass:
     stride: int
     """The samples that all ranks together take in one step."""
     steps: int
+    restores: int
+    """How many states the cursor had loaded when this pass began."""
 
     def batches(self, size: int) -> Iterator[Indices]:
         """The indices of the samples, made as they are needed."""
@@ -75,22 +78,29 @@ class Cursor:
         self._arrangement: tuple[tuple[int, int], Any] | None = None
         self._warned_of_steps = False
         self._restores = 0
+        self._has_looked = False
         self._move(0, 0)
-        self._warn_of_unequal_steps()
+        self._warn_of_unequal_steps(chosen_ranks(self.rank, self.world_size))
 
     def _move(self, epoch: int, start: int) -> None:
         self.epoch = epoch
         self._start = self._position = start
         self._spent = False
-        self._repeated_steps = 0
-        self._delivered_steps = 0
+        self._delivered_batches = 0
 
     def ranks(self) -> Ranks:
         # Asked anew each time, because a job may join its process group after it makes its loaders.
-        return chosen_ranks(self.rank, self.world_size)
+        ranks = chosen_ranks(self.rank, self.world_size)
+        if self.rank is None and self.world_size is None and ranks.world_size > 1 and _are_separate_tasks():
+            raise UsageError(
+                f"srun started {ranks.world_size} tasks, and no process group says that they are one job. "
+                f"Pass world_size={ranks.world_size} to give each a shard, or world_size=1 to give each all "
+                "the data. Or call torch.distributed.init_process_group() first."
+            )
+        return ranks
 
-    def _split(self) -> Split:
-        return Split(self.ranks().world_size, self.batch_size, self.uneven, self.drop_last)
+    def _split(self, ranks: Ranks) -> Split:
+        return Split(ranks.world_size, self.batch_size, self.uneven, self.drop_last)
 
     def _dataset_of(self, seed: int, epoch: int) -> Any:
         if not self.arranges:
@@ -103,11 +113,12 @@ class Cursor:
     def _length(self) -> int:
         return len(self._dataset_of(self.seed, self.epoch))
 
-    def steps_in_epoch(self) -> int:
-        return self._split().steps(self.ranks().rank, 0, self._length())
+    def steps_in_epoch(self, *, sharded: bool = True) -> int:
+        ranks = self.ranks() if sharded else ALONE
+        return self._split(ranks).steps(ranks.rank, 0, self._length())
 
-    def _warn_of_unequal_steps(self) -> None:
-        split = self._split()
+    def _warn_of_unequal_steps(self, ranks: Ranks) -> None:
+        split = self._split(ranks)
         if self._warned_of_steps or split.world_size == 1:
             return
         most, least = (split.steps(rank, self._start, self._length()) for rank in (0, split.world_size - 1))
@@ -125,51 +136,55 @@ class Cursor:
         # Loops call this at the top of each epoch, also of the one that was just restored.
         self._move(epoch, self._start if epoch == self.epoch and not self._spent else 0)
 
-    def begin(self) -> Pass:
-        if self._spent:
-            self._move(self.epoch + 1, 0)
+    def begin(self, *, sharded: bool = True) -> Pass:
+        """A pass that stopped early ends its epoch, unless it was one look at a batch."""
+        ranks = self.ranks() if sharded else ALONE
+        if self._delivered_batches:
+            # A second look in a row counts, or epochs of one batch would all be the same.
+            is_look = self._delivered_batches == 1 and not self._spent
+            if not is_look or self._has_looked:
+                self._move(self.epoch + 1, 0)
+            self._has_looked = is_look
         dataset = self._dataset_of(self.seed, self.epoch)
-        split, rank, length = self._split(), self.ranks().rank, len(dataset)
-        positions = split.positions(rank, self._start, length)
+        split, length = self._split(ranks), len(dataset)
         shuffles = self.shuffle and not self.arranges
-        order = permutation(length, seed=self.seed, epoch=self.epoch) if shuffles else None
-        self._position, self._delivered_steps = self._start, 0
-        self._warn_of_unequal_steps()
-        stride = split.world_size * self.batch_size
+        self._position, self._delivered_batches = self._start, 0
+        self._warn_of_unequal_steps(ranks)
         return Pass(
-            dataset, positions, order, self.epoch, self._start, stride, split.steps(rank, self._start, length)
+            dataset=dataset,
+            positions=split.positions(ranks.rank, self._start, length),
+            order=permutation(length, seed=self.seed, epoch=self.epoch) if shuffles else None,
+            epoch=self.epoch,
+            start=self._start,
+            stride=split.world_size * self.batch_size,
+            steps=split.steps(ranks.rank, self._start, length),
+            restores=self._restores,
         )
-
-    def warn_of_repeats(self) -> None:
-        """Call before `begin`."""
-        if self._spent:
-            return
-        # One look at a batch is harmless. More than that, and training would never see the rest.
-        before = self._repeated_steps
-        self._repeated_steps += self._delivered_steps
-        if self.shuffle and self._repeated_steps > 2 >= before:
-            warn(
-                f"The last pass stopped early, so this one repeats epoch {self.epoch} in the same order. "
-                "Call set_epoch() before each pass for a new order, or keep one iterator to go on."
-            )
 
     def deliver(self, run: Pass, items: Iterator[T]) -> Iterator[T]:
         """Yield one item a step, counting it only as it is handed over."""
-        restores, length = self._restores, len(run.dataset)
         for step, item in enumerate(items, 1):
-            self._check_current(restores)
-            # All is written, because a nested pass over the same loader may have moved it.
-            self.epoch, self._start = run.epoch, run.start
-            self._position = min(run.start + step * run.stride, length)
-            self._delivered_steps = step
-            self._spent = step == run.steps
+            self.reach(run, step, batches=step)
             yield item
-        self._check_current(restores)
+        self.finish(run)
+
+    def reach(self, run: Pass, step: int, *, batches: int) -> None:
+        """The loop has received `step` steps of `run`, as that many `batches`."""
+        self._check_current(run)
+        # All is written, because a nested pass over the same loader may have moved it.
+        self.epoch, self._start = run.epoch, run.start
+        self._position = min(run.start + step * run.stride, len(run.dataset))
+        self._delivered_batches = batches
+        self._spent = step == run.steps
+
+    def finish(self, run: Pass) -> None:
+        self._check_current(run)
+        self._has_looked = False
         if self.epoch == run.epoch:
             self._move(run.epoch + 1, 0)
 
-    def _check_current(self, restores: int) -> None:
-        if restores != self._restores:
+    def _check_current(self, run: Pass) -> None:
+        if run.restores != self._restores:
             raise UsageError("A state was loaded during this pass. Start a new loop to continue from it.")
 
     def fingerprint(self) -> str:
@@ -208,7 +223,15 @@ class Cursor:
             )
         self.seed = state.seed
         self._restores += 1
+        self._has_looked = False
         self._move(state.epoch, state.position)
+
+
+def _are_separate_tasks() -> bool:
+    """srun numbers unrelated tasks, such as those of a sweep, as it numbers the ranks of one job."""
+    has_launcher = "RANK" in os.environ or "OMPI_COMM_WORLD_RANK" in os.environ
+    is_connected = current_ranks(connected=True).world_size > 1
+    return "SLURM_STEP_NUM_TASKS" in os.environ and not (has_launcher or is_connected)
 
 
 class Resumable:

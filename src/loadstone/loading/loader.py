@@ -17,8 +17,8 @@ from loadstone.tensors.frameworks import Framework, check_framework, import_torc
 class Loader(Resumable):
     """Iterate over a dataset in batches. The order depends on the seed, the epoch and the position alone.
 
-    The loader moves to the next epoch when a pass ends. A pass that is left early starts again. An error of
-    the dataset is raised at the step that caused it.
+    The loader moves to the next epoch when a pass ends or is left early. One look at the first batch does not
+    count. An error of the dataset is raised at the step that caused it.
 
     Args:
         dataset: Anything with `__len__` and `__getitem__`.
@@ -95,7 +95,6 @@ class Loader(Resumable):
         return self._cursor.ranks().world_size
 
     def __iter__(self) -> Iterator[Any]:
-        self._cursor.warn_of_repeats()
         run = self._cursor.begin()
         steps = run.batches(self.batch_size)
         with closing(ordered_map(partial(self._batch, run.dataset), steps, self._threads)) as batches:
