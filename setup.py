@@ -1,4 +1,4 @@
-"""Build the C kernel and the pickle machine. Everything else about the package is in pyproject.toml."""
+"""Build the pixel kernel, the casts and the pickle machine. Everything else is in pyproject.toml."""
 
 import runpy
 import sysconfig
@@ -67,6 +67,7 @@ setup(
             depends=sorted(path.as_posix() for path in SOURCES.glob("*.h")),
             **OPTIONS,
         ),
+        Extension("loadstone.tensors._loops", sources=["src/loadstone/tensors/c/loops.c"], **OPTIONS),
         *pickle_loops(),
     ],
     cmdclass={"build_ext": BuildExtensions},

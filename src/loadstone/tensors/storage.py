@@ -75,6 +75,8 @@ class Storage:
     """The width of each number when the bytes are big-endian, else 0."""
     location = "cpu"
     """The device that the storage was saved from."""
+    is_gathered = False
+    """Whether the bytes are computed from scattered ones, so that they are best read in large blocks."""
     _running: _RunningChecksum | None = None
 
     def __init__(

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from loadstone.errors import LimitError, UsageError
-from loadstone.tensors.boxes import Box, as_slice, select
+from loadstone.tensors.boxes import Box, as_slice, boxes_between, select
 from loadstone.tensors.dtypes import DType, dtype_for
 from loadstone.tensors.frameworks import Array, import_torch, to_torch, torch_dtype, torch_storage
 from loadstone.tensors.storage import STREAM_CHUNK, ArraySource, ComputedStorage, FillBox, Storage
@@ -19,6 +19,7 @@ MAX_RANK = 64
 _MAX_ELEMENTS = 1 << 56
 # A transposed tensor costs one read for each column of a block, so its blocks are many chunks long.
 _CHUNKS_PER_STRIDED_BLOCK = 16
+_VALUES_PER_BLOCK = 2 << 20
 
 
 @dataclass(frozen=True, eq=False)
@@ -187,6 +188,34 @@ def computed(
     )
 
 
+def computed_from(shape: tuple[int, ...], element: DType, fill_box: FillBox, inputs: list[Tensor]) -> Tensor:
+    """As `computed`, for a `fill_box` that takes memory for its inputs. It gets a block at a time."""
+    refuse_expansion(*inputs)
+    is_gathered = not all(map(_is_in_order, inputs))
+    most = _VALUES_PER_BLOCK * (4 if is_gathered else 1)
+
+    def fill(box: Box, out: Array, checked: bool) -> None:
+        if out.size <= most:
+            return fill_box(box, out, checked)
+        row = math.prod(out.shape[1:])
+        step = most - most % row if row <= most else most
+        for start in range(0, out.size, step):
+            for part in boxes_between(out.shape, start, min(start + step, out.size)):
+                slices = tuple(map(as_slice, part))
+                fill_box(tuple(box[axis][each] for axis, each in enumerate(slices)), out[slices], checked)
+        return None
+
+    made = computed(shape, element, fill, partial(verify, *inputs))
+    storage_of(made).is_gathered = is_gathered
+    return made
+
+
+def _is_in_order(tensor: Tensor) -> bool:
+    axes = zip(tensor.shape, tensor._strides, c_strides(tensor.shape), strict=True)
+    is_gathered = tensor._storage is not None and tensor._storage.is_gathered
+    return not is_gathered and all(length == 1 or stride == wanted for length, stride, wanted in axes)
+
+
 def converted(tensor: Tensor, element: DType) -> Tensor:
     """`tensor` in another dtype, still unread."""
     if tensor._element is element:
@@ -331,11 +360,7 @@ def stream(
         return
     itemsize = tensor._element.itemsize
     size = (values or max(1, STREAM_CHUNK // itemsize)) * itemsize
-    in_order = all(
-        length == 1 or stride == wanted
-        for length, stride, wanted in zip(tensor.shape, tensor._strides, c_strides(tensor.shape), strict=True)
-    )
-    if in_order and not (tensor._conjugated or tensor._negated):
+    if _is_in_order(tensor) and not (tensor._conjugated or tensor._negated):
         blocks = storage_of(tensor).chunks(tensor._offset, tensor.nbytes, size, buffers, reuse)
     else:
         gathered = ComputedStorage(
