@@ -29,11 +29,13 @@ class Limits:
     max_image_pixels: int = 256_000_000
     """One image or video frame, judged from its header."""
     max_fetch_bytes: int = 256 * MIB
-    """One image or video fetched from a URL."""
+    """One image, video or recording fetched from a URL."""
     max_fetch_seconds: float = 60.0
     """The whole transfer of one such URL."""
     max_video_seconds: float = 120.0
     """The time spent reading one video."""
+    max_audio_seconds: float = 43_200.0
+    """The length of one clip, or of the span that is read of a longer file."""
     max_row_bytes: int = 256 * MIB
     """One row of a chat dataset."""
 

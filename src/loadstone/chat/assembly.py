@@ -56,24 +56,28 @@ def assemble(
         prompter = open_prompter(model, family.placeholders, chat_template, overrides.control_tokens)
     if found is None and family_name is None:
         warn(
-            f"{model.name} has no native family, so its images go through its transformers processor, "
+            f"{model.name} has no native family, so its media go through its transformers processor, "
             f"which is slower. Pass family={BRIDGE!r} to choose that without this warning."
         )
     tokenizer = prompter.renderer.tokenizer
     ids = {token: tokenizer.id_of(token) or 0 for token in family.placeholders.needed}
     if family.image and overrides.image_token is None:
-        _check_image_token(model, family.image.token, ids[family.image.token])
+        _check_token(model, "image", family.image.token, ids, "Pass the right one as image_token.")
+    if family.audio:
+        _check_token(model, "audio", family.audio.token, ids, "Use the tokenizer that belongs to it.")
     pad_id = int(0 in ids.values()) if tokenizer.pad_id is None else tokenizer.pad_id
     return Components(model.name, model.files, overrides, family, prompter, Batcher(family, ids, pad_id))
 
 
-def _check_image_token(model: Pretrained, token: str, number: int) -> None:
+def _check_token(model: Pretrained, kind: str, token: str, ids: Mapping[str, int], advice: str) -> None:
     config = model.config
-    expected = config.integer("image_token_id", config.integer("image_token_index", None, least=0), least=0)
-    if expected not in (None, number):
+    older = config.integer(f"{kind}_token_index", None, least=0)
+    expected = config.integer(f"{kind}_token_id", older, least=0)
+    if expected not in (None, ids[token]):
+        what = "images" if kind == "image" else kind
         raise MismatchError(
-            f"{model.name}: the model takes images at token {expected}, but {token} has the id {number}. "
-            "Pass the right one as image_token."
+            f"{model.name}: the model takes {what} at token {expected}, but {token} has the id "
+            f"{ids[token]}. {advice}"
         )
 
 

@@ -283,7 +283,7 @@ class Processor:
             UsageError: A message is malformed, or the template would drop a part of it.
             TooLongError: It does not fit in `max_length`.
             NothingToLearnError: With `train`, no token has a label.
-            LoadstoneError: Whatever `read_image` or `read_video` raises for a medium.
+            LoadstoneError: Whatever `read_image`, `read_video` or `read_audio` raises for a medium.
         """
         return self.build(
             self.plan(messages, train=train, tools=tools, objects=objects, plain_text=plain_text, **options)
@@ -358,7 +358,10 @@ class Processor:
         multiple = _check_padding(padding_side, pad_to_multiple_of)
         rows, written, dummy = self._samples(samples, dummy_image)
         batch = self._parts.batcher.collate(rows, padding_side, multiple, flag("positions", positions), dummy)
-        return {key: to_framework(array, framework) for key, array in (batch | written).items()}
+        return {
+            key: to_framework(own, framework) if isinstance(own, np.ndarray) else own
+            for key, own in (batch | written).items()
+        }
 
     def pack(
         self,

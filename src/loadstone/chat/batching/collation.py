@@ -78,6 +78,7 @@ class Batcher:
         width = -(-max(*lengths, min(lengths) + hidden) // multiple) * multiple
         rules = {**self._per_token, "attention_mask": PerToken(), "position_ids": self.family.position_rule}
         placed = []
+        positions = positions or self.family.needs_positions(samples, self.token_ids)
         for at, (sample, length) in enumerate(zip(samples, lengths, strict=True)):
             row = sample | {"attention_mask": np.ones(length, np.int64)}
             if positions:
@@ -86,13 +87,13 @@ class Batcher:
         media = list(samples)
         if dummy:
             placed.append((host, slice(hidden) if left else slice(width - hidden, width), dummy))
-            media[host] = dummy
+            media[host] = samples[host] | dummy  # The row may have audio.
         batch = {}
         for key, rule in rules.items():
             own = [(at, place, row[key]) for at, place, row in placed if key in row]
             if own:
                 batch[key] = _padded(own, rule, len(samples), width)
-        return batch | self._join_media(media)
+        return batch | self._join_media(media) | self.family.batch_flags(samples, self.token_ids)
 
     def pack(self, samples: Sequence[Sample], dummy: Sample | None) -> Sample:
         """One row, since flash attention looks for packed samples only in a batch of one.
@@ -178,14 +179,15 @@ class Batcher:
     def _check_media(self, sample: Sample, where: str) -> None:
         """A model that gets image tokens and no pixels trains on them as text, and says nothing."""
         missing: dict[str, list[list[str]]] = {}
-        for vision in self.family.inputs:
-            needed = [vision.key, *(key for key, output in vision.fields.items() if output.required)]
-            missing.setdefault(vision.token, []).append([key for key in needed if key not in sample])
+        for own in self.family.media_inputs:
+            needed = [own.key, *(key for key, output in own.fields.items() if output.required)]
+            missing.setdefault(own.token, []).append([key for key in needed if key not in sample])
         # Where images and videos have one token, the arrays of either will do.
         for token, keys in missing.items():
             if all(keys) and self.token_ids[token] in sample["input_ids"]:
+                what = "audio" if self.family.audio and token == self.family.audio.token else "image or video"
                 raise UsageError(
-                    f"{where} has image or video tokens, but no {min(keys, key=len)[0]}. Keep every key of "
+                    f"{where} has {what} tokens, but no {min(keys, key=len)[0]}. Keep every key of "
                     "a sample. Dataset.map keeps only those of the first row, so give the collator the "
                     "messages."
                 )

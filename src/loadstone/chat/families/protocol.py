@@ -12,6 +12,7 @@ from loadstone.chat.families.grounding import BoxFormat
 from loadstone.chat.families.outputs import Output, PerToken, Shape
 from loadstone.chat.families.packing import Packing
 from loadstone.chat.families.values import (
+    AudioInput,
     Layout,
     MediumShape,
     Overrides,
@@ -19,7 +20,7 @@ from loadstone.chat.families.values import (
     Sampling,
     VisionInput,
 )
-from loadstone.chat.modalities import IMAGE, VIDEO, Medium, Modality
+from loadstone.chat.modalities import AUDIO, IMAGE, VIDEO, Medium, Modality
 from loadstone.chat.modalities.tokens import MediaTokens
 from loadstone.chat.model.pretrained import Pretrained
 from loadstone.media.video import Video, choose_frames, frames_between
@@ -41,6 +42,7 @@ class Family:
     """What keeps the samples of a packed row apart."""
     image: VisionInput | None = None
     video: VisionInput | None = None
+    audio: AudioInput | None = None
     outputs: Mapping[str, Output] = field(default_factory=dict)
     """The arrays that `token_fields` and `sample_fields` give."""
     position_rule: PerToken = field(default=PerToken())
@@ -60,7 +62,10 @@ class Family:
 
     def lay_out_all(self, media: Sequence[MediumShape]) -> Iterator[Layout]:
         """For a model that sizes a sample's media together."""
-        return map(self.lay_out, media)
+        return (self.lay_out_audio(m.samples) if m.modality is AUDIO else self.lay_out(m) for m in media)
+
+    def lay_out_audio(self, samples: int) -> Layout:
+        raise NotImplementedError
 
     def dummy_side(self) -> int:
         """The side of the image that `dummy_image` adds."""
@@ -92,11 +97,23 @@ class Family:
         """This medium's rows of the `fields` of its `VisionInput`."""
         return {}
 
+    def audio_fields(self, clips: Sequence[Array]) -> Sample:
+        """The `fields` of `audio`, for a sample's clips and sound tracks as mono float32."""
+        raise NotImplementedError
+
     def sample_fields(self, media: Sequence[ResizedShape]) -> Mapping[str, ArrayLike]:
         return {}
 
     def token_fields(self, input_ids: Array, ids: TokenIds) -> Mapping[str, ArrayLike]:
         return {}
+
+    def batch_flags(self, samples: Sequence[Sample], ids: TokenIds) -> dict[str, Any]:
+        """The model's arguments that hold for a whole padded batch, and are no arrays."""
+        return {}
+
+    def needs_positions(self, samples: Sequence[Sample], ids: TokenIds) -> bool:
+        """Whether the model would count the positions of this batch wrongly by itself."""
+        return False
 
     def positions(self, sample: Mapping[str, Array], ids: TokenIds) -> Array:
         """One sample's position_ids, with the tokens on the axis of `position_rule`."""
@@ -142,12 +159,16 @@ class Family:
         return tuple(self.vision.values())
 
     @cached_property
+    def media_inputs(self) -> tuple[VisionInput | AudioInput, ...]:
+        return (*self.inputs, self.audio) if self.audio else self.inputs
+
+    @cached_property
     def all_outputs(self) -> dict[str, Output]:
         """Every array that a sample can have beside ids and labels."""
         outputs: dict[str, Output] = {}
         for found in self.inputs:
             outputs |= {found.key: Output(None, found.join), **found.fields}
-        return {**self.outputs, **outputs}
+        return {**self.outputs, **outputs, **(self.audio.fields if self.audio else {})}
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from loadstone.chat.families.outputs import Concatenate, Output, Placement, Shape
-from loadstone.chat.modalities import IMAGE, VIDEO, Modality
+from loadstone.chat.modalities import AUDIO, IMAGE, VIDEO, Modality
 from loadstone.media.arrangement import Arrangement
 from loadstone.media.pixels import Normalization
 from loadstone.media.steps import Filter, Size, View
@@ -61,6 +61,22 @@ class VisionInput:
         }
 
 
+@dataclass(frozen=True, kw_only=True)
+class AudioInput:
+    """How a model takes its audio."""
+
+    token: str
+    """The token that the model replaces with what it hears."""
+    key: str = "input_features"
+    fields: Mapping[str, Output]
+    """The features and the arrays that go with them. `Family.audio_fields` gives their values."""
+    sampling_rate: int = 16_000
+    most_samples: int | None = None
+    """The longest clip that the model hears whole."""
+    in_video: bool = False
+    """Whether a video's sound track can go between its frames."""
+
+
 @dataclass(frozen=True)
 class Bounds:
     """The caller's limits on the area of one image or frame. None leaves a limit to the model's settings."""
@@ -114,10 +130,16 @@ class MediumShape:
     """How many images the sample has, or how many videos."""
     fps: float = 0.0
     """The average rate of the whole video."""
+    samples: int = 0
+    """The length of a clip, whose `size` is (0, 0), or of the sound that goes with a video."""
+    seconds: float = 0.0
+    """The time that a video's frames stand for, together."""
 
     @property
     def modality(self) -> Modality:
-        return IMAGE if self.times is None else VIDEO
+        if self.times is not None:
+            return VIDEO
+        return AUDIO if self.samples else IMAGE
 
 
 @dataclass(frozen=True)
@@ -127,7 +149,7 @@ class Layout:
     views: tuple[View, ...]
     """In the model's order. Every frame of a video gets them all."""
     text: str
-    """What replaces the placeholder, with one image or video token for each of the `runs`."""
+    """What replaces the placeholder, with one token of a medium for each of the `runs`."""
     runs: tuple[int, ...]
     """How often each of those tokens is repeated."""
     wrapped: bool = False
@@ -136,6 +158,8 @@ class Layout:
     """The view that shows the whole picture best. Sizes and boxes are given in its pixels."""
     notes: tuple[float, ...] = ()
     """Numbers that `medium_fields` needs and the pictures do not tell. They are stored with them."""
+    audio_tokens: int = 0
+    """How many of the `tokens` stand for sound."""
 
     @property
     def tokens(self) -> int:
@@ -163,6 +187,8 @@ class ResizedShape:
     seconds: float = 0.0
     """The time that a video's frames stand for, together."""
     notes: tuple[float, ...] = ()
+    samples: int = 0
+    """The length of a clip, which has no `tiles`, or of a video's sound."""
 
     @property
     def frames(self) -> int:

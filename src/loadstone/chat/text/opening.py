@@ -26,7 +26,7 @@ def open_prompter(
     control_tokens: Sequence[str],
 ) -> Prompter:
     """`control_tokens` are the special tokens that messages may hold."""
-    reserved = [*tokens.needed, *tokens.image_wrapper, *tokens.video_wrapper, tokens.stock_image]
+    reserved = [*tokens.needed, *tokens.wrappers, tokens.stock_image]
     vocabulary, backend = read_vocabulary(model, list(filter(None, reserved)), tokens.tokenizer)
     special = [token.content for token in backend.get_added_tokens_decoder().values() if token.special]
     for token in control_tokens:
@@ -41,6 +41,7 @@ def open_prompter(
                 f"{model.name}: the tokenizer has no token {token}, which this family needs. "
                 "Check family and image_token."
             )
+    chat_template = tokens.template or None if chat_template is None else chat_template
     template = Template(_template_source(model, chat_template), model.name)
     taken = {*reserved, *control_tokens, *vocabulary.named.values()}
     vocabulary = replace(

@@ -105,8 +105,7 @@ class Prompter:
                 )
             end = searched[token] = start + len(placeholder)
             own = self._condensed(layout.text)[0]
-            tokens = renderer.tokens
-            opening, closing = tokens.image_wrapper if token == tokens.image else tokens.video_wrapper
+            opening, closing = renderer.tokens.wrapper_of(token)
             if (opening or closing) and text.endswith(opening, 0, start) and text.startswith(closing, end):
                 start, end = start - len(opening), end + len(closing)
                 own = own if layout.wrapped else opening + own + closing
@@ -240,7 +239,7 @@ class Prompter:
     def _added_around(self, chat: Chat, text: str, train: bool) -> tuple[list[int], list[int]]:
         """A processor lets its tokenizer add tokens. A text model's apply_chat_template does not."""
         tokenizer = self.renderer.tokenizer
-        if not self.renderer.tokens.image and not chat.plain:
+        if not self.renderer.tokens.by_kind and not chat.plain:
             return [], []
         bos = tokenizer.name_of(tokenizer.vocabulary.named.get("bos_token", ""))
         return [] if bos and text.startswith(bos) else tokenizer.prefix, tokenizer.suffix if train else []

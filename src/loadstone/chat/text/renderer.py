@@ -91,11 +91,11 @@ class Renderer:
         shown_as = self._shown_as(medium)
         if shown_as == "text":
             return Mark.PLACE(number)
-        return self.tokens.image if shown_as == "image" else self.tokens.video
+        return self.tokens.by_kind.get(shown_as, "")
 
     def _shown_as(self, medium: Medium) -> str:
-        if medium.kind == "image":
-            return "image"
+        if medium.kind != "video":
+            return medium.kind
         if self.tokens.videos == "image" and self.template.repeats_image_token:
             return "video"
         return self.tokens.videos or "video"
@@ -280,13 +280,13 @@ class Renderer:
                 raise self._dropped(f"the {medium.kind} of this {role} message", medium.where, missing=0)
         raise _DroppedError(
             f"The chat template of {self.template.name} does not write one placeholder for each of the "
-            f"{len(media)} images and videos. Change the messages, or pass another chat_template.",
+            f"{len(media)} media. Change the messages, or pass another chat_template.",
             0,
         )
 
     def _placeholders_match(self, text: str, media: Sequence[Medium]) -> bool:
         wanted = [self.placeholder(medium, number) for number, medium in enumerate(media)]
-        tokens = filter(None, {self.tokens.image, self.tokens.video, *wanted})
+        tokens = filter(None, {*self.tokens.by_kind.values(), *wanted})
         return all(text.count(token) == wanted.count(token) for token in tokens)
 
     def _dropped(
