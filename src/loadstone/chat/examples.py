@@ -6,8 +6,8 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
 from loadstone.chat.errors import locate
+from loadstone.chat.messages.conversation import Message, media_of
 from loadstone.chat.messages.objects import TAG
-from loadstone.chat.messages.placeholders import media_in
 from loadstone.chat.messages.row_formats.preferences import SIDES
 from loadstone.chat.messages.rows import SAMPLE, Conversation, RowReader
 from loadstone.chat.messages.values import same
@@ -48,7 +48,9 @@ def plans_of(conversation: Conversation, processor: _Processor) -> dict[str, Pla
 
     def plan(side: str, **options: Any) -> Plan:
         try:
-            return processor.plan(**conversation.arguments_of(side), train=conversation.train, **options)
+            return processor.plan(
+                conversation.sides[side], train=conversation.train, **conversation.keywords, **options
+            )
         except LoadstoneError as error:
             if side != SAMPLE:
                 locate(error, side)
@@ -66,13 +68,17 @@ def plans_of(conversation: Conversation, processor: _Processor) -> dict[str, Pla
 
 def reference_of(conversation: Conversation, processor: _Processor) -> Any:
     """The answer that is held back, with its boxes and points as the model would write them."""
-    reference, arguments = conversation.reference, conversation.arguments
+    reference, arguments = (
+        conversation.reference,
+        {"messages": conversation.messages, **conversation.keywords},
+    )
     if not (isinstance(reference, str) and "objects" in arguments and TAG.search(reference)):
         return reference
     # Boxes in pixels follow the size that the prompt's own plan gives each image.
     prompt = processor.plan(**arguments)
     whole = processor.plan(**arguments, max_length=sys.maxsize).length
-    arguments["messages"] = [*arguments["messages"], {"role": "assistant", "content": _MARK + reference}]
+    answer = Message("assistant", (_MARK + reference,), "the reference", is_string=True)
+    arguments["messages"] = [*conversation.messages, answer]
     answered = processor.plan(**arguments, max_length=sys.maxsize)
     if prompt.shrunk:
         answered = processor.plan(**arguments, max_length=prompt.length + answered.length - whole)
@@ -84,7 +90,10 @@ def resize_example(conversation: Conversation, plans: Mapping[str, Plan], proces
     (first, plan), *others = plans.items()
     sides = {first: processor.resize(plan)}
     for side, other in others:
-        media = (media_in(conversation.sides[name]) for name in (first, side))
+        media = (
+            [[m.source, dict(m.options)] for m in media_of(conversation.sides[name])]
+            for name in (first, side)
+        )
         if other.media == plan.media and same(*media):
             sides[side] = replace(sides[first], input_ids=other.input_ids, labels=other.labels)
         else:

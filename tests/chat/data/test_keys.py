@@ -62,7 +62,7 @@ def test_an_unread_value_is_reported_until_it_is_kept_or_dismissed(extra, what):
         read(PLAIN | extra)
     kept = read(PLAIN | extra, keep=(key,))
     assert kept.kept[key] is extra[key]
-    assert (kept.messages, kept.ignored) == (PLAIN["messages"], ())
+    assert (kept.arguments_of("sample")["messages"], kept.ignored) == (PLAIN["messages"], ())
     assert read(PLAIN | extra, {key: None}).ignored == (key,)
 
 
@@ -86,7 +86,7 @@ def test_ids_and_notes_are_listed_and_harmless():
 
 def test_a_passage_joins_its_question_as_the_input():
     row = {"question": "What is it?", "context": PASSAGE, "answer": "A van."}
-    messages = read(row, {"question": "prompt", "context": "input"}).messages
+    messages = read(row, {"question": "prompt", "context": "input"}).arguments_of("sample")["messages"]
     assert messages == turns(f"What is it?\n{PASSAGE}")
 
 
@@ -120,7 +120,10 @@ def test_the_suggested_mapping_follows_the_names():
         read(row)
     question, answer = turns("What?")
     suggested = json.loads(re.search("columns=({.*})", str(caught.value))[1])
-    assert read(row, suggested).messages == [question, answer | {"reasoning_content": row["Complex_CoT"]}]
+    assert read(row, suggested).arguments_of("sample")["messages"] == [
+        question,
+        answer | {"reasoning_content": row["Complex_CoT"]},
+    ]
 
 
 def test_an_analysis_channel_is_not_learned_as_an_answer():
@@ -167,17 +170,19 @@ def test_a_placeholder_with_no_medium_is_reported(question):
 
 def test_a_placeholder_that_is_spoken_of_stays_text():
     for row in (turns("What is `<IMG_CONTEXT>`?", "Like <|image_pad|>."), turns("[IMG]x[/IMG]")):
-        assert read({"messages": row}).messages == row
+        assert read({"messages": row}).arguments_of("sample")["messages"] == row
 
 
 def test_numbered_placeholders_choose_their_images():
-    [first, _, second] = read(llava_row(["a", "b"], "<|image_2|> after <|image_1|>")).messages[0]["content"]
+    [first, _, second] = read(llava_row(["a", "b"], "<|image_2|> after <|image_1|>")).arguments_of("sample")[
+        "messages"
+    ][0]["content"]
     assert (first["image"], second["image"]) == ("b", "a")
 
 
 def test_images_with_no_tag_open_the_first_turn():
     pairs = [{"user": "One?", "assistant": "Red."}, {"user": "Two?", "assistant": "Blue."}]
-    messages = read({"texts": pairs, "images": ["a", "b"]}).messages
+    messages = read({"texts": pairs, "images": ["a", "b"]}).arguments_of("sample")["messages"]
     assert [part.get("image") for part in messages[0]["content"]] == ["a", "b", None]
     assert messages[2]["content"] == "Two?"
 
@@ -220,8 +225,8 @@ def test_the_older_functions_are_tools():
         {"functions": [tool], "messages": [*old, {"role": "function", "content": {"é": [1]}}]}
     )
     assert conversation.tools == [{"type": "function", "function": tool}]
-    assert conversation.messages[1:] == [
-        {"role": "assistant", "content": None, "tool_calls": [{"type": "function", "function": call}]},
+    assert conversation.arguments_of("sample")["messages"][1:] == [
+        {"role": "assistant", "content": "", "tool_calls": [{"type": "function", "function": call}]},
         {"role": "tool", "content": '{"é": [1]}'},
     ]
 
@@ -231,7 +236,12 @@ def test_the_older_functions_are_tools():
 )
 def test_any_result_of_a_tool_is_json_text(result):
     assert (
-        json.loads(read({"messages": [{"role": "tool", "content": result}]}).messages[0]["content"]) == result
+        json.loads(
+            read({"messages": [{"role": "tool", "content": result}]}).arguments_of("sample")["messages"][0][
+                "content"
+            ]
+        )
+        == result
     )
 
 
@@ -239,9 +249,14 @@ def test_tools_in_the_system_turn_or_among_the_template_variables():
     tools = [{"type": "function", "function": {"name": "f", "parameters": {}}}]
     system = {"role": "system", "content": "Be brief.", "tools": json.dumps(tools)}
     for row in ({"messages": [system, *turns("Go.")]}, PLAIN | {"chat_template_kwargs": {"tools": tools}}):
-        assert read(row, template="{% if 'tools' %}{{ tools }}").arguments.keys() == {"messages", "tools"}
+        assert read(row, template="{% if 'tools' %}{{ tools }}").arguments_of("sample").keys() == {
+            "messages",
+            "tools",
+        }
         assert read(row).tools == tools
-    assert read({"messages": [system]}, template="{{ message['tools'] }}").messages == [system]
+    assert read({"messages": [system]}, template="{{ message['tools'] }}").arguments_of("sample")[
+        "messages"
+    ] == [system]
 
 
 @pytest.mark.parametrize(
@@ -263,7 +278,9 @@ def test_a_row_that_would_teach_the_wrong_thing_is_reported(extra):
 def test_null_arguments_go_only_where_arrow_added_them():
     def arguments(question, **row):
         call = {"name": "f", "arguments": {"a": 1, "b": None}}
-        messages = read({"messages": [question, {"role": "assistant", "tool_calls": [call]}], **row}).messages
+        messages = read(
+            {"messages": [question, {"role": "assistant", "tool_calls": [call]}], **row}
+        ).arguments_of("sample")["messages"]
         return messages[1]["tool_calls"][0]["function"]["arguments"]
 
     question = turns("Go.")[0]
@@ -314,9 +331,11 @@ def test_the_error_for_an_unknown_row_gives_a_mapping_that_works():
     with pytest.raises(RowError, match="its keys: uid, pic, ask, say") as refusal:
         read(row)
     columns = json.loads(str(refusal.value).partition("columns=")[2].partition(" (--column pic=images")[0])
-    expected = read(llava_row("a.png")).messages
-    assert read(row, columns).messages == expected
-    assert read(row, {new: old for old, new in columns.items()}).messages == expected
+    expected = read(llava_row("a.png")).arguments_of("sample")["messages"]
+    assert read(row, columns).arguments_of("sample")["messages"] == expected
+    assert (
+        read(row, {new: old for old, new in columns.items()}).arguments_of("sample")["messages"] == expected
+    )
 
 
 def test_mapped_columns_win_over_known_ones():
@@ -331,10 +350,14 @@ def test_mapped_columns_win_over_known_ones():
     }
     columns = {"q": "prompt", "c": "input", "a": "response", "one": "images", "two": "images"}
     conversation = read(row, columns)
-    assert [part.get("image", part.get("text")) for part in conversation.messages[0]["content"]] == [
-        *("1.png", "2.png", "What?\nBe exact.")
-    ]
-    assert (conversation.messages[1]["content"], conversation.ignored) == ("A van.", ("answer", "messages"))
+    assert [
+        part.get("image", part.get("text"))
+        for part in conversation.arguments_of("sample")["messages"][0]["content"]
+    ] == [*("1.png", "2.png", "What?\nBe exact.")]
+    assert (conversation.arguments_of("sample")["messages"][1]["content"], conversation.ignored) == (
+        "A van.",
+        ("answer", "messages"),
+    )
     for wrong in ({"a": "b"}, {"a": "prompt", "b": "prompt"}, ["a"]):
         with pytest.raises(UsageError, match="columns"):
             read(row, wrong)
@@ -342,7 +365,10 @@ def test_mapped_columns_win_over_known_ones():
 
 def test_the_reference_beside_a_prompt_stays_out_of_it():
     conversation = read({"prompt": turns("What?")[:1], "solution": "<answer>4</answer>"}, train=False)
-    assert (conversation.messages, conversation.ignored) == (turns("What?")[:1], ("solution",))
+    assert (conversation.arguments_of("sample")["messages"], conversation.ignored) == (
+        turns("What?")[:1],
+        ("solution",),
+    )
 
 
 def test_kept_columns_reach_the_sample_and_the_batch(processor):

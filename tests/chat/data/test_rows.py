@@ -10,13 +10,14 @@ from hypothesis import strategies as st
 from loadstone.chat.messages.errors import PlaceholderError, RowError
 from loadstone.chat.messages.row_formats.columns import STANDARD_NAME
 from loadstone.chat.messages.rows import RowReader
+from loadstone.errors import UsageError
 from tests.chat.data.support import llava_row, turns
 
 COLUMNS = {*STANDARD_NAME, "file_name", "image_path", "meta"}
 
 
 def to_chat(row, **options):
-    return RowReader(**options).parse(row).arguments
+    return RowReader(**options).parse(row).arguments_of("sample")
 
 
 def text(words):
@@ -167,7 +168,7 @@ def test_videos(row, expected):
         ({"video_file": "b.mp4", "frame_indices": [1, 3], "fps": None}, video(indices=[1, 3])),
         ({"video_file": "b.mp4", "time_indices": [0.5]}, video(times=[0.5])),
         ({"video_file": "b.mp4", "start_frame": 2, "end_frame": 9}, video(start_frame=2, end_frame=9)),
-        ({"path": "b.mp4", "start": 1, "nframes": 2}, video(start=1, nframes=2)),
+        ({"path": "b.mp4", "start": 1, "nframes": 2}, video(start=1, num_frames=2)),
         ({"image_file": ["1.jpg", "2.jpg"], "fps": 2}, video(["1.jpg", "2.jpg"], fps=2)),
     ],
 )
@@ -363,6 +364,6 @@ TURNS = st.fixed_dictionaries(
 def test_any_row_gives_a_chat_or_our_error(row, messages):
     try:
         chat = to_chat({"messages": messages} | row)
-    except RowError:
+    except UsageError:
         return
     assert all(message["role"] in ("system", "user", "assistant", "tool") for message in chat["messages"])

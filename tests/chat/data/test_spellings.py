@@ -25,7 +25,10 @@ def test_arguments_under_another_name_reach_the_template(key):
     bare = {"name": "f", key: {"a": 1}}
     for call in (bare, json.dumps(bare), bare | {"arguments": None}, {"type": "function", "function": bare}):
         messages = [QUESTION, ANSWER | {"tool_calls": [call]}]
-        assert read({"messages": messages}).messages[1]["tool_calls"][0]["function"] == CALL
+        assert (
+            read({"messages": messages}).arguments_of("sample")["messages"][1]["tool_calls"][0]["function"]
+            == CALL
+        )
         [direct] = parse_messages(messages)[1].tool_calls
         assert direct.get("function", direct) == CALL
 
@@ -39,14 +42,16 @@ def test_arguments_under_an_unknown_name_are_reported():
     "mark", [{"train": False}, {"training": "false"}, {"loss_mask": 0}, {"masked": True}]
 )
 def test_an_answer_that_is_marked_is_not_learned(mark):
-    assert read({"messages": [QUESTION, ANSWER | mark]}).messages[1] == ANSWER | {"weight": 0}
+    assert read({"messages": [QUESTION, ANSWER | mark]}).arguments_of("sample")["messages"][1] == ANSWER | {
+        "weight": 0
+    }
     with pytest.raises(RowError, match="only a whole turn"):
         read({"messages": turns("What?", [{"type": "text", "text": "No.", **mark}, "A van."])})
 
 
 def test_an_answer_that_is_not_masked_is_learned():
     messages = [QUESTION, ANSWER | {"train": True, "masked": False, "training": "phase 2"}]
-    assert parse_messages(read({"messages": messages}).messages)[1].learn
+    assert parse_messages(read({"messages": messages}).arguments_of("sample")["messages"])[1].learn
 
 
 @pytest.mark.parametrize(
@@ -65,20 +70,27 @@ def test_an_answer_that_is_not_masked_is_learned():
     ],
 )
 def test_a_placeholder_is_the_place_of_a_medium_or_reported(tag):
-    words, picture = read(llava_row("a.png", f"What?{tag}")).messages[0]["content"]
+    words, picture = read(llava_row("a.png", f"What?{tag}")).arguments_of("sample")["messages"][0]["content"]
     assert (words["text"].strip(), picture["image"]) == ("What?", "a.png")
     with pytest.raises(PlaceholderError):
         read({"messages": turns(f"What?{tag}")})
 
 
 def test_a_tag_in_capitals_is_a_place_only_beside_a_medium():
-    assert read(llava_row("a.png", "<IMAGE>\nWhat is it?")) == read(llava_row("a.png"))
-    assert read({"messages": turns("Why <Image />?")}).messages == turns("Why <Image />?")
+    assert read(llava_row("a.png", "<IMAGE>\nWhat is it?")).arguments_of("sample") == read(
+        llava_row("a.png")
+    ).arguments_of("sample")
+    assert read({"messages": turns("Why <Image />?")}).arguments_of("sample")["messages"] == turns(
+        "Why <Image />?"
+    )
 
 
 def test_digits_in_the_name_of_a_placeholder_are_no_number():
     row = {"messages": turns("<|kimi_k25_video_placeholder|>" * 2), "videos": ["a", "b"]}
-    assert [part["video"] for part in read(row).messages[0]["content"]] == ["a", "b"]
+    assert [part["video"] for part in read(row).arguments_of("sample")["messages"][0]["content"]] == [
+        "a",
+        "b",
+    ]
 
 
 @pytest.mark.parametrize(

@@ -99,20 +99,14 @@ def keys_of(conversation: Conversation) -> RowKeys:
     media = []
     for side, turns in conversation.sides.items():
         for turn in turns:
-            said += (
-                side,
-                turn["role"],
-                turn.get("weight", 1),
-                turn.get("tool_calls"),
-                turn.get("reasoning_content"),
-            )
-            for part in turn["content"] if isinstance(turn["content"], list) else [turn["content"]]:
-                if not isinstance(part, dict) or part["type"] == "text":
-                    said.append(part["text"] if isinstance(part, dict) else part)
+            said += (side, turn.role, int(turn.learn), turn.tool_calls or None, turn.reasoning or None)
+            for part in turn.parts:
+                if isinstance(part, str):
+                    said.append(part)
                     continue
-                source = part[part["type"]]
+                source = part.source
                 own = [_medium_keys(each) for each in (source if isinstance(source, list) else [source])]
-                options = sorted((key, value) for key, value in part.items() if key != part["type"])
+                options = sorted({"type": part.kind, **part.options}.items())
                 said.append(([likeness for likeness, _ in own], options))
                 media += own
     likeness = key_of(said)

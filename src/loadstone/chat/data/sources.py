@@ -94,7 +94,7 @@ class RecordReader:
         _, decoder, reader = self.origins[record.file]
         conversation = reader.parse(decoder.parse(record.content))
         named = conversation.named_media()
-        found = (reader.root.files(holder[key], modality) for holder, key, modality in named)
+        found = (reader.root.files(name, modality) for name, modality in named)
         lists = (each if isinstance(each, list) else [each] for each in found)
         return conversation, [file for files in lists for file in files if file]
 

@@ -70,6 +70,30 @@ class Message:
     def tool_calls(self) -> Sequence[Any]:
         return next((value for key, value in self.others if key == "tool_calls"), ())
 
+    @property
+    def texts(self) -> list[str]:
+        return [part for part in self.parts if isinstance(part, str)]
+
+    @property
+    def media(self) -> list[Medium]:
+        return [part for part in self.parts if isinstance(part, Medium)]
+
+    def as_dict(self) -> dict[str, Any]:
+        """The message as a caller would write it. Parsing that gives this message again."""
+        parts = [
+            {"type": "text", "text": part}
+            if isinstance(part, str)
+            else {"type": part.kind, part.kind: part.source, **part.options}
+            for part in self.parts
+        ]
+        return {
+            "role": self.role,
+            "content": self.parts[0] if self.is_string else parts,
+            **({"reasoning_content": self.reasoning} if self.reasoning else {}),
+            **dict(self.others),
+            **({} if self.learn else {"weight": 0}),
+        }
+
 
 def media_of(messages: Sequence[Message]) -> list[Medium]:
     return [part for message in messages for part in message.parts if isinstance(part, Medium)]
@@ -80,6 +104,8 @@ def parse_messages(messages: Any) -> list[Message]:
     if not isinstance(messages, list) or not messages:
         found = "an empty list" if isinstance(messages, list) else f"a {type(messages).__name__}"
         raise UsageError(f'messages is {found}. Give a list such as [{{"role": "user", "content": "Hi"}}].')
+    if all(isinstance(message, Message) for message in messages):
+        return messages
     null_filled = is_null_filled(messages)
     return [_parse_message(message, f"messages[{at}]", null_filled) for at, message in enumerate(messages)]
 

@@ -1,11 +1,12 @@
 """The one reader of rows. The collator, `ChatDataset`, `check` and `prepare` all go through it."""
 
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Literal, get_args
 
 from loadstone.arguments import check_choice
+from loadstone.chat.messages.conversation import Message, media_of, parse_messages
 from loadstone.chat.messages.errors import PlaceholderError, RowError
 from loadstone.chat.messages.media_root import MediaRoot
 from loadstone.chat.messages.objects import has_tags_for
@@ -40,7 +41,7 @@ from loadstone.chat.messages.values import (
     parsed,
     without_nulls,
 )
-from loadstone.chat.modalities import IMAGE, MODALITIES, Modality
+from loadstone.chat.modalities import IMAGE, Medium, Modality
 from loadstone.errors import UsageError
 from loadstone.io.locations import Location
 
@@ -64,7 +65,7 @@ _TARSIER_SETTINGS = {
 class Conversation:
     """What a row holds. Each of its keys has gone into one of these fields."""
 
-    sides: dict[str, list[Turn]]
+    sides: dict[str, list[Message]]
     """The turns, under `SAMPLE`. A preference row has them under "chosen", "rejected" or both."""
     train: bool = True
     tools: list[Any] = field(default_factory=list)
@@ -76,26 +77,41 @@ class Conversation:
     """The answer that task="prompt" holds back."""
 
     @property
-    def messages(self) -> list[Turn]:
+    def messages(self) -> list[Message]:
         """Those of the first side."""
         return next(iter(self.sides.values()))
 
     @property
-    def arguments(self) -> dict[str, Any]:
-        return self.arguments_of(next(iter(self.sides)))
+    def media(self) -> list[Medium]:
+        """Those of every side, in order."""
+        return [medium for messages in self.sides.values() for medium in media_of(messages)]
+
+    @property
+    def keywords(self) -> dict[str, Any]:
+        """For `processor(messages, **keywords)`."""
+        return {**({"tools": self.tools} if self.tools else {}), **self.options}
 
     def arguments_of(self, side: str) -> dict[str, Any]:
-        """For `processor(**arguments, train=train)`."""
-        return {"messages": self.sides[side], **({"tools": self.tools} if self.tools else {}), **self.options}
+        """Plain data for `processor(**arguments, train=train)`."""
+        return {"messages": [message.as_dict() for message in self.sides[side]], **self.keywords}
 
-    def named_media(self) -> Iterator[tuple[Any, Any, Modality]]:
-        """The container and key of each path or URL, and what it names."""
-        for part in media_in([turn for turns in self.sides.values() for turn in turns]):
-            kind = part["type"]
-            if isinstance(part[kind], str):
-                yield part, kind, MODALITIES[kind]
-            elif isinstance(part[kind], list):
-                yield from ((part[kind], at, IMAGE) for at, f in enumerate(part[kind]) if isinstance(f, str))
+    def with_sources(self, change: Callable[[Medium], Any]) -> "Conversation":
+        """A copy in which each medium has the source `change(medium)`."""
+
+        def changed(message: Message) -> Message:
+            parts = (p if isinstance(p, str) else replace(p, source=change(p)) for p in message.parts)
+            return replace(message, parts=tuple(parts)) if message.media else message
+
+        sides = {side: list(map(changed, messages)) for side, messages in self.sides.items()}
+        return replace(self, sides=sides)
+
+    def named_media(self) -> Iterator[tuple[str, Modality]]:
+        """Each path or URL, and what it names."""
+        for medium in self.media:
+            if isinstance(medium.source, str):
+                yield medium.source, medium.modality
+            elif isinstance(medium.source, list):
+                yield from ((frame, IMAGE) for frame in medium.source if isinstance(frame, str))
 
 
 def has_labels(task: Task, train: bool) -> bool:
@@ -132,12 +148,15 @@ class RowReader:
     def read(self, written: Any) -> Conversation:
         """The row's conversation, with its media ready for the processor."""
         conversation = self.parse(written)
-        resolved: dict[tuple[str, Modality], Any] = {}  # each once, since a remote one is fetched
-        for container, key, modality in list(conversation.named_media()):
-            if (named := (container[key], modality)) not in resolved:
-                resolved[named] = self.root.resolve(container[key], modality)
-            container[key] = resolved[named]
-        return conversation
+        # Each once, since a remote one is fetched.
+        found = {named: self.root.resolve(*named) for named in dict.fromkeys(conversation.named_media())}
+
+        def resolved(medium: Medium) -> Any:
+            if isinstance(medium.source, list):
+                return [found[frame, IMAGE] if isinstance(frame, str) else frame for frame in medium.source]
+            return found[medium.source, medium.modality] if isinstance(medium.source, str) else medium.source
+
+        return conversation.with_sources(resolved) if found else conversation
 
     def parse(self, written: Any) -> Conversation:
         """The row's conversation, with its media as the row names them."""
@@ -193,7 +212,8 @@ class RowReader:
         all_turns = [turn for own in sides.values() for turn in own]
         names = self._account(all_turns, [*row.items(), *ignored], set_aside, reference)
         kept = {name: written.get(name) for name in self.keep}
-        return Conversation(sides, self.train, tools, options, kept, names, reference)
+        typed = {side: parse_messages(turns) for side, turns in sides.items()}
+        return Conversation(typed, self.train, tools, options, kept, names, reference)
 
     def _take_sides(
         self, row: Row, reader: TurnReader, set_aside: Ignored

@@ -8,8 +8,6 @@ import numpy as np
 from PIL import Image
 
 from loadstone.chat.data import ChatDataset, View
-from loadstone.chat.messages.placeholders import media_in, texts_of
-from loadstone.chat.messages.turns import Turn
 from loadstone.chat.plan import Plan
 from loadstone.errors import MismatchError, UsageError
 from loadstone.media.images import ImageInfo, decode_image
@@ -17,12 +15,14 @@ from loadstone.media.pixels import transform
 
 _REMEMBERED_ROWS = 64
 
+Turn = dict[str, Any]
+
 
 def _for_trl(turn: Turn, as_parts: bool) -> Turn:
     """Without sources, which TRL takes from the column of images. A tokenizer's template reads strings."""
     content = turn["content"]
-    if not as_parts:
-        content = "".join(texts_of(turn))
+    if isinstance(content, list) and not as_parts:
+        content = "".join(part.get("text", "") for part in content)
     elif isinstance(content, list):
         content = [part if part["type"] == "text" else {"type": part["type"]} for part in content]
     return {key: value for key, value in turn.items() if key != "weight"} | {"content": content}
@@ -48,7 +48,7 @@ class Prompts:
 
     def _row(self, index: int) -> dict[str, Any]:
         turns, plan = self.dataset.chat(index)["messages"], self.dataset.plan(index)
-        if any(part["type"] != "image" for part in media_in(turns)):
+        if any(medium.kind != "image" for medium in plan.media):
             raise UsageError(
                 f"Row {index} has a video, and TRL's GRPOTrainer takes only images. Filter it out."
             )

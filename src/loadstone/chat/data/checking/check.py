@@ -18,7 +18,6 @@ from loadstone.chat.data.engine import Engine, choose_engine
 from loadstone.chat.data.problems import Problem
 from loadstone.chat.data.sources import Data, DataFiles, ReadOptions, Record, RecordReader
 from loadstone.chat.examples import plans_of, resize_example
-from loadstone.chat.messages.placeholders import media_in
 from loadstone.chat.messages.rows import Conversation, Task
 from loadstone.chat.plan import Plan
 from loadstone.chat.processor import Processor
@@ -95,7 +94,7 @@ def _runs(rows: Iterable[tuple[Any, ...]]) -> Iterator[list[tuple[Any, ...]]]:
     run = []
     for record, conversation in rows:
         run.append((record, conversation))
-        sources = (part.get("image") for part in media_in(conversation.messages))
+        sources = (medium.source if medium.kind == "image" else None for medium in conversation.media)
         if len(run) == _IN_A_RUN or not all(isinstance(s, str) and "://" not in s[:8] for s in sources):
             yield run
             run = []

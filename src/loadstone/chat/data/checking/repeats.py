@@ -9,8 +9,7 @@ import numpy as np
 import xxhash
 
 from loadstone.chat.data.sources import Record, RecordReader
-from loadstone.chat.messages.placeholders import media_in
-from loadstone.chat.messages.turns import Turn
+from loadstone.chat.messages.conversation import Message, media_of
 from loadstone.chat.plan import Plan
 from loadstone.errors import LoadstoneError
 from loadstone.io.locations import Location
@@ -46,9 +45,9 @@ def _digest(source: Any, by_content: bool) -> int:
     return xxhash.xxh3_64_intdigest(resolve_source(source).read())
 
 
-def media_digests(turns: list[Turn], *, by_content: bool) -> list[int]:
+def media_digests(turns: list[Message], *, by_content: bool) -> list[int]:
     """One for each medium. Without `by_content` no file is read, and its path stands for it."""
-    return [_digest(part[part["type"]], by_content) for part in media_in(turns)]
+    return [_digest(medium.source, by_content) for medium in media_of(turns)]
 
 
 def row_digest(plans: Iterable[Plan], media: list[int]) -> int:

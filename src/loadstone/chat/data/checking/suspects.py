@@ -10,8 +10,7 @@ from functools import cached_property, lru_cache
 
 import numpy as np
 
-from loadstone.chat.messages.placeholders import texts_of
-from loadstone.chat.messages.turns import Turn
+from loadstone.chat.messages.conversation import Message
 from loadstone.chat.plan import MediumPlan, Plan
 from loadstone.chat.processor import Processor
 from loadstone.chat.resized import Pictures
@@ -44,16 +43,16 @@ class PlannedRow:
     """One sample of a row, as the rules see it."""
 
     processor: Processor
-    turns: list[Turn]
+    turns: list[Message]
     plan: Plan
     pictures: Sequence[Pictures] | None
     """For each medium, if they were decoded."""
 
     @cached_property
-    def answers(self) -> list[Turn]:
+    def answers(self) -> list[Message]:
         if self.plan.labels is None:
             return []
-        return [turn for turn in self.turns if turn["role"] == "assistant" and turn.get("weight") != 0]
+        return [turn for turn in self.turns if turn.role == "assistant" and turn.learn]
 
 
 def _size(medium: MediumPlan) -> str:
@@ -62,9 +61,8 @@ def _size(medium: MediumPlan) -> str:
 
 def _empty_answers(row: PlannedRow) -> Iterator[str]:
     for turn in row.answers:
-        has_media = isinstance(turn["content"], list) and any(p["type"] != "text" for p in turn["content"])
-        text = "".join(texts_of(turn)).rpartition("</think>")[2]
-        if not (text.strip() or has_media or turn.get("tool_calls")):
+        text = "".join(turn.texts).rpartition("</think>")[2]
+        if not (text.strip() or turn.media or turn.tool_calls):
             yield "an answer has no text"
 
 
@@ -72,7 +70,7 @@ def _cut_answers(row: PlannedRow) -> Iterator[str]:
     if row.plan.cut_tokens and row.answers:
         yield f"max_length cuts off its last {row.plan.cut_tokens:,} tokens"
     for turn in row.answers:
-        text = "".join(texts_of(turn)).rstrip()
+        text = "".join(turn.texts).rstrip()
         end = text[-400:]
         is_open = text.count("```") % 2 or text.count("<think>") > text.count("</think>")
         is_sentence = end.count(" ") >= _WORDS_IN_A_SENTENCE - 1
@@ -81,20 +79,20 @@ def _cut_answers(row: PlannedRow) -> Iterator[str]:
 
 
 def _spelled_tokens(row: PlannedRow) -> Iterator[str]:
-    texts = (text for turn in row.turns for text in (*texts_of(turn), turn.get("reasoning_content", "")))
+    texts = (text for turn in row.turns for text in (*turn.texts, turn.reasoning))
     if tokens := list(dict.fromkeys(token for text in texts for token in row.processor.spelled_tokens(text))):
         yield f"its text has {', '.join(tokens[:5])}"
 
 
 def _missing_media(row: PlannedRow) -> Iterator[str]:
-    questions = () if row.plan.media else (turn for turn in row.turns if turn["role"] == "user")
-    for text in (text for turn in questions for text in texts_of(turn)):
+    questions = () if row.plan.media else (turn for turn in row.turns if turn.role == "user")
+    for text in (text for turn in questions for text in turn.texts):
         if found := _SPEAKS_OF_MEDIUM.search(text):
             yield f"the question says {found[0]!r}, and the row has no image or video"
 
 
 def _answered_prompts(row: PlannedRow) -> Iterator[str]:
-    if row.plan.labels is None and row.turns[-1]["role"] == "assistant" and row.turns[-1]["content"]:
+    if row.plan.labels is None and row.turns[-1].role == "assistant" and any(row.turns[-1].parts):
         yield "the model would continue the answer"
 
 

@@ -14,7 +14,7 @@ from loadstone.chat.data.prepared.output_folder import stored_bytes
 from loadstone.chat.data.prepared.shard_job import ShardJob
 from loadstone.chat.data.sources import DataFiles, Record
 from loadstone.chat.examples import plans_of
-from loadstone.chat.messages.placeholders import media_in
+from loadstone.chat.messages.conversation import media_of
 from loadstone.chat.messages.rows import Conversation
 from loadstone.chat.plan import Plan
 from loadstone.errors import FileError, LoadstoneError
@@ -71,11 +71,10 @@ def expected_bytes(job: ShardJob, files: DataFiles, total: int) -> int:
     for conversation, plans in _planned(job, records):
         own += _ROW_BYTES + (_pixel_bytes(plans) if job.store == "pixels" else 0)
         for turns in conversation.sides.values() if job.store == "source" else ():
-            own += sum(size_of(turn) + 32 for turn in turns) - size_of(
-                [p[p["type"]] for p in media_in(turns)]
-            )
-        for part in media_in(conversation.messages) if job.store == "source" else ():
-            sources = part[part["type"]]
+            own += sum(size_of(turn.as_dict()) + 32 for turn in turns)
+            own -= size_of([medium.source for medium in media_of(turns)])
+        for medium in media_of(conversation.messages) if job.store == "source" else ():
+            sources = medium.source
             for key, size in map(_source_bytes, sources if isinstance(sources, list) else [sources]):
                 media.setdefault(key, []).append(size)
     # A medium is stored once, and one that so few rows repeat is one that many rows share.

@@ -4,7 +4,6 @@ import io
 import json
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import replace
 from functools import lru_cache, partial
 from typing import Any, BinaryIO
 
@@ -15,9 +14,10 @@ from xxhash import xxh3_128
 
 from loadstone.chat.data.prepared.manifest import MEDIA, MEDIUM_NAME, REPAIR
 from loadstone.chat.data.prepared.stored_rows import as_json, extras_of
+from loadstone.chat.messages.conversation import parse_messages
 from loadstone.chat.messages.errors import RowError
-from loadstone.chat.messages.placeholders import media_in
 from loadstone.chat.messages.rows import Conversation
+from loadstone.chat.modalities import Medium
 from loadstone.chat.plan import Plan
 from loadstone.chat.resized import Resized
 from loadstone.errors import FormatError, MismatchError
@@ -87,18 +87,14 @@ def _store(source: Any, folder: Location, limits: Limits) -> str:
 
 
 def _with_sources(conversation: Conversation, change: Callable[[Any], Any]) -> Conversation:
-    def changed(part: dict[str, Any]) -> dict[str, Any]:
-        kind = part["type"]
-        if kind == "text":
-            return part
-        is_frames = isinstance(part[kind], list) or (kind == "video" and getattr(part[kind], "ndim", 0) == 4)
-        return part | {kind: list(map(change, part[kind])) if is_frames else change(part[kind])}
+    def changed(medium: Medium) -> Any:
+        source = medium.source
+        is_frames = medium.modality.has_frames and (
+            isinstance(source, list) or getattr(source, "ndim", 0) == 4
+        )
+        return list(map(change, source)) if is_frames else change(source)
 
-    sides = {
-        side: [t | {"content": list(map(changed, t["content"]))} if media_in([t]) else t for t in turns]
-        for side, turns in conversation.sides.items()
-    }
-    return replace(conversation, sides=sides)
+    return conversation.with_sources(changed)
 
 
 def _checksum(plans: Mapping[str, Plan]) -> int:
@@ -121,8 +117,9 @@ def store_row(
         return names[-1]
 
     own = {"tools": conversation.tools, "options": conversation.options}
+    sides = _with_sources(conversation, stored).sides
     described = {
-        "turns": _with_sources(conversation, stored).sides,
+        "turns": {side: [message.as_dict() for message in messages] for side, messages in sides.items()},
         **{key: value for key, value in own.items() if value},
         "plan": _checksum(plans),
         **extras_of(conversation.kept, conversation.reference),
@@ -134,7 +131,7 @@ def conversation_of(row: Resized, train: bool) -> Conversation:
     """Its media are still names."""
     described = json.loads(row.description)
     return Conversation(
-        described["turns"],
+        {side: parse_messages(turns) for side, turns in described["turns"].items()},
         train,
         described.get("tools", []),
         described.get("options", {}),
