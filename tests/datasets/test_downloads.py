@@ -69,6 +69,15 @@ def test_a_download_goes_under_the_root_once(tmp_path, server, mnist, monkeypatc
     assert names_in(tmp_path / "MNIST" / "raw") == [IMAGES, LABELS]
 
 
+def test_unpacked_files_that_cannot_be_verified_are_passed_over(tmp_path, server, monkeypatch):
+    kmnist = generate(monkeypatch, "kmnist", raw_hashes=False)
+    raw = kmnist.write(tmp_path / "KMNIST" / "raw", packed=False, unpacked=True)
+    zeros = kmnist.raw(IMAGES)[:16].ljust(len(kmnist.raw(IMAGES)), b"\0")
+    put(raw / IMAGES.removesuffix(".gz"), zeros)
+    loaded = datasets.load("kmnist", root=tmp_path, mirrors=[kmnist.serve(server)])
+    assert np.array_equal(loaded.images, kmnist.arrays[IMAGES])
+
+
 def test_mirrors_from_the_environment(tmp_path, server, mnist, monkeypatch):
     mnist.serve(server, "/data/MNIST/raw")
     monkeypatch.setenv("LOADSTONE_MIRRORS", f"{server.url}/absent, {server.url}/data/{{dataset}}/raw/")

@@ -155,11 +155,12 @@ def test_an_unusable_cache_costs_only_time(tmp_path, fashion, monkeypatch):
         assert np.array_equal(load(fashion.write(tmp_path)).images, fashion.arrays[IMAGES])
 
 
-def test_an_unpacked_file_with_no_known_hash_warns_until_its_source_was_seen(tmp_path, monkeypatch):
+def test_an_unpacked_file_with_no_known_hash_is_refused_until_its_source_was_seen(tmp_path, monkeypatch):
     kmnist = generate(monkeypatch, "kmnist", raw_hashes=False)
     root = kmnist.write(tmp_path / "unpacked", packed=False, unpacked=True)
-    with pytest.warns(LoadstoneWarning, match="only its shape could be checked"):
-        assert np.array_equal(load(root, "kmnist").images, kmnist.arrays[IMAGES])
+    with pytest.raises(MismatchError, match=r"(?s)only its shape could be checked.*verify=False"):
+        load(root, "kmnist")
+    assert np.array_equal(load(root, "kmnist", verify=False).images, kmnist.arrays[IMAGES])
     assert not cached_copies()
     load(kmnist.write(tmp_path / "both", unpacked=True), "kmnist")
     assert np.array_equal(load(root, "kmnist").images, kmnist.arrays[IMAGES])

@@ -73,7 +73,7 @@ def fetch(
 
     entry = with_mirrors(find_entry(name), mirrors or None)
     files = entry.files(split)
-    found = obtain(resolve_root(root), entry, files, download=True, verify=True, strict=True)
+    found = obtain(resolve_root(root), entry, files, download=True, verify=True)
     paths = {file.name: str(each.copy) for file, each in zip(files, found, strict=True)}
     if as_json:
         say_json({"dataset": entry.name, "files": paths})

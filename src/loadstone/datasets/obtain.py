@@ -8,7 +8,7 @@ from pathlib import Path
 
 from loadstone.datasets import cache
 from loadstone.datasets.catalogue import Entry, File
-from loadstone.datasets.checks import OtherFileError, UnverifiableError, read_checked, without_advice
+from loadstone.datasets.checks import OtherFileError, read_checked, without_advice
 from loadstone.datasets.copies import Copy, download_folder, find_copies
 from loadstone.datasets.downloads import download_file
 from loadstone.datasets.idx import gather, unpack
@@ -73,18 +73,6 @@ def _search(root: Path, entry: Entry, file: File, verify: bool) -> Search:
             return Search(file, Found(copy, _read_verified(copy, known) if verify else _read_unchecked(copy)))
         except LoadstoneError as error:
             search.faults[copy] = error
-    return search
-
-
-def _settle_for_unverifiable(search: Search) -> Search:
-    # A copy is not trusted if what it was presumably unpacked from is wrong.
-    tainted = {
-        copy.path.parent for copy, fault in search.faults.items() if not isinstance(fault, UnverifiableError)
-    }
-    for copy, fault in search.faults.items():
-        if isinstance(fault, UnverifiableError) and copy.path.parent not in tainted:
-            warn(f"{fault} verify=False silences this warning.")
-            return Search(search.file, Found(copy, _read_unchecked(copy)))
     return search
 
 
@@ -163,13 +151,9 @@ def _download(root: Path, entry: Entry, lacking: Sequence[Search], verify: bool)
     return _search(root, entry, file, verify)
 
 
-def obtain(
-    root: Path, entry: Entry, files: Sequence[File], *, download: bool, verify: bool, strict: bool = False
-) -> list[Found]:
-    """The content of each file, as it is stored. With `strict`, an unverifiable copy counts as none."""
+def obtain(root: Path, entry: Entry, files: Sequence[File], *, download: bool, verify: bool) -> list[Found]:
+    """The content of each file, as it is stored."""
     searches = [_search(root, entry, file, verify) for file in files]
-    if not strict:
-        searches = [_settle_for_unverifiable(search) for search in searches]
     _refuse_mixed_folder(searches)
     for at, search in enumerate(searches):
         if download and not search.found:
