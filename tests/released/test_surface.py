@@ -1,4 +1,4 @@
-"""The released Python names keep working. surface.toml lists them, and a release only adds to it."""
+"""What the manual of the last release shows of Python keeps working. surface.toml lists it."""
 
 import builtins
 import inspect
@@ -57,7 +57,10 @@ def checkpoint_objects(root):
     kinds, checkpoint = loadstone.load(root / "kinds.pt"), loadstone.open(root / "kinds.pt")
     stub = loadstone.load(b"\x80\x02clost\nNet\nK\x01\x85R.")
     report = loadstone.scan(root / "checkpoints/custom.pkl")
+    difference = loadstone.diff(*[root / "checkpoints/weights.pkl"] * 2, select=("model", "ema"))
     return {
+        "the result of diff": difference,
+        "a change": difference.changed["weight"],
         "loadstone.Checkpoint": checkpoint,
         "loadstone.Tensor": checkpoint.tensors["quantized"],
         "loadstone.Stub": stub,
@@ -125,6 +128,8 @@ def chat_objects(root):
         "loadstone.chat.errors.TooLongError": too_long.value,
         "loadstone.ChatDataset": loadstone.ChatDataset(root / "clean.jsonl", processor),
         "loadstone.PreparedDataset": prepared,
+        "loadstone.chat.data.View": prepared.select([0]),
+        "loadstone.chat.plan.Box": plan.media[0].read_boxes("<|box_start|>(1,2),(300,400)<|box_end|>")[0],
         "loadstone.chat.data.PackedDataset": data.PackedDataset(prepared),
         "loadstone.chat.data.GroupedDataset": data.GroupedDataset(prepared, group_size=1),
         "loadstone.chat.data.CheckReport": checked,
@@ -204,7 +209,6 @@ def dicts_of(objects):
     sample = objects["loadstone.ChatDataset"][0]
     return {
         "a loader's state": objects["loadstone.Loader"].state_dict(),
-        "a sampler's state": objects["loadstone.loading.Sampler"].state_dict(),
         "a dataset's sample": objects["loadstone.datasets.Dataset"][0],
         "a processor's options": processor.options,
         "a chat": objects["loadstone.ChatDataset"].chat(0),

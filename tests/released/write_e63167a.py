@@ -1,7 +1,7 @@
 """Write the samples in e63167a/. They stand for users' stored data, so only that release may write them.
 
     git worktree add ../release e63167a
-    PYTHONPATH=../release/src python -m tests.released.write_samples
+    PYTHONPATH=../release/src python -m tests.released.write_e63167a
 
 A later format gets a folder of its own beside this one.
 """
