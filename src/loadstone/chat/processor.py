@@ -368,19 +368,32 @@ class Processor:
         samples: Iterable[Mapping[str, Any] | Resized],
         *,
         framework: Framework = "numpy",
+        pad_to_multiple_of: int | None = None,
         dummy_image: bool = False,
     ) -> dict[str, Any]:
         """Return `samples` as one row for `model(**batch)`, in which none sees another.
 
-        `framework` is "numpy" or "torch". `dummy_image` ends a row without media with one small image, of
-        which nothing is learnt. Raises `UsageError` unless the processor is `packable`.
+        `framework` is "numpy" or "torch". `pad_to_multiple_of` rounds the length up, with padding that is a
+        sample of its own. `dummy_image` ends a row without media with one small image, of which nothing is
+        learnt. Raises `UsageError` unless the processor is `packable`.
         """
+        return self._pack_rows([_items("samples", samples)], framework, pad_to_multiple_of, dummy_image)
+
+    def _pack_rows(
+        self, rows: Sequence[Sequence[Any]], framework: Framework, multiple: int | None, dummy_image: bool
+    ) -> dict[str, Any]:
+        """Several rows suit only attention that builds a mask, so they are for callers that see the model."""
         check_framework(framework)
         self.check_packable()
-        rows, written, dummy = self._samples(samples, dummy_image)
-        batch = self._parts.batcher.pack(rows, dummy) | written
+        samples, written, dummy = self._samples([sample for row in rows for sample in row], dummy_image)
+        left = iter(samples)
+        grouped = [[next(left) for _ in row] for row in rows]
+        batch = self._parts.batcher.pack(grouped, _check_padding(None, multiple), dummy) | written
         # With a cache, transformers ignores the restarts of the positions.
-        return {**{key: to_framework(array, framework) for key, array in batch.items()}, "use_cache": False}
+        return {
+            key: to_framework(own, framework) if isinstance(own, np.ndarray) else own
+            for key, own in batch.items()
+        } | {"use_cache": False}
 
     def collator(
         self,

@@ -1,6 +1,7 @@
 """What one row of the parity test says, and how both processors and a tiny model are made from it."""
 
 import json
+import os
 import pkgutil
 import sys
 import tempfile
@@ -11,6 +12,7 @@ from importlib import import_module
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 from loadstone import Processor
 from loadstone.media import read_video
@@ -266,6 +268,12 @@ def _as_their_turn(row, message):
     }
 
 
+def skip_if_transformers_is_too_old(processor):
+    """Only the run on the oldest transformers may skip."""
+    if os.environ.get("LOADSTONE_OLDEST_TRAINERS") and not processor.packable:
+        pytest.skip("this release of transformers is refused for this model")
+
+
 def use_stand_in_kernels(model, monkeypatch):
     """Run the CPU code of the layers with a state on each sample by itself, as their GPU kernels do."""
     import torch
@@ -286,3 +294,40 @@ def use_stand_in_kernels(model, monkeypatch):
         for name, stand_in in (("causal_conv1d_forward", convolve), ("torch_chunk_gated_delta_rule", attend)):
             if hasattr(module, name):
                 monkeypatch.setattr(module, name, partial(stand_in, getattr(module, name)))
+
+
+def use_stand_in_flash_attention(model, monkeypatch):
+    """Give the language model flash attention, with CPU versions of its two kernels. False if it refuses."""
+    import torch
+    from transformers import modeling_flash_attention_utils as flash
+
+    def dense(q, k, v, causal=False, softmax_scale=None, window_size=(-1, -1), softcap=0.0, s_aux=None):
+        k, v = (each.repeat_interleave(q.shape[2] // each.shape[2], 2) for each in (k, v))
+        scores = torch.einsum("bqhd,bkhd->bhqk", q, k) * (softmax_scale or q.shape[-1] ** -0.5)
+        scores = torch.tanh(scores / softcap) * softcap if softcap else scores
+        behind = torch.arange(q.shape[1])[:, None] - torch.arange(k.shape[1])
+        hidden = (behind < 0) & causal | (behind > window_size[0]) & (window_size[0] >= 0)
+        scores = scores.masked_fill(hidden, -torch.inf)
+        if s_aux is not None:
+            scores = torch.cat([scores, s_aux.view(1, -1, 1, 1).expand(*scores.shape[:3], 1)], -1)
+        return torch.einsum("bhqk,bkhd->bqhd", scores.softmax(-1)[..., : k.shape[1]], v)
+
+    def by_lengths(
+        q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, causal=False, softmax_scale=None,
+        window_size=(-1, -1), softcap=0.0, s_aux=None,
+    ):  # fmt: skip
+        assert cu_seqlens_q[0] == 0 and cu_seqlens_q[-1] == len(q) and cu_seqlens_q.dtype == torch.int32
+        assert cu_seqlens_q.diff().max() <= max_seqlen_q
+        pieces = zip(*(each[None].split(cu_seqlens_q.diff().tolist(), 1) for each in (q, k, v)), strict=True)
+        options = causal, softmax_scale, window_size, softcap, s_aux
+        return torch.cat([dense(*piece, *options) for piece in pieces], 1)[0]
+
+    text = model.config.get_text_config()
+    is_bidirectional = getattr(text, "use_bidirectional_attention", None) == "vision"
+    if not model._supports_flash_attn or is_bidirectional:
+        return False
+    kernels = dense, by_lengths, None, flash._pad_input, flash._unpad_input
+    monkeypatch.setattr(flash, "_lazy_imports", lambda *_, **__: kernels)
+    monkeypatch.setattr(flash, "_loaded_implementation", None)
+    monkeypatch.setattr(text, "_attn_implementation_internal", "flash_attention_2")
+    return True

@@ -5,7 +5,13 @@ import torch
 
 from loadstone.errors import UsageError
 from tests.chat.families.conversations import each_row, exchanges, questions
-from tests.chat.families.harness import small_processor, tiny_model, use_stand_in_kernels
+from tests.chat.families.harness import (
+    skip_if_transformers_is_too_old,
+    small_processor,
+    tiny_model,
+    use_stand_in_flash_attention,
+    use_stand_in_kernels,
+)
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*without an end-of-turn")
 
@@ -52,6 +58,7 @@ def test_the_model_trains_and_generates(row):
 
 @each_row(lambda row: row.packs, variants=True)
 def test_packed_logits_equal_unpacked_ones(row, monkeypatch):
+    skip_if_transformers_is_too_old(small_processor(row))
     for samples in batches_of(row, exchanges(row), train=True):
         assert_packing_is_invisible(row, samples, monkeypatch)
 
@@ -69,6 +76,15 @@ def assert_packing_is_invisible(row, samples, monkeypatch):
         bare = packed | {"attention_mask": torch.ones_like(packed["input_ids"])}
     assert (logits_of(row, packed) - alone).abs().max() < 1e-3
     assert (logits_of(row, bare) - alone).abs().max() > 1e-2  # so a leak would show
+    padded, length = proc.pack(samples, framework="torch", pad_to_multiple_of=64), alone.shape[1]
+    assert padded["input_ids"].shape[1] % 64 == 0 and (padded["labels"][0, length:] == -100).all()
+    if row.packs != "kernels":  # which take only one row
+        rows = logits_of(row, proc._pack_rows([samples[:2], samples[2:]], "torch", 8, False))
+        first = sum(len(sample["input_ids"]) for sample in samples[:2])
+        assert (torch.cat([rows[0, :first], rows[1, : length - first]]) - alone[0]).abs().max() < 1e-3
+    with monkeypatch.context() as patches:
+        use_stand_in_flash_attention(tiny_model(row), patches)
+        assert (logits_of(row, padded)[:, :length] - alone).abs().max() < 1e-3
 
 
 @each_row(lambda row: not row.packs, variants=True)

@@ -1,6 +1,7 @@
 """Packing is offered only where something keeps the samples apart."""
 
 import json
+import sys
 
 import pytest
 import torch
@@ -12,7 +13,13 @@ from loadstone.chat.families.packing import LANGUAGE_MODELS
 from loadstone.errors import UsageError
 from tests.chat import folders
 from tests.chat.families.generated import Generated
-from tests.chat.families.harness import TEXT_MODEL, use_stand_in_kernels
+from tests.chat.families.harness import (
+    TEXT_MODEL,
+    all_rows,
+    skip_if_transformers_is_too_old,
+    use_stand_in_flash_attention,
+    use_stand_in_kernels,
+)
 from tests.chat.families.rows.kimi_k25 import LATENT_ATTENTION
 from tests.chat.families.rows.qwen import EXPERTS, LINEAR_LAYERS
 from tests.chat.support import assistant, user
@@ -45,6 +52,7 @@ def test_each_listed_language_model_keeps_packed_samples_apart(kind, tmp_path, m
     folder = folders.write(Generated(kind).write(tmp_path), config=json.loads(config.to_json_string()))
     proc = Processor.from_pretrained(folder)
     assert proc.family == "text"
+    skip_if_transformers_is_too_old(proc)
     torch.manual_seed(0)
     model = transformers.AutoModelForCausalLM.from_config(config).eval().requires_grad_(False)
     samples = [proc(chat, train=True) for chat in CHATS]
@@ -56,6 +64,36 @@ def test_each_listed_language_model_keeps_packed_samples_apart(kind, tmp_path, m
         use_stand_in_kernels(model, monkeypatch)
     assert (model(**packed).logits - alone).abs().max() < 1e-3
     assert (model(input_ids=packed["input_ids"], use_cache=False).logits - alone).abs().max() > 1e-2
+    if use_stand_in_flash_attention(model, monkeypatch):
+        assert (model(**packed).logits - alone).abs().max() < 1e-3
+
+
+@pytest.mark.parametrize(
+    ("config", "refused", "oldest"),
+    [
+        ({"model_type": "llama"}, "4.57.6", "5.20"),
+        ({"model_type": "llama"}, "6.0.0.dev0", "5.20"),
+        ({"model_type": "lfm2"}, "5.5.4", "5.20"),
+        ({"model_type": "gpt_oss"}, "5.27.0", "5.27.1"),
+        ({"model_type": "gemma3"}, "5.20.2", "5.24"),
+        (
+            {"model_type": "gemma4", "text_config": {"use_bidirectional_attention": "vision"}},
+            "5.23.0",
+            "5.24",
+        ),
+        ({"model_type": "llava", "text_config": {"model_type": "gpt_oss"}}, "5.20.2", "5.27.1"),
+    ],
+)
+def test_packing_is_refused_under_a_transformers_that_leaks(config, refused, oldest, tmp_path, monkeypatch):
+    kind = config["model_type"]
+    generated = next((row.generated for row in all_rows() if row.family == kind), None) or Generated(kind)
+    folder = folders.write_llava(tmp_path) if kind == "llava" else generated.write(tmp_path)
+    folders.edit(folder, "config", **config)
+    monkeypatch.setattr(sys.modules["transformers"], "__version__", refused)
+    with pytest.raises(UsageError, match=f"transformers {refused[:5]}.*not known.*>={oldest},"):
+        Processor.from_pretrained(folder).check_packable()
+    monkeypatch.setattr(sys.modules["transformers"], "__version__", oldest)
+    assert Processor.from_pretrained(folder).packable
 
 
 @pytest.mark.parametrize(

@@ -95,37 +95,51 @@ class Batcher:
                 batch[key] = _padded(own, rule, len(samples), width)
         return batch | self._join_media(media) | self.family.batch_flags(samples, self.token_ids)
 
-    def pack(self, samples: Sequence[Sample], dummy: Sample | None) -> Sample:
-        """One row, since flash attention looks for packed samples only in a batch of one.
+    def pack(self, rows: Sequence[Sequence[Sample]], multiple: int, dummy: Sample | None) -> Sample:
+        """Rows of whole samples. Flash attention looks for packed samples only in a batch of one row.
 
-        It has no attention mask: with one, transformers ignores the restarts, and samples see each other.
-        `dummy` becomes a last sample, of which nothing is learnt.
+        There is no attention mask: with one, transformers ignores the restarts, and samples see each other.
+        So `dummy` and the padding become further samples, of which nothing is learnt.
         """
-        trains = _trains(samples)
+        trains = _trains([sample for row in rows for sample in row])
         if dummy:
-            samples = [
-                *samples,
-                dummy | ({"labels": np.full_like(dummy["input_ids"], IGNORED)} if trains else {}),
-            ]
-        rows = [
+            unlearnt = {"labels": np.full_like(dummy["input_ids"], IGNORED)} if trains else {}
+            rows = [*rows[:-1], [*rows[-1], dummy | unlearnt]]
+        lengths = [sum(len(sample["input_ids"]) for sample in row) for row in rows]
+        width = -(-max(lengths) // multiple) * multiple
+        padded = [
+            [*row, self._padding(row[0], width - length)] if length < width else row
+            for row, length in zip(rows, lengths, strict=True)
+        ]
+        rules = {**self._per_token, "position_ids": self.family.position_rule}
+        joined = [self._packed_row(row, rules) for row in padded]
+        batch = {key: np.concatenate([row[key] for row in joined], rules[key].axis) for key in joined[0]}
+        boundaries = _boundaries([sample for row in padded for sample in row])
+        media = self._join_media([sample for row in rows for sample in row])
+        return batch | media | {"boundaries": boundaries} | self.family.packing.fields(boundaries)
+
+    def _padding(self, like: Sample, length: int) -> Sample:
+        return {
+            key: np.full_like(like[key].take([0] * length, rule.axis), rule.fill)
+            for key, rule in self._per_token.items()
+            if key in like
+        }
+
+    def _packed_row(self, samples: Sequence[Sample], rules: Mapping[str, PerToken]) -> Sample:
+        placed = [
             sample | {"position_ids": self.family.packed_positions(sample, self.token_ids)}
             for sample in samples
         ]
-        batch = {
-            key: np.expand_dims(np.concatenate([row[key] for row in rows], rule.axis), rule.axis)
-            for key, rule in {**self._per_token, "position_ids": self.family.position_rule}.items()
-            if key in rows[0]
+        row = {
+            key: np.expand_dims(np.concatenate([each[key] for each in placed], rule.axis), rule.axis)
+            for key, rule in rules.items()
+            if key in placed[0]
         }
-        boundaries = np.cumsum([0, *(len(sample["input_ids"]) for sample in samples)], dtype=np.int32)
-        batch["position_ids"] = self.family.row_positions(batch, boundaries)
-        if trains:
-            batch["labels"][0, boundaries[:-1]] = IGNORED  # or it would be predicted from the sample before
-        return (
-            batch
-            | self._join_media(samples)
-            | {"boundaries": boundaries}
-            | self.family.packing.fields(boundaries)
-        )
+        boundaries = _boundaries(samples)
+        row["position_ids"] = self.family.row_positions(row, boundaries)
+        if "labels" in row:
+            row["labels"][0, boundaries[:-1]] = IGNORED  # or it would be predicted from the sample before
+        return row
 
     def finish(self, batch: Mapping[str, Any], dtype: object) -> dict[str, Any]:
         """`batch` with its uint8 pixels normalised, on the device where they are."""
@@ -203,6 +217,10 @@ def _padded(rows: Sequence[tuple[int, slice, Array]], rule: PerToken, count: int
         index[rule.axis : rule.axis + 1] = at, tokens
         batch[tuple(index)] = array
     return batch
+
+
+def _boundaries(samples: Sequence[Sample]) -> Array:
+    return np.cumsum([0, *(len(sample["input_ids"]) for sample in samples)], dtype=np.int32)
 
 
 def _trains(samples: Sequence[Sample]) -> bool:

@@ -1,11 +1,18 @@
 """What keeps the samples of a packed row apart, which depends on the language model inside."""
 
-from dataclasses import dataclass
+import re
+import sys
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from importlib import metadata
+from typing import Any
 
 import numpy as np
 
 from loadstone.chat.model.pretrained import Pretrained
 from loadstone.tensors.frameworks import Array
+
+Version = tuple[int, ...]
 
 
 @dataclass(frozen=True)
@@ -14,15 +21,22 @@ class Packing:
 
     needs_kernels: bool = False
     """Whether other layers carry a state along the row, which only their GPU kernels can reset."""
+    needs_lengths: bool = False
+    """Whether flash attention must be told where the samples are, since it gets the wrong positions."""
     refusal: str = ""
     """Why nothing keeps the samples apart."""
 
-    def fields(self, boundaries: Array) -> dict[str, Array]:
-        """What those kernels read. transformers raises where it gets them and lacks the kernels."""
-        if not self.needs_kernels:
-            return {}
-        samples = np.arange(len(boundaries) - 1, dtype=np.int32).repeat(np.diff(boundaries))
-        return {"cu_seq_lens_q": boundaries, "cu_seq_lens_k": boundaries, "seq_idx": samples[None]}
+    def fields(self, boundaries: Array) -> dict[str, Any]:
+        """Only where they are needed: some vision towers would take them for their own."""
+        fields: dict[str, Any] = {}
+        lengths = np.diff(boundaries)
+        if self.needs_kernels or self.needs_lengths:
+            fields |= {"cu_seq_lens_q": boundaries, "cu_seq_lens_k": boundaries}
+        if self.needs_kernels:  # transformers raises where it gets these and lacks the kernels
+            fields["seq_idx"] = np.arange(len(lengths), dtype=np.int32).repeat(lengths)[None]
+        if self.needs_lengths:
+            fields |= dict.fromkeys(("max_length_q", "max_length_k"), int(lengths.max()))
+        return fields
 
 
 BY_POSITIONS = Packing()
@@ -35,6 +49,13 @@ LANGUAGE_MODELS = {
     **dict.fromkeys(("gemma", "gemma2", "gemma3_text", "gemma4_text", "cohere2", "granite"), BY_POSITIONS),
     **dict.fromkeys(("olmo2", "olmo3", "deepseek_v3", "gpt_oss"), BY_POSITIONS),
     **dict.fromkeys(("qwen3_5_text", "qwen3_5_moe_text", "qwen3_next", "lfm2", "lfm2_moe"), BY_KERNELS),
+}
+# Earlier releases of transformers let the samples of many models see each other, and raise nothing.
+OLDEST_TRANSFORMERS = (5, 20)
+_NEXT_MAJOR = (6,)
+_OLDEST_FOR = {
+    "gpt_oss": (5, 27, 1),  # before, its mask is built without the positions
+    "gemma3": (5, 24),  # before, flash attention is allowed, and misreads these positions
 }
 _OTHER_NAMES = {"kimi_k2": "deepseek_v3"}
 _ATTENTION_LAYERS = ("full_attention", "sliding_attention")
@@ -73,4 +94,28 @@ def packing_for(model: Pretrained, claimed: Packing, model_types: tuple[str, ...
     )
     if others and not packing.refusal:
         return Packing(refusal=f"nothing is known to keep samples apart in its {others[0]!r} layers")
-    return packing
+    types = [outer, inner] if outer else list(model_types[:1])
+    if (text or model.config).get("use_bidirectional_attention") == "vision":
+        types.append("gemma3")  # whose positions it shares
+    oldest = max(_OLDEST_FOR.get(each, OLDEST_TRANSFORMERS) for each in types)
+    installed = _transformers_version()
+    if installed and not packing.refusal and not oldest <= installed < _NEXT_MAJOR:
+        return Packing(
+            refusal=f"transformers {_dotted(installed)} is not known to keep this model's samples apart "
+            f"(pip install 'transformers>={_dotted(oldest)},<{_dotted(_NEXT_MAJOR)}' for one that is)"
+        )
+    # Its layers get all three axes of the positions. A folder without a config may hold one too.
+    is_glm4v_moe = inner.startswith("glm4v_moe") or "glm4v_moe" in ([outer] if outer else model_types)
+    return replace(packing, needs_lengths=is_glm4v_moe)
+
+
+def _transformers_version() -> Version:
+    """Empty if it is not installed. It is not imported for this, which would take seconds."""
+    text = getattr(sys.modules.get("transformers"), "__version__", "")
+    with suppress(metadata.PackageNotFoundError):
+        text = text or metadata.version("transformers")
+    return tuple(map(int, re.findall(r"\d+", text)[:3]))
+
+
+def _dotted(version: Version) -> str:
+    return ".".join(map(str, version))
