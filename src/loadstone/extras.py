@@ -18,6 +18,7 @@ _EXTRA_OF = {
     "gguf": "gguf",
     "pillow_heif": "heic",
     "matplotlib": "plot",
+    "tensorboardX": "plot",
     "ray": "ray",
     "lz4": "lz4",
     "backports": "zstd",
