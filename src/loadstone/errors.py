@@ -3,6 +3,7 @@
 A message reads "where: what is wrong. What to do next."
 """
 
+import errno
 import os
 import sys
 import warnings
@@ -20,6 +21,8 @@ __all__ = [
     "MismatchError",
     "MissingDependencyError",
     "MissingFileError",
+    "OutageError",
+    "ReplacedError",
     "StubError",
     "UntrustedError",
     "UsageError",
@@ -86,8 +89,16 @@ class DownloadError(LoadstoneError):
     """A transfer failed."""
 
 
-class ReplacedError(DownloadError):
-    """A remote file was replaced or removed while it was read."""
+class OutageError(DownloadError):
+    """A store cannot give a file's bytes now. That says nothing of them, so no row is skipped for it."""
+
+
+class ReplacedError(OutageError, MismatchError):
+    """A file was replaced or removed after it was opened."""
+
+
+class AccessError(OutageError, FileError):
+    """A store refused the credentials, or a file system failed."""
 
 
 class MissingDependencyError(LoadstoneError, ImportError):
@@ -116,6 +127,10 @@ def warn(message: str) -> None:
     warnings.warn(_shown(message), LoadstoneWarning, stacklevel=level)
 
 
+OUTAGE_ERRNOS = {errno.EIO, errno.ESTALE, errno.ETIMEDOUT, errno.ENOTCONN, errno.EMFILE, errno.ENFILE}
+"""Failures of the machine or a mount, whatever the file."""
+
+
 def file_error(path: object, error: OSError, *, doing: str = "read") -> FileError:
     """Turn an operating system error into ours, with the same errno."""
     if isinstance(error, FileError):
@@ -123,6 +138,10 @@ def file_error(path: object, error: OSError, *, doing: str = "read") -> FileErro
     cause = error.strerror or str(error)
     if isinstance(error, FileNotFoundError):
         ours: FileError = MissingFileError(f"{path}: no such file or folder. Check the path.")
+    elif error.errno in OUTAGE_ERRNOS:
+        ours = AccessError(
+            f"{path}: cannot {doing} it ({cause}). Check the machine and its disk, and try again."
+        )
     elif doing == "read":
         ours = FileError(f"{path}: cannot read it ({cause}). Check the path and its permissions.")
     else:
