@@ -14,7 +14,7 @@ _EXTRA_OF = {
     "pyarrow": "chat",
     "tokenizers": "chat",
     "gcsfs": "remote",
-    "s3fs": "remote",
+    "botocore": "remote",
     "gguf": "gguf",
     "pillow_heif": "heic",
     "matplotlib": "plot",

@@ -16,7 +16,7 @@ import loadstone
 from loadstone.checkpoints.convert import shard_writer
 from loadstone.cli.options import key_renames_from
 from loadstone.errors import FileError, FormatError, LoadstoneWarning, UsageError
-from loadstone.io import publishing
+from loadstone.io import commit
 from tests.checkpoints.helpers import saved
 
 ONE = np.ones(1, np.float32)
@@ -227,7 +227,7 @@ def visible(folder):
     ]
 
 
-STEPS = [(os, name) for name in ("replace", "rename", "unlink", "link")] + [(publishing, "_exchange")]
+STEPS = [(os, name) for name in ("replace", "rename", "unlink", "link")] + [(commit, "_exchange")]
 SIZES = [("1KB", "1KB"), (None, "1KB"), ("1KB", None), ("1KB", "2KiB"), (None, None)]
 
 
@@ -256,7 +256,7 @@ def test_a_kill_at_any_step_leaves_the_old_or_the_new(
     old = model_folder(tmp_path / "old", 0, **{"vocab.json": {}})
     new, out = model_folder(tmp_path / "new", 1), tmp_path / "out"
     probes = [tmp_path / "old", tmp_path / "new"]
-    if with_config and not all(publishing._exchange(*probes) for _ in "ab"):
+    if with_config and not all(commit._exchange(*probes) for _ in "ab"):
         pytest.skip("this file system cannot swap two folders")
     loadstone.convert(old, out, max_shard_size=sizes[0])
     (out / "notes.txt").write_text("mine")
@@ -279,7 +279,7 @@ def test_an_interrupt_at_any_step_leaves_the_old_or_the_new(tmp_path, monkeypatc
         tmp_path / "out",
     )
     if not can_swap:
-        monkeypatch.setattr(publishing, "_exchange", lambda *paths: False)
+        monkeypatch.setattr(commit, "_exchange", lambda *paths: False)
     left = [-1]
 
     def interrupt():

@@ -34,8 +34,8 @@ class Handler(BaseHTTPRequestHandler):
             return
         if found := re.fullmatch(r"(/download)?/storage/v1/b/([^/]+)/o(?:/(.+))?", path):
             return self.cloud_storage(*found.groups())
-        if found := re.fullmatch(r"/api/models/([^/]+/[^/]+)/tree/[^/]+/?(.*)", path):
-            return self.hub_tree(*found.groups())
+        if found := re.fullmatch(r"/api/models/([^/]+/[^/]+)/tree/[^/]+/?(.*)", parts.path):
+            return self.hub_tree(*map(unquote, found.groups()))
         if found := re.fullmatch(r"/([^/]+/[^/]+)/resolve/[^/]+/(.+)", parts.path):
             return self.hub_file(unquote("/".join(found.groups())))
         local = self.server.root / path.lstrip("/")
@@ -101,8 +101,8 @@ class Handler(BaseHTTPRequestHandler):
 
         if key is None:
             prefix = self.query.get("prefix", [""])[0]
-            inside = sorted((root / prefix).glob("*"))
-            folders = [f"{prefix}{each.name}/" for each in inside if each.is_dir()]
+            inside = sorted((root / prefix).glob("*" if (is_flat := "delimiter" in self.query) else "**/*"))
+            folders = [f"{prefix}{each.name}/" for each in inside if each.is_dir() and is_flat]
             items = [described(each) for each in inside if each.is_file()]
             return self.json({"kind": "storage#objects", "items": items, "prefixes": folders})
         found = described(root / key) if (root / key).is_file() else None
@@ -122,7 +122,7 @@ class Handler(BaseHTTPRequestHandler):
                     "size": each.stat().st_size,
                     "oid": _hash_of(each),
                 }
-                for each in (root / inside).iterdir()
+                for each in (root / inside).glob("**/*" if "recursive" in self.query else "*")
             ]
         )
 

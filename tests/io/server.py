@@ -7,7 +7,7 @@ from http.server import BaseHTTPRequestHandler
 
 import pytest
 
-from loadstone.io.http import fetch, resumable
+from loadstone.io import retries
 from tests.io.file_server import LOOPBACK, LoopbackServer
 
 
@@ -117,5 +117,4 @@ def loopback_only(monkeypatch, refusing_url):
         monkeypatch.delenv(name, raising=False)
         monkeypatch.delenv(name.upper(), raising=False)
     monkeypatch.setenv("LOADSTONE_MIRRORS", refusing_url)
-    monkeypatch.setattr(resumable, "RETRY_PAUSES", (0, 0))
-    monkeypatch.setattr(fetch, "RETRY_PAUSES", (0, 0))
+    monkeypatch.setattr(retries, "FIRST_PAUSE", 0)

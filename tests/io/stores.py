@@ -1,25 +1,20 @@
 """Each kind of remote location, served on loopback."""
 
-import logging
 import os
-import subprocess
-import sys
 import time
-import uuid
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from urllib.parse import quote
 
-import httpx
 import pytest
 
-from loadstone.io import locks
-from loadstone.io.http import request
+from loadstone.io import locks, retries
 from loadstone.io.locations import Location
-from tests.io.file_server import LOOPBACK, FileServer
+from tests.io.file_server import FileServer
+from tests.io.s3_server import MINIO, SECRET, Proxy, S3Server, new_bucket, s3_options
+from tests.support import need
 
-KINDS = ["http", "hf", "gs", "s3", "s3 by pyarrow"]
-SECRET = "hush-hush"
+KINDS = ["http", "hf", "gs", "s3", "s3 with settings"]
 
 
 @dataclass
@@ -30,6 +25,7 @@ class Remote:
     options: dict
     folder: Path | None = None
     query: str = ""
+    proxy: Proxy | None = None
 
     def uri(self, name=""):
         return f"{self.base}/{name}{self.query}"
@@ -49,17 +45,14 @@ class Remote:
         return self.uri(name)
 
 
-def s3_options(endpoint):
-    return {"endpoint_url": endpoint, "key": "testing", "secret": SECRET}
-
-
 @pytest.fixture(autouse=True)
 def no_cloud(monkeypatch):
     """No client looks for this machine's credentials, and retries and leases are quick."""
     monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+    monkeypatch.setenv("NO_GCE_CHECK", "true")
     monkeypatch.setenv("HF_HUB_DISABLE_IMPLICIT_TOKEN", "1")
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", False)
-    monkeypatch.setattr(request, "RETRY_PAUSES", (0, 0, 0))
+    monkeypatch.setattr(retries, "FIRST_PAUSE", 0)
     monkeypatch.setattr(locks, "LEASE_SECONDS", 2.0)
 
 
@@ -71,26 +64,22 @@ def web(tmp_path):
 
 
 @pytest.fixture(scope="session")
-def s3_endpoint():
-    """moto's S3 server, or the one at LOADSTONE_TEST_S3, which must accept `s3_options`."""
+def s3_endpoint(tmp_path_factory):
+    """MinIO, or the server at LOADSTONE_TEST_S3, which must accept `s3_options`."""
     if endpoint := os.environ.get("LOADSTONE_TEST_S3"):
         yield endpoint
         return
-    # In a process of its own: pyarrow closes some streams while it holds the GIL.
-    command = [sys.executable, "-m", __name__]
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as server:
-        yield server.stdout.readline().strip()
+    need(MINIO, "the minio program (conda-forge's minio-server)")
+    with S3Server(tmp_path_factory.mktemp("minio")) as server:
+        yield server.url
 
 
 def remote_of(kind, request):
-    if kind in ("s3", "s3 by pyarrow"):
-        import s3fs
-
-        endpoint, bucket = request.getfixturevalue("s3_endpoint"), f"b{uuid.uuid4().hex[:12]}"
-        s3fs.S3FileSystem(**s3_options(endpoint)).call_s3("create_bucket", Bucket=bucket)
+    if kind in ("s3", "s3 with settings"):
+        bucket = new_bucket(endpoint := request.getfixturevalue("s3_endpoint"))
         if kind == "s3":
             return Remote(f"s3://{bucket}/top", s3_options(endpoint))
-        query = f"?endpoint_override={httpx.URL(endpoint).netloc.decode()}&scheme=http&region=us-east-1"
+        query = f"?endpoint_override={endpoint.removeprefix('http://')}&scheme=http&region=us-east-1"
         return Remote(f"s3://testing:{SECRET}@{bucket}/top", {}, query=query)
     web = request.getfixturevalue("web")
     folder = web.root / "owner" / "top"
@@ -108,16 +97,20 @@ def remote(request):
     return remote_of(request.param, request)
 
 
-@pytest.fixture(params=["s3", "s3 by pyarrow"])
+@pytest.fixture(params=["s3", "s3 with settings"])
 def bucket(request):
     return remote_of(request.param, request)
 
 
-if __name__ == "__main__":
-    from moto.server import ThreadedMotoServer
+@pytest.fixture
+def s3(request):
+    """A folder in a new bucket."""
+    return remote_of("s3", request)
 
-    logging.getLogger("werkzeug").setLevel(logging.ERROR)
-    moto = ThreadedMotoServer(LOOPBACK, 0, verbose=False)
-    moto.start()
-    print(f"http://{LOOPBACK}:{moto.get_host_and_port()[1]}", flush=True)
-    sys.stdin.read()
+
+@pytest.fixture
+def slow_s3(request):
+    """The same behind its `proxy`, which waits 20 ms before each request, and counts."""
+    direct = remote_of("s3", request)
+    with Proxy(direct.options["endpoint_url"], 0.02) as proxy:
+        yield replace(direct, options=s3_options(proxy.url), proxy=proxy)

@@ -14,7 +14,7 @@ from loadstone.errors import DownloadError, FileError, LoadstoneWarning, Missing
 from loadstone.io.http import fetch_bytes
 from loadstone.io.locations import Location, local_path
 from loadstone.io.remote import blob as remote_blob
-from loadstone.io.remote import web as web_store
+from loadstone.io.remote import store as remote_store
 from loadstone.io.sources import open_source, reading_ahead
 from loadstone.io.urls import without_secrets
 from loadstone.limits import Limits
@@ -40,7 +40,7 @@ def test_files_and_folders(remote):
     for name, content in {"a": CONTENT, "empty": b"", "sub/deep/é +b.bin": b"12"}.items():
         remote.put(name, content)
     top = remote.at()
-    assert top.is_folder() and not top.is_file() and not top.is_local and SECRET not in f"{top!r} {top}"
+    assert top.is_folder() and not top.is_file() and not top.local_path and SECRET not in f"{top!r} {top}"
     assert top.names() == ["a", "empty", "sub"]
     assert top.walk() == {"a": len(CONTENT), "empty": 0, "sub/deep/é +b.bin": 2}
     assert remote.at("sub").is_folder() and remote.at("a").is_file() and not remote.at("a").is_folder()
@@ -77,7 +77,7 @@ def test_writes_appear_whole_or_not_at_all(bucket):
         raise KeyboardInterrupt
     del stream
     assert (target.read(), target.parent.names()) == (b"old", ["a"])
-    assert not target.write_new(b"new") and bucket.at("b").write_new(b"new")
+    bucket.at("b").write(b"new")
     target.remove()
     assert bucket.at().walk() == {"b": 3}
 
@@ -128,7 +128,7 @@ def test_a_lasting_failure_is_an_error(web, file, refusing_url):
     web.intercept = lambda handler: handler.answer(500)
     with pytest.raises(DownloadError, match="a: cannot read it: the server answered 500"):
         open_source(f"{web.url}/a")
-    assert len(web.requests) == 4
+    assert len(web.requests) == 6
     with pytest.raises(DownloadError, match="no connection"):
         open_source(f"{refusing_url}/a")
 
@@ -156,8 +156,8 @@ def test_servers_with_short_ranges_or_none(web, file, monkeypatch):
         web.intercept = lambda handler, habit=habit: handler.file(file, **habit)
         assert exactly(blob, 100_001, 200_000) == CONTENT[100_001:300_001]
         assert Location.of(f"{web.url}/a").read() == CONTENT
-    monkeypatch.setattr(web_store, "_LARGE_DOWNLOAD", 1000)
-    with pytest.warns(LoadstoneWarning, match="does not serve byte ranges"):
+    monkeypatch.setattr(remote_store, "LARGE_COPY", 1000)
+    with pytest.warns(LoadstoneWarning, match="has no byte ranges"):
         open_source(f"{web.url}/a")
 
 
@@ -238,7 +238,7 @@ def test_a_uri_is_never_a_local_folder(refusing_url):
     for given in ("s3://bucket/run", Path("s3://bucket/run")):
         with pytest.raises(UsageError, match=r"^s3://bucket/run: a run must be on a local"):
             local_path(given, "A run")
-        assert not Location.of(given, s3_options(refusing_url)).is_local
+        assert not Location.of(given, s3_options(refusing_url)).local_path
     assert local_path("runs/s3:/a", "A run") == Path("runs/s3:/a")
     with pytest.raises(UsageError, match="no storage option anon"):
         Location.of(refusing_url, {"anon": True})
@@ -253,6 +253,6 @@ def test_storage_options_on_the_command_line():
         "timeout": 5,
         "headers": {"X-Id": "a=1"},
     }
-    with pytest.raises(UsageError, match="KEY=VALUE") as caught:
+    with pytest.raises(UsageError, match="NAME=VALUE") as caught:
         storage_options_from([SECRET])
     assert SECRET not in str(caught.value)

@@ -12,8 +12,6 @@ import loadstone
 from loadstone.checkpoints.convert import shard_writer
 from loadstone.errors import DownloadError, FileError, FormatError, UsageError
 from loadstone.io.locations import Location
-from loadstone.io.locks import LockHeld, locked
-from loadstone.io.remote.store import FIRST_BYTES
 from tests.checkpoints.helpers import saved
 from tests.io.stores import SECRET, remote_of
 from tests.support import run_python
@@ -128,22 +126,6 @@ def test_a_bucket_is_a_destination(bucket, tmp_path, monkeypatch):
     assert state() == ({1}, 1)
     assert bucket.at("export").names() == sorted(file.rpartition("/")[2] for file in result.files)
     assert sorted(os.listdir()) == ["new", "old"]
-
-
-@pytest.mark.filterwarnings("ignore:.*waiting for")
-def test_a_lease_that_is_renewed_during_each_read_is_held(bucket, monkeypatch):
-    opened = Location.remote_blob
-
-    def renewed_once_open(location):
-        blob = opened(location)
-        location.write(os.urandom(size))
-        return blob
-
-    size = 2 * FIRST_BYTES  # so that reading it takes a second request on every store
-    (lease := bucket.at("lease")).write(bytes(size))
-    monkeypatch.setattr(Location, "remote_blob", renewed_once_open)
-    with pytest.raises(LockHeld), locked(lease, wait=False):
-        pass
 
 
 def test_the_commands_take_uris_and_options(request, web, tmp_path):

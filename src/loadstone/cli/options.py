@@ -42,7 +42,7 @@ def storage_options_from(entries: list[str] | None) -> dict[str, Any]:
             inside = inside.setdefault(name, {}) if isinstance(inside, dict) else None
         if not (equals and last and isinstance(inside, dict)):
             # The entry is not shown, since it may be a secret.
-            raise UsageError("--storage-option: write each as KEY=VALUE, such as anon=true.")
+            raise UsageError("--storage-option: write each as NAME=VALUE, such as anon=true.")
         inside[last] = text
         if not _TEXT_OPTIONS.fullmatch(key.strip()):
             with suppress(ValueError):

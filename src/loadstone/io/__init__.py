@@ -1,2 +1,1 @@
-"""Bytes in and out: locations and sources, telling content by its bytes, decompression,
-atomic files and folders, locks, our own versioned JSON, HTTP, and remote files by byte range."""
+"""Bytes in and out. `Location` names a file in any `Store`, so nothing above asks where bytes are."""

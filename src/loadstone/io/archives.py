@@ -1,23 +1,33 @@
 """Files inside a zip or an uncompressed tar, read where they lie."""
 
-import os
+import io
+import lzma
 import posixpath
 import re
+import struct
+import sys
 import tarfile
 import zipfile
 import zlib
+from array import array
+from bisect import bisect_left
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import lru_cache
-from typing import IO
+from itertools import accumulate
+from typing import IO, cast
 
 from loadstone.errors import FormatError, MissingFileError
+from loadstone.io.cache import MemoryCache
 from loadstone.io.locations import Location
 from loadstone.io.sniff import COMPRESSIONS, HEAD_BYTES, sniff
-from loadstone.limits import past_limit
+from loadstone.limits import MIB, past_limit
 
 _ARCHIVE_END = re.compile(r"\.(?:zip|tar|tgz|tar\.(?:gz|bz2|xz))(?=[/\\]|::)", re.IGNORECASE)
-_OPEN_ARCHIVES = 128
+_ENTRY = struct.Struct("<QQQIh")
+"""The offset, size, stored size, CRC and method of a member."""
+_IN_TAR, _ENCRYPTED = -1, -2
+_ZIP_HEADER = struct.Struct("<4s22xHH")
+_directories = MemoryCache(512 * MIB)  # about eight million members
 
 
 def refuse_compressed_tar(name: object, kind: str) -> FormatError:
@@ -44,57 +54,61 @@ def _clean(name: str) -> str:
     return posixpath.normpath("/" + name.replace("\\", "/")).lstrip("/")
 
 
-class _Directory:
-    """Where each file of an archive lies. Links and devices are not files."""
-
-    def __init__(self, location: Location) -> None:
-        self.location = location
-        self.zip: zipfile.ZipFile | None = None
-        self.entries: dict[str, tuple[int, int | zipfile.ZipInfo]] = {}
-        with location.open() as file, location.errors():
-            kind = sniff(file.read(HEAD_BYTES))
-            file.seek(0)
-            if kind and kind in COMPRESSIONS:
-                raise refuse_compressed_tar(location, kind)
-            if kind != "zip":
-                self._list_tar(file)
-                return
-        self._file = location.open()
-        self.zip = zipfile.ZipFile(self._file)
-        self.entries = {_clean(i.filename): (i.file_size, i) for i in self.zip.infolist() if not i.is_dir()}
-
-    def __del__(self) -> None:
-        if hasattr(self, "_file"):
-            self._file.close()
-
-    def _list_tar(self, file: IO[bytes]) -> None:
-        for member in tar_members(file, self.location):
+def _entries(archive: Location) -> dict[str, bytes]:
+    """Links and devices are not files."""
+    entries = {}
+    with archive.open() as file, archive.errors():
+        if (kind := sniff(file.read(HEAD_BYTES))) and kind in COMPRESSIONS:
+            raise refuse_compressed_tar(archive, kind)
+        file.seek(0)
+        try:
+            for i in zipfile.ZipFile(file).infolist() if kind == "zip" else ():
+                method = _ENCRYPTED if i.flag_bits & 1 else i.compress_type
+                if not i.is_dir():
+                    entry = _ENTRY.pack(i.header_offset, i.file_size, i.compress_size, i.CRC, method)
+                    entries[_clean(i.filename)] = entry
+        except (zipfile.BadZipFile, NotImplementedError, ValueError, struct.error) as error:
+            raise FormatError(
+                f"{archive}: the zip is damaged or cut off ({error}). Copy it again."
+            ) from error
+        for member in tar_members(file, archive) if kind != "zip" else ():
             if member.isreg() and not member.issparse():
-                self.entries[_clean(member.name)] = member.size, member.offset_data
-            elif member.islnk() and _clean(member.linkname) in self.entries:  # how tar stores a second name
-                self.entries[_clean(member.name)] = self.entries[_clean(member.linkname)]
-
-    def read(self, size: int, entry: int | zipfile.ZipInfo) -> bytes:
-        if isinstance(entry, int):
-            with self.location.open() as file:
-                file.seek(entry)
-                return file.read(size)
-        with self.zip.open(entry) as member:  # type: ignore[union-attr]
-            return member.read(size + 1)
+                entries[_clean(member.name)] = _ENTRY.pack(
+                    member.offset_data, member.size, member.size, 0, _IN_TAR
+                )
+            elif member.islnk() and _clean(member.linkname) in entries:  # how tar stores a second name
+                entries[_clean(member.name)] = entries[_clean(member.linkname)]
+    return entries
 
 
-@lru_cache(maxsize=_OPEN_ARCHIVES)
-def _directory(location: Location, _stamp: object, _process: int) -> _Directory:
-    """For each process, since a forked one would share the position in the file."""
-    try:
-        return _Directory(location)
-    except (zipfile.BadZipFile, NotImplementedError, ValueError) as error:
-        raise FormatError(f"{location}: the zip is damaged or cut off ({error}). Copy it again.") from error
+class _Directory:
+    """The sorted names of an archive, packed so that those of thousands of archives fit in memory."""
+
+    def __init__(self, entries: dict[str, bytes]) -> None:
+        names = sorted(entries)
+        self._names, self._starts = "".join(names), array("Q", accumulate(map(len, names), initial=0))
+        self._entries = b"".join(entries[name] for name in names)
+        self.nbytes = sys.getsizeof(self._names) + (8 + _ENTRY.size) * len(names) + 1000
+
+    def __len__(self) -> int:
+        return len(self._starts) - 1
+
+    def __getitem__(self, index: int) -> str:
+        return self._names[self._starts[index] : self._starts[index + 1]]
+
+    def entry(self, name: str) -> tuple[int, ...] | None:
+        found = (index := bisect_left(self, name)) < len(self) and self[index] == name
+        return _ENTRY.unpack_from(self._entries, index * _ENTRY.size) if found else None
+
+    def names_in(self, folder: str) -> list[str]:
+        start, end = (bisect_left(self, folder + c) for c in "/0") if folder else (0, len(self))
+        inside = (self[index][len(folder) :].lstrip("/") for index in range(start, end))
+        return [name for name in inside if "/" not in name]
 
 
 @dataclass(frozen=True)
 class Member:
-    """A file or folder inside an archive."""
+    """A file or folder inside an archive, which is held to the version that its store first saw."""
 
     archive: Location
     name: str
@@ -102,13 +116,16 @@ class Member:
     @staticmethod
     def at(location: Location) -> "Member | None":
         """What a path such as photos.zip/a/b.jpg names, if it leads through an archive."""
+        seen = location.store.first_seen
         for end in _ARCHIVE_END.finditer(location.path):
             archive, inner = location, location.path[end.end() :]
             while len(archive.path) > end.end() and archive.parent.path != archive.path:
                 archive = archive.parent
             if inner.startswith("::"):
                 archive /= location.path[len(archive.path) : end.end()].lstrip("/\\")
-            if archive.is_file():
+            if archive.path in seen or archive.is_file():
+                archive = archive.pinned(seen.get(archive.path))
+                seen.setdefault(archive.path, archive.version)
                 return Member(archive, _clean(inner.removeprefix("::")))
         return None
 
@@ -120,32 +137,42 @@ class Member:
 
     @property
     def _directory(self) -> _Directory:
-        return _directory(self.archive, self.archive.stamp(), os.getpid())
+        key = (self.archive.store.address, self.archive.path, self.archive.pin, self.archive.version.sample)
+        if (directory := _directories.get(key)) is None:
+            _directories.put(key, directory := _Directory(_entries(self.archive)), directory.nbytes)
+        return cast(_Directory, directory)
 
-    def stamp(self) -> tuple[int, int] | None:
-        return self.archive.stamp()
+    def stamp(self) -> tuple[int, int]:
+        return self.archive.version.size, self.archive.version.changed_ns
 
     def is_file(self) -> bool:
-        return self.name in self._directory.entries
+        return self._directory.entry(self.name) is not None
 
     def is_folder(self) -> bool:
         return not self.is_file() and bool(self.names())
 
     def names(self) -> list[str]:
-        return sorted(
-            posixpath.basename(n) for n in self._directory.entries if posixpath.dirname(n) == self.name
-        )
+        return self._directory.names_in(self.name)
 
     def read(self, max_bytes: int) -> bytes:
-        directory = self._directory
-        if self.name not in directory.entries:
-            some = f", such as {next(iter(directory.entries))}" if directory.entries else ""
+        if not (entry := (directory := self._directory).entry(self.name)):
+            some = f", such as {directory[0]}" if directory else ""
             raise MissingFileError(f"{self}: no such file in the archive. Name one that it holds{some}.")
-        size, entry = directory.entries[self.name]
-        if size > max_bytes:
+        offset, size, stored, crc, method = entry
+        if max(size, stored - stored // 100 - 1024) > max_bytes:
             raise past_limit(self, f"it has {size:,} bytes", "max_fetch_bytes", max_bytes)
+        if method == _IN_TAR:
+            return self.archive.read_range(offset, size)
+        # Only its own header says where a member starts. With room for a usual one, one request does.
+        packed = self.archive.read_range(offset, _ZIP_HEADER.size + len(self.name) + 256 + stored)
+        info = zipfile.ZipInfo(self.name)
+        info.file_size, info.compress_size, info.CRC, info.compress_type = size, stored, crc, method
+        mark, *lengths = _ZIP_HEADER.unpack_from(packed.ljust(_ZIP_HEADER.size))
+        if len(packed := packed[(start := _ZIP_HEADER.size + sum(lengths)) :]) < stored:
+            packed = self.archive.read_range(offset + start, stored)
         try:
-            with self.archive.errors():
-                return directory.read(size, entry)
-        except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError) as error:
+            if mark != b"PK\x03\x04" or method == _ENCRYPTED:
+                raise zipfile.BadZipFile("it is encrypted, or its header is damaged")
+            return zipfile.ZipExtFile(io.BytesIO(packed), "r", info).read(size + 1)  # which checks the CRC
+        except (zipfile.BadZipFile, zlib.error, lzma.LZMAError, OSError, EOFError, RuntimeError) as error:
             raise FormatError(f"{self}: it cannot be unpacked ({error}). Pack it again.") from error

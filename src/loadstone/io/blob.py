@@ -13,7 +13,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, BinaryIO, cast
 
-from loadstone.errors import FileError, FormatError, UsageError, file_error
+from loadstone.errors import FormatError, UsageError, file_error
+from loadstone.io.versions import Stat, check_version, replaced, version_of
 
 Bytes = bytes | mmap.mmap
 
@@ -75,6 +76,14 @@ class Blob:
         """All the bytes, as a binary file."""
         return cast(BinaryIO, Window(self, 0, self.size))
 
+    def buffered(self) -> BinaryIO:
+        """As `stream`, for reads of any size. Closing the file closes the blob."""
+        return io.BufferedReader(_File(self, 0, self.size), 4096)
+
+    def read_on(self, offset: int, target: memoryview) -> None:
+        """As `read_into`, where what follows is likely to be read next."""
+        self.read_into(offset, target)
+
     def section(self, offset: int, count: int) -> "Blob":
         """A range of the bytes, as a blob of its own. Closing it leaves this one open."""
         self.check(offset, count)
@@ -128,8 +137,6 @@ class _OpenFile:
 
     def __init__(self, file: io.FileIO) -> None:
         self.file = file
-        status = os.fstat(file.fileno())
-        self.version = (status.st_size, status.st_mtime_ns, status.st_ino)
 
     def __del__(self) -> None:
         self.file.close()
@@ -140,18 +147,20 @@ _maps: "weakref.WeakSet[mmap.mmap]" = weakref.WeakSet()
 
 
 class FileBlob(Blob):
-    """A regular file. It is safe to read from several threads.
+    """One version of a regular file. It is safe to read from several threads.
 
     A checkpoint can have more files than a process can have open. So of those that are `pooled`, only the
     latest few keep a descriptor, and the others open their path again when they are read.
     """
 
-    def __init__(self, name: str, file: io.FileIO, path: Path | None, *, pooled: bool = False) -> None:
+    def __init__(
+        self, name: str, file: io.FileIO, path: Path | None, *, pooled: bool = False, pin: Stat | None = None
+    ) -> None:
         self.name = name
         self._path = path
         self._open: _OpenFile | None = _OpenFile(file)
-        self._version = self._open.version
-        self.size = self._version[0]
+        self.version = pin or version_of(file.fileno())
+        self.size = self.version.size
         self._content = None
         self._private: mmap.mmap | None = None
         self._seeking = threading.Lock()
@@ -169,28 +178,30 @@ class FileBlob(Blob):
         if self._is_closed:
             raise self._closed()
         if (opened := self._open) is None:
-            opened = _OpenFile(io.FileIO(cast(Path, self._path)))
-            if opened.version != self._version:
-                raise FileError(
-                    f"{self.name}: it was replaced while it was read. Open it again once its writer is done."
-                )
-            self._open = opened
+            try:
+                opened = self._open = _OpenFile(io.FileIO(cast(Path, self._path)))
+            except FileNotFoundError:
+                raise replaced(self.name) from None
             self._join_pool()
         return opened
+
+    def _check_version(self, opened: _OpenFile) -> None:
+        """After each read, since a file can be overwritten in place."""
+        check_version(opened.file.fileno(), self.version, self.name)
 
     def keep_open(self) -> None:
         self._is_pooled = False
 
     def _map(self, access: int) -> mmap.mmap:
         try:
-            opened = self._opened()
+            self._check_version(opened := self._opened())
             if sys.version_info >= (3, 13) and sys.platform != "win32":
                 return mmap.mmap(opened.file.fileno(), self.size, access=access, trackfd=False)
             mapped = mmap.mmap(opened.file.fileno(), self.size, access=access)
         except UsageError:
             raise
         except ValueError as error:
-            raise cut_off(self.name, "it shrank while it was read") from error
+            raise replaced(self.name) from error
         except OSError as error:
             raise file_error(self.name, error) from error
         _maps.add(mapped)
@@ -199,6 +210,8 @@ class FileBlob(Blob):
     def content(self) -> Bytes:
         if (content := self._content) is None:
             content = self._content = self._map(mmap.ACCESS_READ) if self.size else b""
+        elif opened := self._open:
+            self._check_version(opened)
         return content
 
     def private_map(self) -> mmap.mmap | None:
@@ -212,6 +225,7 @@ class FileBlob(Blob):
             with suppress(OSError):
                 opened = self._opened()
                 if len(content := os.pread(opened.file.fileno(), count, offset)) == count:
+                    self._check_version(opened)
                     return content
         # One call gives at most 2 GiB. This also words any error.
         target = bytearray(count)
@@ -224,16 +238,16 @@ class FileBlob(Blob):
             raise self._closed()
         while target:
             try:
-                count = self._read_some(offset, target)
+                count = self._read_some(opened := self._opened(), offset, target)
+                self._check_version(opened)
             except OSError as error:
                 raise file_error(self.name, error) from error
             if not count:
-                raise cut_off(self.name, "it shrank while it was read")
+                raise replaced(self.name)
             offset += count
             target = target[count:]
 
-    def _read_some(self, offset: int, target: memoryview) -> int:
-        opened = self._opened()
+    def _read_some(self, opened: _OpenFile, offset: int, target: memoryview) -> int:
         if hasattr(os, "preadv"):
             return os.preadv(opened.file.fileno(), [target[: 1 << 30]], offset)
         with self._seeking:
@@ -269,7 +283,7 @@ def collect(name: str, chunks: Iterator[bytes], max_in_memory: int | None = None
             file.flush()
             return FileBlob(name, io.FileIO(os.dup(file.fileno())), None)
     except OSError as error:
-        raise file_error(tempfile.gettempdir(), error, doing="write") from error
+        raise file_error(tempfile.tempdir or "The temporary folder", error, doing="write") from error
 
 
 class Window(io.RawIOBase):
@@ -281,6 +295,9 @@ class Window(io.RawIOBase):
         self._start = offset
         self._count = count
         self._position = 0
+
+    def _fill(self, offset: int, target: memoryview) -> None:
+        self._blob.read_into(offset, target)
 
     def readable(self) -> bool:
         return True
@@ -295,7 +312,7 @@ class Window(io.RawIOBase):
     def readinto(self, buffer: Any) -> int:
         target = memoryview(buffer).cast("B")[: max(0, self._count - self._position)]
         if target:
-            self._blob.read_into(self._start + self._position, target)
+            self._fill(self._start + self._position, target)
         self._position += len(target)
         return len(target)
 
@@ -304,3 +321,15 @@ class Window(io.RawIOBase):
         size = left if size < 0 else min(size, left)
         self._position += size
         return self._blob.read(self._start + self._position - size, size) if size else b""
+
+    def readall(self) -> bytes:
+        return self.read()
+
+
+class _File(Window):
+    def _fill(self, offset: int, target: memoryview) -> None:
+        self._blob.read_on(offset, target)
+
+    def close(self) -> None:
+        self._blob.close()
+        super().close()

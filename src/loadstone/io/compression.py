@@ -41,7 +41,7 @@ def _decompressor(kind: str) -> Any:
 def decompress_chunks(stream: Readable, kind: str, *, name: object, max_bytes: int) -> Iterator[bytes]:
     """Yield the content of `stream` in pieces. Streams joined end to end count as one.
 
-    `kind` is one of `sniff.COMPRESSIONS`, "zstd", or "deflate" for a bare stream.
+    `kind` is one of `sniff.COMPRESSIONS`, or "deflate" for a bare stream.
     """
     produced = 0
     pending = stream.read(_CHUNK)

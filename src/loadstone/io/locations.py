@@ -1,31 +1,32 @@
 """A file or folder, on this machine or behind a URI."""
 
+import errno
 import io
 import os
 import posixpath
 import re
-import stat
-from collections.abc import Iterator, Mapping
-from contextlib import closing, contextmanager, suppress
-from dataclasses import dataclass, field
+import shutil
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, BinaryIO, cast
+from typing import Any, BinaryIO, cast
 
-from loadstone.errors import FileError, UsageError, file_error
-from loadstone.io.atomic import StrPath, atomic_file
-from loadstone.io.blob import Blob, Window
+from loadstone.errors import UsageError, file_error
+from loadstone.io.atomic import StrPath, sync_folder
+from loadstone.io.blob import Blob
+from loadstone.io.cache import DiskCache
+from loadstone.io.local import LocalStore, open_file
+from loadstone.io.store import ANY, FOLDER, LINKED_FOLDER, ConflictError, Listing, Reading, Store
+from loadstone.io.threads import each
 from loadstone.io.urls import path_of_file_url, scheme_of, without_secrets
-
-if TYPE_CHECKING:
-    from loadstone.io.remote.store import Entry, Store
+from loadstone.io.versions import Stat, version_of
 
 StorageOptions = Mapping[str, Any]
 """Settings and credentials for the service behind a URI, named as fsspec names them."""
 
 # pathlib turns "s3://bucket" into "s3:/bucket", which would be a local folder called "s3:".
 _COLLAPSED_URI = re.compile(r"(s3a?|gc?s|hf|https?|hdfs|az|abfss?):[/\\](?![/\\])", re.IGNORECASE)
-_REMOTE_BUFFER = 256 << 10
-_MAX_DEPTH = 32
 
 
 def _text_of(given: StrPath) -> str:
@@ -50,13 +51,25 @@ def local_path(given: StrPath, what: str) -> Path:
     )
 
 
+class Chunks(Iterator[bytes]):
+    """A range of a file, in order. `stat` says which version it comes from."""
+
+    def __init__(self, reading: Reading) -> None:
+        self._reading, self.close = reading, reading.close
+        self.stat: Stat = next(reading)
+
+    def __next__(self) -> bytes:
+        return cast(bytes, next(self._reading))
+
+
 @dataclass(frozen=True)
 class Location:
     name: str = field(compare=False)
     """For messages."""
     path: str
-    store: "Store | None" = None
-    """None for this machine's files, which are used directly."""
+    store: Store = field(default_factory=LocalStore, repr=False)
+    pin: Stat | None = None
+    """The version that every read gives, in any process, or else raises `ReplacedError`."""
 
     @staticmethod
     def of(given: "StrPath | Location", storage_options: StorageOptions | None = None) -> "Location":
@@ -83,34 +96,48 @@ class Location:
         except ValueError:
             raise UsageError(f"{name}: this is not a valid URL. Check it.") from None
         with store.errors(name):
-            return Location(name, store.given_path().rstrip("/"), store)
+            return Location(name, store.given_path(), store)
 
     def __str__(self) -> str:
         return self.name
 
     def __truediv__(self, child: str) -> "Location":
-        join = os.path.join if self.is_local else posixpath.join
+        join = self.store.paths.join
         return Location(join(self.name, child), join(self.path, child), self.store)
 
     @property
     def is_local(self) -> bool:
-        return self.store is None
+        return not self.store.is_remote
 
     @property
     def local_path(self) -> Path | None:
-        return Path(self.path) if self.is_local else None
+        """For a library that maps or opens a file itself."""
+        return None if self.store.is_remote else Path(self.path)
 
     @property
     def parent(self) -> "Location":
-        if self.store:
-            return Location(posixpath.dirname(self.name), posixpath.dirname(self.path), self.store)
-        folder, name = os.path.split(self.name.rstrip(os.sep))
-        path = os.path.dirname(self.path)
-        return Location(folder if name == self.base_name else path, path)
+        folder, name = self.store.paths.split(self.name.rstrip(self.store.paths.sep))
+        path = self.store.paths.dirname(self.path)
+        return Location(folder if name == self.base_name or self.store.is_remote else path, path, self.store)
 
     @property
     def base_name(self) -> str:
         return os.path.basename(self.path)
+
+    def resolved(self) -> "Location":
+        """With links followed, and without "..", so that two names of one file are equal."""
+        return Location(
+            self.name,
+            (posixpath.normpath if self.store.is_remote else os.path.realpath)(self.path),
+            self.store,
+        )
+
+    def is_same(self, other: "Location") -> bool:
+        """Whether both name one file or folder, also through links."""
+        with suppress(OSError, ValueError):
+            if self.local_path and other.local_path:
+                return os.path.samefile(self.path, other.path)
+        return self.resolved() == other.resolved()
 
     @contextmanager
     def errors(self, doing: str = "read") -> Iterator[None]:
@@ -120,144 +147,148 @@ class Location:
         except OSError as error:
             raise file_error(self, error, doing=doing) from error
 
-    def _entry(self, store: "Store") -> "Entry | None":
-        with store.errors(self.name):
-            return store.entry(self.path)
-
-    def _listing(self, store: "Store") -> dict[str, "Entry"]:
-        with store.errors(self.name):
-            found = store.listing(self.path)
-        return {name: found[name] for name in sorted(found) if name not in ("", ".", "..")}
-
-    def is_file(self) -> bool:
-        return self.stamp() is not None if self.store else os.path.isfile(self.path)
-
-    def is_same(self, other: "Location") -> bool:
-        """Whether both name one file or folder, also through links."""
-        with suppress(OSError, ValueError):
-            if not (self.store or other.store):
-                return os.path.samefile(self.path, other.path)
-        return self == other
-
-    def is_folder(self) -> bool:
-        if self.store:
-            return (entry := self._entry(self.store)) is not None and entry.is_folder
-        return os.path.isdir(self.path)
+    def stat(self) -> Stat | None:
+        """Of the file as it is now, or None if there is none."""
+        with self.store.errors(self.name):
+            return self.store.stat(self.path)
 
     def stamp(self) -> tuple[int, int] | None:
-        """The size and time of change in nanoseconds, or None if there is no such file."""
-        if self.store:
-            entry = self._entry(self.store)
-            return None if entry is None or entry.is_folder else (entry.size or 0, entry.changed_ns)
-        try:
-            status = os.stat(self.path)
-        except (OSError, ValueError):
-            return None
-        return status.st_size, status.st_mtime_ns
+        """The size and time of change in nanoseconds."""
+        return (found.size, found.changed_ns) if (found := self.stat()) else None
+
+    def pinned(self, stat: Stat | None = None) -> "Location":
+        """Held to the version `stat`, which costs no request, or else to the one that is there now."""
+        if not (stat := stat or self.pin) and self.local_path:
+            with open_file(self.path, self.name) as file, self.errors():
+                stat = version_of(file.fileno())
+        if not (stat := stat or self.stat()):
+            raise file_error(self, FileNotFoundError(errno.ENOENT, ""))
+        return replace(self, pin=stat)
+
+    @property
+    def version(self) -> Stat:
+        """The pin, or else the file as it is now."""
+        return self.pin or cast(Stat, self.pinned().pin)
+
+    def is_file(self) -> bool:
+        return self.stat() is not None
+
+    def is_folder(self) -> bool:
+        with self.store.errors(self.name):
+            return self.store.is_folder(self.path)
+
+    def _listing(self, recursive: bool = False) -> Listing:
+        with self.store.errors(self.name):
+            found = (self.store.walk if recursive else self.store.list)(self.path)
+        # A bucket's keys are any text, and none may lead out of the folder.
+        return {name: found[name] for name in sorted(found) if {"", ".", ".."}.isdisjoint(name.split("/"))}
 
     def names(self) -> list[str]:
         """What the folder holds. A missing folder holds nothing."""
-        if self.store:
-            return list(self._listing(self.store))
-        with self.errors():
-            return sorted(os.listdir(self.path)) if os.path.lexists(self.path) else []
+        return list(self._listing())
+
+    def folders(self) -> list[str]:
+        return [name for name, stat in self._listing().items() if stat is FOLDER or stat is LINKED_FOLDER]
+
+    def files(self, *, recursive: bool = False) -> dict[str, Stat]:
+        """The files in the folder, by relative path. Linked folders are not entered."""
+        return self.contents(recursive=recursive)[0]
+
+    def contents(self, *, recursive: bool = False) -> tuple[dict[str, Stat], list[str]]:
+        """`files` and `folders`, from one listing."""
+        found = self._listing(recursive)
+        folders = [name for name, stat in found.items() if stat is FOLDER or stat is LINKED_FOLDER]
+        unknown = [name for name, stat in found.items() if stat is None]
+        stats = each(lambda name: (self / name).stat(), unknown, at_once=16 if self.store.is_remote else 1)
+        found |= dict(zip(unknown, stats, strict=True)) | dict.fromkeys(folders)
+        return {name: stat for name, stat in found.items() if stat}, folders
 
     def sizes(self) -> dict[str, int]:
-        """The size of each file in the folder. An object store gives them all in one request."""
-        return self._contents()[0]
+        return {name: stat.size for name, stat in self.files().items()}
 
-    def walk(self, depth: int = _MAX_DEPTH) -> dict[str, int]:
-        """The size of each file under the folder, by its relative path. Linked folders are not entered."""
-        sizes, folders = self._contents()
-        if folders and not depth:
-            raise FileError(f"{self}: its folders nest over {_MAX_DEPTH} deep. Give a folder further down.")
-        for folder in folders:
-            sizes |= {f"{folder}/{path}": size for path, size in (self / folder).walk(depth - 1).items()}
-        return dict(sorted(sizes.items()))
+    def walk(self) -> dict[str, int]:
+        return {name: stat.size for name, stat in self.files(recursive=True).items()}
 
-    def _contents(self) -> tuple[dict[str, int], list[str]]:
-        sizes: dict[str, int | None]
-        if self.store:
-            listing = self._listing(self.store)
-            folders = [name for name, entry in listing.items() if entry.is_folder]
-            sizes = {name: entry.size for name, entry in listing.items() if not entry.is_folder}
-        else:
-            paths = {name: os.path.join(self.path, name) for name in self.names()}
-            folders = [
-                name for name, path in paths.items() if os.path.isdir(path) and not os.path.islink(path)
-            ]
-            sizes = {name: None for name, path in paths.items() if os.path.isfile(path)}
-        for name, size in sizes.items():
-            if size is None and (stamp := (self / name).stamp()):
-                sizes[name] = stamp[0]
-        return {name: size for name, size in sizes.items() if size is not None}, folders
-
-    def remote_blob(self) -> Blob:
-        """For `open_source`, which opens local files too."""
-        from loadstone.io.remote.blob import RemoteBlob
-
-        store = cast("Store", self.store)
-        with store.errors(self.name):
-            file = store.open(self.path, self.name)
-        return file if isinstance(file, Blob) else RemoteBlob(self.name, store, file)
+    def blob(self) -> Blob:
+        with self.store.errors(self.name):
+            return self.store.open(self.path, self.name, self.pin)
 
     def open(self) -> BinaryIO:
-        """A regular file, to read and seek in."""
-        if self.store:
-            blob = self.remote_blob()
-            return io.BufferedReader(Window(blob, 0, blob.size), _REMOTE_BUFFER)
-        try:
-            # Opening a named pipe would wait for ever.
-            if not stat.S_ISREG(os.stat(self.path).st_mode):
-                raise FileError(f"{self}: this is a folder, pipe or device. Give the path of a file.")
-            return open(self.path, "rb")
-        except OSError as error:
-            raise file_error(self, error) from error
-        except ValueError as error:
-            raise FileError(f"{self}: no file can have this name ({error}). Check the path.") from error
+        """A regular file, to read and seek in. One on a disk that is not pinned may grow meanwhile."""
+        if self.pin or self.store.is_remote:
+            return self.blob().buffered()
+        return io.BufferedReader(open_file(self.path, self.name))
+
+    def chunks(self, offset: int = 0, count: int | None = None) -> Chunks:
+        """A range of any length in one request, which goes on from where it was cut off."""
+
+        def reading() -> Reading:
+            with self.store.errors(self.name):
+                yield from self.store.read(self.path, self.name, offset, count, self.pin)
+
+        return Chunks(reading())
+
+    def read_range(self, offset: int, count: int) -> bytes:
+        """Fewer bytes at the end of the file."""
+        return b"".join(self.chunks(offset, count))
+
+    def read_cached(
+        self, cache: DiskCache, key: str, offset: int, count: int, *, fresh: bool = False
+    ) -> bytes:
+        """As `read_range`, with what took a request kept in `cache`. `key` stands for the file's content."""
+        if self.store.is_remote and cache.max_bytes:
+            return cache.read(self.read_range, key, offset, count, fresh)
+        return self.read_range(offset, count)
 
     def read(self) -> bytes:
-        if self.store:
-            with closing(self.remote_blob()) as blob:
-                return blob.read(0, blob.size)
-        with self.open() as file, self.errors():
-            return file.read()
+        if self.pin or self.store.is_remote:
+            return b"".join(self.chunks())
+        with open_file(self.path, self.name) as file, self.errors():
+            return file.readall()
 
     @contextmanager
-    def create(self) -> Iterator[BinaryIO]:
-        """Write a file that appears whole or not at all."""
-        if not self.store:
-            with atomic_file(self.path) as file:
-                yield file
-            return
-        with self.store.errors(self.name, "write"), self.store.create(self.path) as file:
+    def create(self, *, size: int | None = None) -> Iterator[BinaryIO]:
+        """Write a file that appears whole or not at all. In a bucket, one over 150 GiB needs its `size`."""
+        with self.store.errors(self.name, "write"), self.store.create(self.path, size) as file:
             yield file
 
-    def write(self, content: bytes) -> None:
-        with self.create() as file:
-            file.write(content)
+    def write(self, content: bytes, *, expect: str = ANY) -> str:
+        """Gives the new version. `expect` is `ABSENT` or a version, and anything else a `ConflictError`."""
+        with self.store.errors(self.name, "write"), suppress(*[FileExistsError] * (expect != ANY)):
+            return self.store.put(self.path, content, expect)
+        raise ConflictError(f"{self}: another process has written it meanwhile. Wait for that one to end.")
 
-    def write_new(self, content: bytes) -> bool:
-        """Write a small file unless it exists, and say whether it was written."""
-        if self.is_file():  # not every store can refuse to overwrite
-            return False
-        with self.store.errors(self.name, "write") if self.store else self.errors("write"):
-            try:
-                with (
-                    self.store.create(self.path, exclusive=True)
-                    if self.store
-                    else open(self.path, "xb") as file
-                ):
-                    file.write(content)
-            except FileExistsError:
-                return False
-        return True
+    def move(self, target: "Location") -> None:
+        """Give a file another name in the same store."""
+        with self.store.errors(target.name, "write"):
+            self.store.move(self.path, self.name, target.path)
+
+    def link(self, target: "Location") -> bool:
+        """Give a file a second name, if the store can without a copy."""
+        with suppress(OSError):
+            if self.local_path and target.local_path:
+                os.link(self.path, target.path)
+                sync_folder(target.parent.path)
+                return True
+        return False
 
     def remove(self) -> None:
         """Delete this file or empty folder, if it is there."""
-        if self.store:
-            with self.store.errors(self.name, "delete"), suppress(FileNotFoundError):
-                self.store.remove(self.path)
-            return
-        with self.errors("delete"), suppress(FileNotFoundError):
-            (os.rmdir if self.is_folder() and not os.path.islink(self.path) else os.unlink)(self.path)
+        with self.store.errors(self.name, "delete"):
+            self.store.delete([self.path])
+
+    def remove_all(self, names: Iterable[str]) -> None:
+        """Delete these files of the folder, in any order."""
+        with self.store.errors(self.name, "delete"):
+            self.store.delete([(self / name).path for name in names])
+
+    def remove_tree(self) -> None:
+        with self.store.errors(self.name, "delete"):
+            self.store.delete_tree(self.path)
+
+    def free_bytes(self) -> int | None:
+        """The room in this folder, or None where there is no known end to it."""
+        if not (path := self.local_path):
+            return None
+        disk = shutil.disk_usage(next(folder for folder in (path, *path.parents) if folder.exists()))
+        return disk.free if disk.total else None  # some network file systems report a size of 0

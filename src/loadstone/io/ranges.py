@@ -6,18 +6,19 @@ import lzma
 import mmap
 import threading
 import zipfile
-from collections import deque
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from typing import Any
 
 from loadstone.errors import UsageError, file_error
 from loadstone.io.blob import Blob, Bytes, collect, cut_off
+from loadstone.io.cache import MemoryCache
 from loadstone.limits import MIB
 
-_EXTRA_BYTES = 16 << 10  # small records follow each other, so a header's neighbours come with it
 _KEPT_READS = 8
+_MOST_EXTRA = 8 * MIB
 _COPY_PIECE = 16 * MIB
 _MAX_REWINDS = 12
+_recent = MemoryCache(64 * MIB)
 
 
 class RangeBlob(Blob):
@@ -25,13 +26,15 @@ class RangeBlob(Blob):
 
     prefers_order = True
 
-    def __init__(self, name: str, size: int, first_bytes: bytes = b"") -> None:
+    def __init__(self, name: str, size: int, key: Hashable = None) -> None:
+        """Blobs of the same `key` share what they keep."""
         self.name = name
         self.size = size
-        self._first_bytes = first_bytes
-        self._kept: deque[tuple[int, bytes]] = deque(maxlen=_KEPT_READS)
+        self._key = key or object()
         self._copy: Blob | None = None
         self._is_closed = False
+        self._run = (0, 0)
+        """Where the reads that have followed each other began, and how far they are fetched."""
 
     def _fetch(self, offset: int, target: memoryview) -> None:
         raise NotImplementedError
@@ -40,34 +43,51 @@ class RangeBlob(Blob):
         """Whether reads are served from larger ones anyway."""
         return False
 
-    def _known(self, offset: int, count: int) -> memoryview | None:
-        self.check(offset, count)
+    def keep(self, offset: int, content: bytes | bytearray) -> None:
+        """Beside the file's start and the last few small reads."""
+        earlier = [each for each in _recent.get(self._key) or () if len(each[1]) <= MIB // 4]
+        kept = [(offset, content), *sorted(earlier, key=lambda each: each[0] > 0)[:_KEPT_READS]]
+        _recent.put(self._key, kept, sum(len(each[1]) + 200 for each in kept))
+
+    def _take_known(self, offset: int, target: memoryview) -> tuple[int, memoryview]:
+        """Fill what is kept of the start of `target`, and give the rest."""
+        self.check(offset, len(target))
         if self._is_closed:
             raise self._closed()
-        for start, content in ((0, self._first_bytes), *self._kept):
-            if not count or start <= offset <= start + len(content) - count:
-                return memoryview(content)[offset - start :][:count]
-        return None
+        for start, content in _recent.get(self._key) or ():
+            if start <= offset:
+                known = memoryview(content)[offset - start :][: len(target)]
+                target[: len(known)] = known
+                offset, target = offset + len(known), target[len(known) :]
+        return offset, target
 
     def read(self, offset: int, count: int) -> bytes:
-        if (known := self._known(offset, count)) is not None:
-            return bytes(known)
-        extra = 0 if self._expects_whole() else min(_EXTRA_BYTES, self.size - offset - count)
-        content = memoryview(bytearray(count + extra))
-        self.read_into(offset, content)
-        if count <= 8 * _EXTRA_BYTES:
-            self._kept.append((offset, bytes(content)))
-        else:
-            self._kept.append((offset + count, bytes(content[count:])))
-        return bytes(content[:count])
+        self.check(offset, count)
+        # Small records follow each other, so a header's neighbours come with it.
+        self._read_around(offset, content := memoryview(bytearray(count)), 16 << 10, 0)
+        return bytes(content)
+
+    def read_on(self, offset: int, target: memoryview) -> None:
+        # Passing over a photo in a tar costs less than a request for the next header.
+        self._read_around(offset, target, 4096, MIB // 2)
+
+    def _read_around(self, offset: int, target: memoryview, least: int, gap: int) -> None:
+        """Fetch as much more as the reads before this one have covered, so at most half is in vain."""
+        offset, target = self._take_known(offset, target)
+        if not target or self._copy or self._expects_whole():
+            return self.read_into(offset, target)
+        start = self._run[0] if self._run[0] <= offset <= self._run[1] + gap else offset
+        extra = min(max(least, offset - start), _MOST_EXTRA, self.size - offset - len(target))
+        self._fetch(offset, memoryview(content := bytearray(len(target) + extra)))
+        self._run = start, offset + len(content)
+        target[:] = memoryview(content)[: len(target)]
+        used = len(target) if len(target) > MIB // 8 else 0
+        self.keep(offset + used, content[used:] if used else content)
 
     def read_into(self, offset: int, target: memoryview) -> None:
-        if (known := self._known(offset, len(target))) is not None:
-            target[:] = known
-        elif self._copy:
-            self._copy.read_into(offset, target)
-        else:
-            self._fetch(offset, target)
+        offset, target = self._take_known(offset, target)
+        if target:
+            (self._copy.read_into if self._copy else self._fetch)(offset, target)
 
     def copy(self) -> Blob:
         """Fetch everything, into memory or a temporary file. Later reads come from there."""
@@ -89,7 +109,6 @@ class RangeBlob(Blob):
 
     def close(self) -> None:
         self._is_closed = True
-        self._kept.clear()
         if self._copy:
             self._copy.close()
 

@@ -8,15 +8,17 @@ HEAD_BYTES = 4096
 """How much of a file's start the functions here want to see."""
 
 Kind = Literal[
-    "gzip", "bz2", "xz", "lzma", "lz4", "zlib", "zip", "tar", "npy", "parquet", "safetensors", "idx"
+    "gzip", "bz2", "xz", "lzma", "lz4", "zlib", "zstd", "zip", "tar", "npy", "parquet", "safetensors", "idx"
 ]
-COMPRESSIONS = frozenset({"gzip", "bz2", "xz", "lzma", "lz4", "zlib"})
+COMPRESSIONS = frozenset({"gzip", "bz2", "xz", "lzma", "lz4", "zlib", "zstd"})
 
 _MAGIC: dict[bytes, Kind] = {
     b"\x1f\x8b\x08": "gzip",
     b"\xfd7zXZ\x00": "xz",
     b"\x5d\x00\x00": "lzma",
     b"\x04\x22\x4d\x18": "lz4",
+    b"\x28\xb5\x2f\xfd": "zstd",
+    b"\x50\x2a\x4d\x18": "zstd",  # pzstd starts with a skippable frame
     b"PK\x03\x04": "zip",
     b"PK\x05\x06": "zip",
     b"\x93NUMPY": "npy",

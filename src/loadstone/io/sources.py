@@ -6,11 +6,12 @@ import stat
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, cast
 
 from loadstone.errors import UsageError, file_error
 from loadstone.io.atomic import StrPath
 from loadstone.io.blob import Blob, FileBlob
+from loadstone.io.local import open_file
 from loadstone.io.locations import Location, StorageOptions
 from loadstone.io.urls import scheme_of, without_secrets
 from loadstone.limits import MIB
@@ -34,17 +35,22 @@ def as_source(source: Source, storage_options: StorageOptions | None = None) -> 
     return Location.of(source, storage_options) if isinstance(source, str | os.PathLike) else source
 
 
-def refuse_overwrite(output: StrPath | Location, inputs: Iterable[object]) -> None:
+def refuse_overwrite(
+    output: StrPath | Location, inputs: Iterable[object], storage_options: StorageOptions | None = None
+) -> None:
     """Raise if writing `output` would replace one of the files `inputs`, under any name or link.
 
     Inputs that are no path, URI or open file, such as rows in memory, are passed over.
     """
-    target = Location.of(output)
-    if not target.is_file():
-        return
+    target = Location.of(output, storage_options)
     for given in inputs:
         named = given if isinstance(given, str | os.PathLike | Location) else getattr(given, "name", None)
-        if isinstance(named, str | os.PathLike | Location) and Location.of(named).is_same(target):
+        is_named = isinstance(named, str | os.PathLike | Location)
+        if (
+            is_named
+            and Location.of(cast(StrPath, named), storage_options).is_same(target)
+            and target.is_file()
+        ):
             raise UsageError(f"{target}: this is the source, and would be lost. Write to another path.")
 
 
@@ -56,7 +62,7 @@ def open_source(source: Source) -> Blob:
     try:
         if not isinstance(found, Location):
             return _read_open_file(found, name_of(found))
-        blob = _open_local(found, pooled=found is source) if found.is_local else found.remote_blob()
+        blob = found.blob() if found.store.is_remote else _open_local(found, pooled=found is source)
     except OSError as error:
         raise file_error(name_of(found), error) from error
     blob.location = found
@@ -77,10 +83,10 @@ def reading_ahead(blobs: Iterable[Blob]) -> Iterator[None]:
 
 def _open_local(location: Location, *, pooled: bool) -> Blob:
     """A pipe has no random access, so it is read whole."""
-    file = io.FileIO(location.path)
+    file = open_file(location.path, location.name, location.pin) if location.pin else io.FileIO(location.path)
     mode = os.fstat(file.fileno()).st_mode
     if stat.S_ISREG(mode):
-        return FileBlob(location.name, file, Path(location.path), pooled=pooled)
+        return FileBlob(location.name, file, Path(location.path), pooled=pooled, pin=location.pin)
     with file:
         if not stat.S_ISFIFO(mode):
             raise UsageError(f"{location}: this is a device, not a file. Give the path of a file.")

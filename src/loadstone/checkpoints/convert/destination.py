@@ -3,7 +3,6 @@
 import os
 import posixpath
 import re
-import shutil
 from collections.abc import Collection, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -13,9 +12,10 @@ from typing import BinaryIO
 from loadstone.checkpoints.convert.model_files import MODEL_FILE, PIPELINE_INDEX
 from loadstone.checkpoints.convert.shard_writer import WeightFiles, new_tag
 from loadstone.errors import FileError, UsageError
-from loadstone.io.atomic import StrPath, sync_folder
+from loadstone.io.atomic import StrPath
+from loadstone.io.commit import Writer, commit, writing
 from loadstone.io.locations import Location
-from loadstone.io.publishing import Publisher, Writer, publishing
+from loadstone.io.urls import scheme_of
 from loadstone.progress import progress
 
 _FILE_NAME = re.compile(r".*\.(safetensors?|sft|st|bin|pt|pth|ckpt)", re.IGNORECASE | re.DOTALL)
@@ -31,7 +31,7 @@ class Written:
 def is_folder(given: StrPath, location: Location, from_folder: bool) -> bool:
     """A new name is a folder if it ends in a slash, or has no file's suffix and the source is one."""
     text = os.fspath(given)
-    if (text if location.is_local else text.partition("?")[0]).endswith(("/", os.sep)):
+    if (text.partition("?")[0] if scheme_of(text) else text).endswith(("/", os.sep)):
         if location.is_file():
             raise UsageError(f"{location}: this is a file, not a folder. Give another name.")
         return True
@@ -50,7 +50,7 @@ def write_result(
 ) -> Written:
     """Write `weights` and the model's `others` files under `folder`."""
     label = PIPELINE_INDEX if PIPELINE_INDEX in others else weights[0].path
-    with publishing(folder, label) as publisher:
+    with writing(folder, label) as turn:
         present = _listed(folder, [*others, *(each.path for each in weights)])
         old_shards = [path for each in weights for path in each.shards_among(present)]
         # A single file comes last: beside an index, it is the one that transformers loads.
@@ -81,11 +81,14 @@ def write_result(
                 markers = [label] if label in present else []
                 stale += [path for path in old_starts if path not in files]
             try:
-                publisher.publish(files, markers, stale)
+                size = max(each.nbytes for each in weights) + (1 << 30)  # with room for the header
+                commit(
+                    folder, files, marker=[*files][-1], old_markers=markers, stale=stale, turn=turn, size=size
+                )
             except BaseException:
-                _remove_unlisted_shards(publisher, weights, tag)
+                _remove_unlisted_shards(folder, weights, tag)
                 raise
-        publisher.remove(old_shards)
+        folder.remove_all(old_shards)
         for each in weights:
             own_tag = "" if tag and _drop_tag(folder, each, tag) else tag
             shards = each.shard_paths(own_tag)
@@ -121,37 +124,30 @@ def _refuse_loss(folder: Location, replaced: list[str], force: bool, sources: Co
 
 def real_place(location: Location) -> object:
     """Equal for two names of one file."""
-    return os.path.realpath(location.path) if location.is_local else location
+    return location.resolved()
 
 
 def _refuse_too_little_space(folder: Location, nbytes: int) -> None:
-    # Some network and FUSE file systems report a size of 0.
-    if folder.is_local and (disk := shutil.disk_usage(folder.path)).total and nbytes > disk.free:
+    if (free := folder.free_bytes()) is not None and nbytes > free:
         raise FileError(
-            f"{folder}: the result needs {nbytes:,} bytes, and {disk.free:,} are free. "
+            f"{folder}: the result needs {nbytes:,} bytes, and {free:,} are free. "
             "Make room, or write it somewhere else."
         )
 
 
-def _remove_unlisted_shards(publisher: Publisher, weights: list[WeightFiles], tag: str) -> None:
+def _remove_unlisted_shards(folder: Location, weights: list[WeightFiles], tag: str) -> None:
     """After a failure: an object store keeps the shards that were uploaded, though no index lists them."""
     with suppress(Exception):
         for each in weights:
-            index = publisher.folder / each.index_path
+            index = folder / each.index_path
             if each.shard_paths(tag) and not (index.is_file() and index.read() == each.index(tag)):
-                publisher.remove(each.shard_paths(tag))
+                folder.remove_all(each.shard_paths(tag))
 
 
 def _drop_tag(folder: Location, weights: WeightFiles, tag: str) -> bool:
     """Give new shards the usual names, now that the old ones are gone. That takes hard links."""
     tagged, usual = ([folder / path for path in weights.shard_paths(each)] for each in (tag, ""))
-    if not (folder.is_local and tagged):
-        return False
-    try:
-        for source, target in zip(tagged, usual, strict=True):
-            os.link(source.path, target.path)
-        sync_folder(usual[0].parent.path)
-    except OSError:
+    if not (tagged and all(source.link(target) for source, target in zip(tagged, usual, strict=True))):
         for location in usual:
             location.remove()
         return False

@@ -14,7 +14,7 @@ import numpy as np
 
 from loadstone.errors import warn
 from loadstone.io.atomic import start_writeback
-from loadstone.io.publishing import Writer
+from loadstone.io.commit import Writer
 from loadstone.limits import MIB
 from loadstone.progress import Advance
 from loadstone.tensors.dtypes import DType

@@ -9,11 +9,11 @@ from contextlib import contextmanager, suppress
 
 from loadstone.errors import DownloadError, FormatError, LimitError
 from loadstone.io.compression import decompress
-from loadstone.io.http.request import TransferError, check_status, declared_length, get
+from loadstone.io.http.request import check_status, declared_length, get
+from loadstone.io.retries import TransferError, retrying
 from loadstone.io.urls import without_secrets
 from loadstone.limits import Limits, past_limit
 
-RETRY_PAUSES = (0.1, 0.4)
 _LONGEST_WAIT = 1e6  # timers and sockets refuse an infinite one
 
 
@@ -23,26 +23,15 @@ def fetch_bytes(url: str, *, limits: Limits = Limits()) -> bytes:
     Raises LimitError past `max_fetch_bytes` or `max_fetch_seconds`, and DownloadError otherwise.
     """
     deadline = time.monotonic() + min(limits.max_fetch_seconds, _LONGEST_WAIT)
-    pauses = iter(RETRY_PAUSES)
-    while True:
-        try:
-            return _fetch_once(url, limits, deadline)
-        except TransferError as error:
-            if time.monotonic() >= deadline:
-                raise past_limit(
-                    without_secrets(url),
-                    "the transfer takes too long",
-                    "max_fetch_seconds",
-                    limits.max_fetch_seconds,
-                ) from error
-            pause = next(pauses, None)
-            pause = pause if pause is None else max(pause, error.retry_after)
-            if not error.passing or pause is None or time.monotonic() + pause >= deadline:
-                raise DownloadError(
-                    f"{without_secrets(url)}: {error}. "
-                    "Check the address, or download the file and pass its path."
-                ) from error
-            time.sleep(pause)
+    name = without_secrets(url)
+    try:
+        return retrying(lambda: _fetch_once(url, limits, deadline), tries=3, deadline=deadline)
+    except TransferError as error:
+        if time.monotonic() >= deadline:
+            seconds = limits.max_fetch_seconds
+            raise past_limit(name, "the transfer takes too long", "max_fetch_seconds", seconds) from error
+        advice = "Check the address, or download the file and pass its path."
+        raise DownloadError(f"{name}: {error}. {advice}") from error
 
 
 @contextmanager

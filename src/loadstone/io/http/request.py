@@ -2,13 +2,12 @@
 
 import os
 import re
-import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing, contextmanager, nullcontext, suppress
 from functools import lru_cache
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
-from loadstone.errors import DownloadError
+from loadstone.io.retries import TransferError, refusal
 from loadstone.io.urls import without_secrets
 
 if TYPE_CHECKING:
@@ -16,59 +15,13 @@ if TYPE_CHECKING:
 
     import httpx
 
-T = TypeVar("T")
-
-RETRY_PAUSES = (0.25, 0.5, 1.0, 2.0, 4.0)
-LONGEST_PAUSE = 300.0
-"""The most that a server may ask us to wait. The Hub counts requests over five minutes."""
 _MAX_REDIRECTS = 10
 _CA_VARIABLES = ("SSL_CERT_FILE", "SSL_CERT_DIR", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE")
-_PASSING_STATUSES = (408, 425, 429, 500, 502, 503, 504)
-
-
-class TransferError(DownloadError):
-    """Why one request failed. The caller adds the address and the next step."""
-
-    def __init__(self, cause: str, *, passing: bool = False, retry_after: float = 0) -> None:
-        super().__init__(cause)
-        self.passing = passing
-        """Whether the same request may succeed a moment later."""
-        self.retry_after = retry_after
-        """The seconds that the server asked us to wait."""
-
-
-def retrying(request: Callable[[], T]) -> T:
-    """Call `request`, and again after a passing failure, waiting longer each time."""
-    for pause in RETRY_PAUSES:
-        try:
-            return request()
-        except TransferError as error:
-            if not error.passing or error.retry_after > LONGEST_PAUSE:
-                raise
-            time.sleep(max(pause, error.retry_after))
-    return request()
-
-
-def _retry_after(response: "httpx.Response") -> float:
-    """Retry-After holds seconds or a date. The Hub gives the seconds in RateLimit instead."""
-    from email.utils import parsedate_to_datetime
-
-    asked = response.headers.get("retry-after", "").strip()
-    limit = response.headers.get("ratelimit", "") if response.status_code == 429 else ""
-    if seconds := re.fullmatch(r"([0-9]{1,9}(?:\.[0-9]+)?)", asked) or re.search(r"\bt=([0-9]{1,9})", limit):
-        return float(seconds[1])
-    with suppress(ValueError, OverflowError):
-        return max(0, parsedate_to_datetime(asked).timestamp() - time.time())
-    return 0
 
 
 def check_status(response: "httpx.Response", *accepted: int) -> None:
     if response.status_code not in accepted:
-        passing = response.status_code in _PASSING_STATUSES
-        wait = _retry_after(response) if passing else 0
-        answer = f"the server answered {response.status_code} {response.reason_phrase[:60]}".rstrip()
-        asked = f", and asked to wait {wait:.0f} s" if wait else ""
-        raise TransferError(answer + asked, passing=passing, retry_after=wait)
+        raise refusal(response.status_code, response.reason_phrase[:60], response.headers)
 
 
 def declared_length(response: "httpx.Response") -> int | None:
@@ -181,6 +134,7 @@ def _follow(client: "httpx.Client", request: "httpx.Request", private: Mapping[s
 def get(
     url: str,
     *,
+    method: str = "GET",
     timeout: float = 60.0,
     client: "httpx.Client | None" = None,
     headers: Mapping[str, str] | None = None,
@@ -204,7 +158,7 @@ def get(
     try:
         with nullcontext(client) if client else new_client(timeout) as client:
             timeout = client.timeout.read or timeout
-            request = client.build_request("GET", url, headers=headers, extensions={"trace": trace})
+            request = client.build_request(method, url, headers=headers, extensions={"trace": trace})
             with closing(_follow(client, request, private_headers or {})) as response:
                 yield response
     except (httpx.HTTPError, httpx.InvalidURL, UnicodeError) as error:

@@ -7,13 +7,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING, BinaryIO
 
 from loadstone.errors import file_error
-from loadstone.io.http.request import TransferError, check_status, declared_length, get
+from loadstone.io.http.request import check_status, declared_length, get
+from loadstone.io.retries import TransferError, retrying
 from loadstone.progress import progress
 
 if TYPE_CHECKING:
     import httpx
 
-RETRY_PAUSES = (0.5, 2.0)
 _MAX_TRIES = 20
 _MIN_BYTES_A_TIMEOUT = 1024
 """A server that sends less than this in one timeout has stalled, even if it is never silent."""
@@ -34,18 +34,27 @@ def download(url: str, partial: Path, *, max_bytes: int, timeout: float, label: 
 
 
 def _retry(url: str, file: BinaryIO, max_bytes: int, timeout: float, label: str) -> None:
-    pauses = iter(RETRY_PAUSES)
-    furthest = file.tell()
-    for tries in range(1, _MAX_TRIES + 1):
+    furthest, tries = file.tell(), 0
+
+    def finishes() -> bool:
+        nonlocal furthest, tries
+        tries += 1
         try:
-            return _transfer(url, file, max_bytes, timeout, label)
+            _transfer(url, file, max_bytes, timeout, label)
         except TransferError as error:
             # A try that got further costs no retry, so that a bad line still gets a large file across.
-            pause = 0.0 if file.tell() > furthest else next(pauses, None)
-            furthest = max(furthest, file.tell())
-            if not error.passing or pause is None or tries == _MAX_TRIES or error.retry_after > timeout:
-                raise TransferError(f"{error}{f' ({tries} tries)' if tries > 1 else ''}") from error
-            time.sleep(max(pause, error.retry_after))
+            error.passing &= error.retry_after <= timeout and tries < _MAX_TRIES
+            if not (error.passing and file.tell() > furthest):
+                raise
+            furthest = file.tell()
+            return False
+        return True
+
+    try:
+        while not retrying(finishes, tries=3):
+            pass
+    except TransferError as error:
+        raise TransferError(f"{error}{f' ({tries} tries)' if tries > 1 else ''}") from error
 
 
 def _empty(file: BinaryIO) -> None:

@@ -2,7 +2,7 @@
 
 import threading
 from collections import OrderedDict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from loadstone.io.blob import Blob
 from loadstone.io.ranges import RangeBlob
-from loadstone.io.remote.store import Changed, RemoteFile, Store
+from loadstone.io.threads import each
 from loadstone.limits import MIB
 
 Bytes = NDArray[np.uint8]
@@ -26,39 +26,22 @@ class RemoteBlob(RangeBlob):
     is_remote = True
     read_gap = 64 << 10
 
-    def __init__(self, name: str, store: Store, file: RemoteFile) -> None:
-        super().__init__(name, file.size, file.first_bytes)
-        self._store = store
-        self._file = file
+    def __init__(self, name: str, size: int, key: Hashable, fetch: Callable[[int, memoryview], None]) -> None:
+        super().__init__(name, size, key)
+        self.fetch_block = fetch
         self.ahead: ReadAhead | None = None
 
-    def fetch_block(self, offset: int, target: memoryview) -> None:
-        with self._store.errors(self.name):
-            try:
-                self._file.fetch(offset, target)
-            except FileNotFoundError:
-                raise Changed from None
-
     def _fetch(self, offset: int, target: memoryview) -> None:
-        if (ahead := self.ahead) and ahead.read_into(self, offset, target):
-            return
-        starts = range(0, len(target), _BLOCK)
-        if len(starts) == 1:
-            return self.fetch_block(offset, target)
-        with _workers() as pool:
-            list(pool.map(lambda at: self.fetch_block(offset + at, target[at : at + _BLOCK]), starts))
+        if not ((ahead := self.ahead) and ahead.read_into(self, offset, target)):
+            starts = range(0, len(target), _BLOCK)
+            each(
+                lambda at: self.fetch_block(offset + at, target[at:][:_BLOCK]),
+                starts,
+                at_once=_REQUESTS_AT_ONCE,
+            )
 
     def _expects_whole(self) -> bool:
         return self.ahead is not None
-
-
-@contextmanager
-def _workers() -> Iterator[ThreadPoolExecutor]:
-    pool = ThreadPoolExecutor(_REQUESTS_AT_ONCE)
-    try:
-        yield pool
-    finally:
-        pool.shutdown(cancel_futures=True)
 
 
 @dataclass
@@ -70,7 +53,7 @@ class _Block:
 class ReadAhead:
     """Fetches the blocks that follow each read, into one bounded cache for all files of a checkpoint.
 
-    A file earns the right to be read ahead with each byte that is used, and pays for each that was
+    How far a file is read ahead grows with each byte that is used, and shrinks with each that was
     fetched in vain. So reads in any order fetch at most about twice their bytes.
     """
 
@@ -122,12 +105,13 @@ def _fetched(blob: RemoteBlob, offset: int, content: Bytes) -> Bytes:
 def prefetching(blobs: Iterable[Blob]) -> Iterator[None]:
     """Within the block, most of each remote blob is expected to be read, mostly in order."""
     remote = [blob for blob in dict.fromkeys(blobs) if isinstance(blob, RemoteBlob) and not blob.ahead]
-    with _workers() as pool:
-        ahead = ReadAhead(pool, remote) if remote else None
+    pool = ThreadPoolExecutor(_REQUESTS_AT_ONCE)
+    ahead = ReadAhead(pool, remote) if remote else None
+    for blob in remote:
+        blob.ahead = ahead
+    try:
+        yield
+    finally:
         for blob in remote:
-            blob.ahead = ahead
-        try:
-            yield
-        finally:
-            for blob in remote:
-                blob.ahead = None
+            blob.ahead = None
+        pool.shutdown(cancel_futures=True)

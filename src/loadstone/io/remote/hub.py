@@ -1,17 +1,20 @@
 """A repository on the Hugging Face Hub: hf://[datasets/]OWNER/NAME[@REVISION]/PATH."""
 
 import errno
-import posixpath
+import json
 import re
 from collections.abc import Mapping
 from contextlib import suppress
+from functools import partial
 from typing import TYPE_CHECKING, Any
-from urllib.parse import unquote
+from urllib.parse import quote, unquote
 
 from loadstone.errors import MissingFileError, UsageError
 from loadstone.extras import require
-from loadstone.io.remote.store import FOLDER, Entry
 from loadstone.io.remote.web import WebStore
+from loadstone.io.retries import retrying
+from loadstone.io.store import FOLDER, Listing
+from loadstone.io.versions import Stat
 
 if TYPE_CHECKING:
     from httpx import Response
@@ -21,16 +24,21 @@ _URI = re.compile(
     r"(?:@(?P<revision>refs/pr/\d+|refs/convert/\w+|[^/]+))?(?:/(?P<path>.*))?",
     re.IGNORECASE,
 )
+_COMMIT = re.compile(r"[0-9a-f]{40}")
 
 
-def _in_place_of_a_time(content_hash: str) -> int:
+def _hub(module: str = "") -> Any:
+    return require(f"huggingface_hub{module}", "Using hf://")
+
+
+def _stat(size: int, content_hash: str) -> Stat:
     """The Hub lists no times. A file's hash also changes with its content, and is the same wherever asked."""
     found = re.search(r"[0-9a-f]{15}", content_hash)
-    return int(found[0], 16) if found else 0
+    return Stat(size, int(found[0], 16) if found else 0, content_hash.removeprefix("W/").strip('"'))
 
 
 class HubStore(WebStore):
-    """Every file comes from the commit that the first one came from, even if its branch moves on."""
+    """Every file comes from the commit that the first one came from, in every copy of the store."""
 
     option_names = ("token", "endpoint", "timeout")
     access_advice = (
@@ -40,16 +48,17 @@ class HubStore(WebStore):
 
     def __init__(self, uri: str, options: Mapping[str, Any]) -> None:
         super().__init__(uri, options)
-        if not (found := _URI.fullmatch(uri.strip())):
+        if not (found := _URI.fullmatch(self._uri)):
             raise UsageError("A file on the Hub is written hf://OWNER/NAME/PATH, with @REVISION after NAME.")
-        self._hub = require("huggingface_hub", "Using hf://")
-        if require("huggingface_hub.constants", "Using hf://").HF_HUB_OFFLINE:
+        if _hub(".constants").HF_HUB_OFFLINE:
             raise UsageError("hf:// needs the network, and HF_HUB_OFFLINE is set. Give a local path.")
+        self._endpoint = (options.get("endpoint") or _hub(".constants").ENDPOINT).rstrip("/")
         self._kind = (found["kind"] or "model").lower()
         self._repository = found["repository"]
         self._revision = unquote(found["revision"] or "main")
         self._root = f"{self._kind}s/{self._repository}@{found['revision'] or 'main'}"
         self._path = f"{self._root}/{found['path'] or ''}".rstrip("/")
+        self.address = ("hf", self._endpoint)
 
     def given_path(self) -> str:
         return self._path
@@ -60,51 +69,58 @@ class HubStore(WebStore):
         return path[len(self._root) + 1 :]
 
     def _url(self, path: str) -> str:
-        where = {
-            "repo_type": self._kind,
-            "revision": self._revision,
-            "endpoint": self._options.get("endpoint"),
-        }
-        return str(self._hub.hf_hub_url(self._repository, self._inside(path), **where))
+        where = {"repo_type": self._kind, "revision": self._revision, "endpoint": self._endpoint}
+        return str(_hub().hf_hub_url(self._repository, self._inside(path), **where))
 
     def _headers(self) -> dict[str, str]:
-        utilities = require("huggingface_hub.utils", "Using hf://")
-        return dict(utilities.build_hf_headers(token=self._options.get("token"), library_name="loadstone"))
+        return dict(
+            _hub(".utils").build_hf_headers(token=self._options.get("token"), library_name="loadstone")
+        )
 
     def _check(self, response: "Response") -> None:
-        if response.headers.get("x-error-code") == "RevisionNotFound":
+        if (code := response.headers.get("x-error-code")) == "RevisionNotFound":
             raise MissingFileError(f"hf://{self._repository}: it has no revision {self._revision}. Check it.")
+        if code == "RepoNotFound":
+            raise PermissionError(errno.EACCES, "there is no such repository, or it is not yours")
         super()._check(response)
-        for hop in (*response.history, response):
-            if re.fullmatch(r"[0-9a-f]{40}", commit := hop.headers.get("x-repo-commit", "")):
-                self._revision = commit
-                break
+        commits = (hop.headers.get("x-repo-commit", "") for hop in (*response.history, response))
+        self._revision = next(filter(_COMMIT.fullmatch, [self._revision, *commits]), self._revision)
 
-    def _changed_ns(self, response: "Response") -> int:
+    def _stat_of(self, path: str, response: "Response", stat: Stat) -> Stat:
         hashes = (hop.headers.get("x-linked-etag") for hop in (*response.history, response))
-        return _in_place_of_a_time(next(filter(None, hashes), response.headers.get("etag", "")))
+        return _stat(stat.size, next(filter(None, hashes), stat.version))
 
-    def _ask_for_entry(self, path: str) -> Entry | None:
-        if path == self._root:
-            return FOLDER
-        return super()._ask_for_entry(path) or (FOLDER if self.listing(path) else None)
+    def _is_given_folder(self, path: str) -> bool:
+        return path == self._root
 
-    def listing(self, path: str) -> dict[str, Entry]:
-        api = self._hub.HfApi(endpoint=self._options.get("endpoint"), token=self._options.get("token"))
-        errors = require("huggingface_hub.errors", "Using hf://")
-        found = {}
-        try:
-            with suppress(errors.EntryNotFoundError, FileNotFoundError):
-                inside = self._inside(path) or None
-                for item in api.list_repo_tree(
-                    self._repository, inside, revision=self._revision, repo_type=self._kind
-                ):
-                    entry = FOLDER
-                    if hasattr(item, "size"):
-                        content_hash = item.lfs.sha256 if item.lfs else item.blob_id
-                        entry = Entry(False, item.size, _in_place_of_a_time(content_hash))
-                    found[posixpath.basename(item.path)] = entry
-        except errors.RepositoryNotFoundError:
-            raise PermissionError(errno.EACCES, "there is no such repository, or it is not yours") from None
-        self._entries |= {f"{path}/{name}": entry for name, entry in found.items()}
+    def is_folder(self, path: str) -> bool:
+        return path == self._root or (not self.stat(path) and bool(self.list(path)))
+
+    def list(self, path: str) -> Listing:
+        return self._tree(path, "")
+
+    def walk(self, path: str, depth: int = 0) -> Listing:
+        return {
+            name: stat for name, stat in self._tree(path, "?recursive=true").items() if stat is not FOLDER
+        }
+
+    def _tree(self, path: str, query: str) -> Listing:
+        """Not through `HfApi`, whose requests have neither our timeout nor our retries."""
+        found: Listing = {}
+        with suppress(FileNotFoundError):
+            inside = f"{self._inside(path)}/".lstrip("/")
+            tree = (
+                f"{self._endpoint}/api/{self._kind}s/{self._repository}/tree/{quote(self._revision, safe='')}"
+            )
+            url = f"{tree}/{quote(inside)}".rstrip("/") + query
+            while url:
+                page, response = retrying(partial(self._page, url, tree, ""))
+                for item in json.loads(page):
+                    stat = _stat(item.get("size", 0), (item.get("lfs") or item).get("oid", ""))
+                    found[item["path"].removeprefix(inside)] = stat if item["type"] == "file" else FOLDER
+                url = response.links.get("next", {}).get("url", "")
+        # A listing does not say its commit, and a file does. Workers may get the store before any is read.
+        if not _COMMIT.fullmatch(self._revision):
+            with suppress(StopIteration, PermissionError):
+                self.stat(f"{path}/{next(name for name, stat in found.items() if stat is not FOLDER)}")
         return found

@@ -6,58 +6,47 @@ import os
 import re
 import weakref
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
 from email.utils import parsedate_to_datetime
 from functools import partial
 from typing import TYPE_CHECKING, Any
 from urllib.parse import quote, unquote, urljoin, urlsplit
 
-from loadstone.errors import UsageError, warn
-from loadstone.io.blob import Blob, collect
-from loadstone.io.http.request import (
-    TransferError,
-    check_status,
-    declared_length,
-    get,
-    new_client,
-    retrying,
-    same_origin,
-)
-from loadstone.io.remote.store import FIRST_BYTES, FOLDER, Changed, Entry, RemoteFile, Store
+from loadstone.errors import UsageError
+from loadstone.io.cache import MemoryCache
+from loadstone.io.http.request import check_status, declared_length, get, new_client, same_origin
+from loadstone.io.remote.store import LARGE_COPY, UNKNOWN, Answer, RemoteStore, byte_range, served
+from loadstone.io.retries import TransferError, retrying
+from loadstone.io.store import FOLDER, Listing
+from loadstone.io.versions import Stat
 from loadstone.limits import MIB
 
 if TYPE_CHECKING:
     from httpx import Response
 
 _TIMEOUT = 60.0
-_MAX_LISTING_BYTES = 16 * MIB
-_LARGE_DOWNLOAD = 32 * MIB
+_MAX_PAGE_BYTES = 64 * MIB
 _LINK = re.compile(r"""<a\s[^<>]*?href=["']([^"'?#<>]+)["']""", re.IGNORECASE)
+_redirects = MemoryCache(8 * MIB)
 
 
-def _served(response: "Response") -> tuple[int, int | None]:
-    """The offset at which the body starts, and the size of the whole file if the server tells it."""
-    if response.status_code == 200:
-        return 0, declared_length(response)
-    found = re.fullmatch(
-        r"bytes (?:(\d{1,20})-\d+|\*)/(?:(\d{1,20})|\*)", response.headers.get("content-range", "")
-    )
-    if response.status_code == 416:  # the first byte of an empty file is out of range
-        return 0, int(found[2]) if found and found[2] else 0
-    if not (found and found[1]):
-        raise TransferError("the server sent part of the file, and did not say which")
-    return int(found[1]), int(found[2]) if found[2] else None
+def _described(response: "Response") -> tuple[Stat, int | None]:
+    """The file as the server at the end of the redirects has it, and the offset of the body."""
+    span, modified = response.headers.get("content-range", ""), response.headers.get("last-modified", "")
+    start, size = None, declared_length(response)
+    if response.status_code == 206:
+        start, size = served(span)
+    elif response.status_code == 416:  # even the first byte of an empty file is out of range
+        start, size = 0, int(found[1]) if (found := re.search(r"/(\d{1,20})$", span)) else 0
+    changed = 0
+    with suppress(ValueError):
+        changed = int(parsedate_to_datetime(modified).timestamp()) * 10**9
+    version = response.headers.get("etag", "").removeprefix("W/").strip('"') or modified
+    return Stat(UNKNOWN if size is None else size, changed, version), start
 
 
-def _version(response: "Response") -> str:
-    return str(response.headers.get("etag") or response.headers.get("last-modified", "")).removeprefix("W/")
-
-
-def _range(offset: int, count: int) -> dict[str, str]:
-    return {"Range": f"bytes={offset}-{offset + count - 1}"}
-
-
-class WebStore(Store):
+class WebStore(RemoteStore):
     """A URL that ends in "/" is a folder. Its files are the links on its index page, if it has one."""
 
     option_names: tuple[str, ...] = ("headers", "timeout")
@@ -68,14 +57,15 @@ class WebStore(Store):
 
     def __init__(self, uri: str, options: Mapping[str, Any]) -> None:
         super().__init__(uri, options)
+        self._parts = urlsplit(self._uri)
         if unknown := sorted(options.keys() - set(self.option_names)):
             raise UsageError(
-                f"{uri.partition(':')[0]}:// has no storage option {unknown[0]}. "
+                f"{self._parts.scheme}:// has no storage option {unknown[0]}. "
                 f"Choose from {', '.join(self.option_names)}, "
                 "or put another service's under its name, as in s3.anon=true."
             )
-        self._parts = urlsplit(uri.strip())
-        self._entries: dict[str, Entry | None] = {}
+        self.address = (self._parts.scheme, self._parts.netloc, options.get("endpoint"))
+        self._has_ranges = True
 
     def _connect(self) -> Any:
         client = new_client(float(self._options.get("timeout", _TIMEOUT)))
@@ -97,14 +87,12 @@ class WebStore(Store):
         return dict(self._options.get("headers", {}))
 
     @contextmanager
-    def _get(self, path: str, headers: dict[str, str], url: str | None = None) -> Iterator["Response"]:
-        """`url` is where an earlier request for `path` was redirected to."""
-        origin = self._url(path)
-        if url is None or same_origin(url, origin):
-            url, private = url or origin, self._headers()
-        else:
-            private = {}
-        with get(url, client=self.client, headers=headers, private_headers=private) as response:
+    def _ask(self, url: str, origin: str, span: str = "", method: str = "GET") -> Iterator["Response"]:
+        private = self._headers() if url == origin or same_origin(url, origin) else {}
+        headers = {"Range": span} if span else {}
+        with get(
+            url, method=method, client=self.client, headers=headers, private_headers=private
+        ) as response:
             self._check(response)
             yield response
 
@@ -116,119 +104,84 @@ class WebStore(Store):
             raise PermissionError(errno.EACCES, answer)
         check_status(response, 200, 206, 416)
 
-    def entry(self, path: str) -> Entry | None:
-        if path not in self._entries:
-            self._entries[path] = retrying(partial(self._ask_for_entry, path))
-        return self._entries[path]
+    def _stat_of(self, path: str, response: "Response", stat: Stat) -> Stat:
+        if response.url.path == f"{path}/":
+            raise IsADirectoryError(errno.EISDIR, "it is a folder")
+        return stat
 
-    def _ask_for_entry(self, path: str) -> Entry | None:
-        if path == self.given_path() and self._parts.path.endswith("/"):
-            return FOLDER
-        # Not HEAD: a signed URL is good for one method only.
-        with suppress(FileNotFoundError), self._get(path, _range(0, 1)) as response:
-            if response.url.path == f"{path}/":
-                return FOLDER
-            if response.status_code == 206 and declared_length(response) == 1:
-                response.read()  # which keeps the connection for the next request
-            return Entry(False, _served(response)[1] or 0, self._changed_ns(response))
+    @contextmanager
+    def _get(self, path: str, offset: int, end: float, pin: Stat | None) -> Iterator[Answer]:
+        url, span = self._url(path), byte_range(offset, end)
+        if known := pin and _redirects.get((self._id, path, pin)):
+            with ExitStack() as stack:
+                response = None
+                # A redirect often leads to a signed address, which expires. The first then gives a new one.
+                with suppress(PermissionError, FileNotFoundError):
+                    response = stack.enter_context(self._ask(known[0], url, span))
+                if pin and response and (found := _described(response))[0] == known[1]:
+                    yield Answer(pin, found[1], response.iter_raw())
+                    return
+        for asked in (span, ""):  # ranges are of no use without the size
+            with self._ask(url, url, asked) as response:
+                there, start = _described(response)
+                if there.size != UNKNOWN or start is None or not asked:
+                    stat = self._stat_of(path, response, there)
+                    if response.history:
+                        _redirects.put((self._id, path, stat), (str(response.url), there), 2000)
+                    yield Answer(
+                        stat, start, iter(()) if response.status_code == 416 else response.iter_raw()
+                    )
+                    return
+
+    def stat(self, path: str) -> Stat | None:
+        with suppress(FileNotFoundError, IsADirectoryError):
+            return None if self._is_given_folder(path) else retrying(partial(self._stat_once, path))
         return None
 
-    def _changed_ns(self, response: "Response") -> int:
-        with suppress(ValueError):
-            return int(parsedate_to_datetime(response.headers.get("last-modified", "")).timestamp()) * 10**9
-        return 0
+    def _stat_once(self, path: str) -> Stat:
+        if not self._has_ranges:
+            url = self._url(path)
+            with suppress(PermissionError, TransferError), self._ask(url, url, method="HEAD") as response:
+                if (stat := _described(response)[0]).size != UNKNOWN:
+                    return self._stat_of(path, response, stat)
+        # Not HEAD if it can be helped: a signed URL is good for one method only.
+        with self._get(path, 0, 1, None) as answer:
+            if answer.start is not None or 0 <= answer.stat.size <= 1:
+                next(answer.chunks, None), next(answer.chunks, None)  # which keeps the connection
+                return answer.stat
+            self._has_ranges = False
+            if answer.stat.size > LARGE_COPY:
+                return answer.stat
+            with self.copy(path, path, answer) as file:
+                return replace(answer.stat, size=os.fstat(file.fileno()).st_size)
 
-    def listing(self, path: str) -> dict[str, Entry]:
+    def _is_given_folder(self, path: str) -> bool:
+        return path == self.given_path() and self._parts.path.endswith("/")
+
+    def is_folder(self, path: str) -> bool:
         try:
-            page = retrying(partial(self._index_page, path))
-        except (FileNotFoundError, PermissionError):
-            return {}
-        found = {}
-        for link in map(html.unescape, _LINK.findall(page)):
-            target = urlsplit(urljoin(quote(f"{path}/"), link))
-            folder, _, name = unquote(target.path).rstrip("/").rpartition("/")
-            if folder == path and name not in ("", ".", "..") and not (target.scheme or target.netloc):
-                found[name] = FOLDER if link.endswith("/") else Entry(is_folder=False)
-        return found
+            with suppress(FileNotFoundError):
+                return self._is_given_folder(path) or not retrying(partial(self._stat_once, path))
+        except IsADirectoryError:
+            return True
+        return False
 
-    def _index_page(self, path: str) -> str:
+    def _page(self, url: str, origin: str, kind: str) -> tuple[bytes, "Response"]:
         page = bytearray()
-        with self._get(f"{path}/", {}) as response:
-            if "html" in response.headers.get("content-type", ""):
-                for chunk in response.iter_raw():
-                    page += chunk
-                    if len(page) > _MAX_LISTING_BYTES:
-                        raise TransferError(f"its index page has more than {_MAX_LISTING_BYTES:,} bytes")
-        return page.decode("utf-8", "replace")
+        with self._ask(url, origin) as response:
+            for chunk in response.iter_raw() if kind in response.headers.get("content-type", "") else ():
+                page += chunk
+                if len(page) > _MAX_PAGE_BYTES:
+                    raise TransferError(f"its index page has more than {_MAX_PAGE_BYTES:,} bytes")
+        return bytes(page), response
 
-    def open(self, path: str, name: str) -> RemoteFile | Blob:
-        return retrying(partial(self._open, path, name))
-
-    def _open(self, path: str, name: str) -> RemoteFile | Blob:
-        with self._get(path, _range(0, FIRST_BYTES)) as response:
-            start, size = _served(response)
-            if response.status_code == 200:
-                return _download(response, name)
-            if size == 0:
-                return Blob(name, b"")
-            if size is not None:
-                first = bytearray(min(size, FIRST_BYTES))
-                count = _receive(response, -start, memoryview(first))
-                ranges = _Ranges(self, path, str(response.url), (size, _version(response)))
-                return RemoteFile(size, bytes(first[:count]), ranges.fetch)
-        # Ranges are of no use without the size.
-        with self._get(path, {}) as response:
-            return _download(response, name)
-
-
-def _download(response: "Response", name: str) -> Blob:
-    if (size := declared_length(response) or 0) > _LARGE_DOWNLOAD:
-        warn(f"{name}: the server does not serve byte ranges, so all {size:,} bytes go to a temporary file.")
-    return collect(name, response.iter_raw())
-
-
-def _receive(response: "Response", skip: int, target: memoryview) -> int:
-    """Copy the body into `target`, less its first `skip` bytes. A server may send less than was asked."""
-    filled = 0
-    for chunk in response.iter_raw() if skip >= 0 else ():
-        wanted = memoryview(chunk)[skip : skip + len(target) - filled]
-        target[filled : filled + len(wanted)] = wanted
-        filled += len(wanted)
-        if len(chunk) - skip > len(wanted):
-            break
-        skip = max(0, skip - len(chunk))
-    if not filled:
-        raise TransferError("the server did not send the byte range that was asked for")
-    return filled
-
-
-class _Ranges:
-    """Asks for ranges at the end of a file's redirects."""
-
-    def __init__(self, store: WebStore, path: str, url: str, version: tuple[int, str]) -> None:
-        self._store = store
-        self._path = path
-        self._url = url
-        self._version = version
-
-    def fetch(self, offset: int, target: memoryview) -> None:
-        while target:
-            count = retrying(partial(self._fetch_some, offset, target))
-            offset, target = offset + count, target[count:]
-
-    def _fetch_some(self, offset: int, target: memoryview) -> int:
-        # A redirect often leads to a signed address, which expires. The first address then gives a new one.
-        with suppress(PermissionError, FileNotFoundError):
-            return self._ask(self._url, offset, target)
-        try:
-            return self._ask(None, offset, target)
-        except FileNotFoundError:
-            raise Changed from None
-
-    def _ask(self, url: str | None, offset: int, target: memoryview) -> int:
-        with self._store._get(self._path, _range(offset, len(target)), url) as response:
-            start, size = _served(response)
-            if (size, _version(response)) != self._version or response.status_code == 416:
-                raise Changed
-            self._url = str(response.url)
-            return _receive(response, offset - start, target)
+    def list(self, path: str) -> Listing:
+        found: Listing = {}
+        with suppress(FileNotFoundError, PermissionError):
+            page = retrying(partial(self._page, url := self._url(f"{path}/"), url, "html"))[0]
+            for link in map(html.unescape, _LINK.findall(page.decode("utf-8", "replace"))):
+                target = urlsplit(urljoin(quote(f"{path}/"), link))
+                folder, _, name = unquote(target.path).rstrip("/").rpartition("/")
+                if folder == path and name not in ("", ".", "..") and not (target.scheme or target.netloc):
+                    found[name] = FOLDER if link.endswith("/") else None
+        return found
