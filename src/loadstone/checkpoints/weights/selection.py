@@ -11,7 +11,7 @@ from loadstone.checkpoints.formats.trainers.one_shard import Shard, find_shard
 from loadstone.checkpoints.weights.live_keys import LiveKeys, is_leaf, is_wrapper_tensor
 from loadstone.checkpoints.weights.paths import TensorGraph
 from loadstone.checkpoints.weights.placeholders import find_placeholders
-from loadstone.checkpoints.weights.quantized import Dequantized, dequantized
+from loadstone.checkpoints.weights.quantized.real_values import Dequantized, Quantized
 from loadstone.checkpoints.weights.roles import (
     CONVENTIONS,
     Roles,
@@ -208,9 +208,17 @@ class Weights:
                 )
         return versions
 
+    @cached_property
+    def quantized(self) -> Quantized:
+        return Quantized(self._name, self._graph, self._graph.flatten(self._starts), self._container)
+
     def dequantized(self, chosen: Mapping[str, Any], *, casts: bool, raw: bool) -> Dequantized:
-        stored = self._graph.flatten(self._starts) if casts else {}
-        return dequantized(self._name, self._graph, stored, chosen, casts, raw)
+        """`chosen`, fit for a conversion that `casts` or does not. `raw` asks for the stored parts."""
+        return (
+            Dequantized(dict(chosen))
+            if raw and not casts
+            else self.quantized.dequantized(chosen, casts=casts)
+        )
 
     def _under_prefix(self, select: str) -> dict[str, Any]:
         """A path may also end in the middle of the dotted keys of a flat state dict."""
