@@ -39,7 +39,7 @@ _PATH = re.compile(r"(~|\.{1,2}|[A-Za-z]:)?[/\\][\w./\\-]*|[\w./\\-]+\.[a-z]{2,5
 _VOCABULARY = re.compile(r"[<\[].*[>\]]|^\W*$|^.{0,3}$|[^\x20-\x7e]", re.DOTALL)
 _PROSE = re.compile(r"[\s,(\\]")
 _NAME_PART = re.compile(r"([A-Z]{0,4}[a-z]{0,14}([A-Z][a-z]{1,14}){0,3}|[a-z][A-Z]{1,3})\d{0,2}")
-_NOT_A_VALUE = re.compile(r"true|false|none|null|\.\.\.|\$\{?\w+\}?", re.IGNORECASE)
+_NOT_A_VALUE = re.compile(r"true|false|none|null|value|name|\.\.\.|\$\{?\w+\}?", re.IGNORECASE)
 
 
 @lru_cache(maxsize=4096)
@@ -94,7 +94,7 @@ _BEARER = re.compile(r"(\bBearer |\bAuthorization: \w+ )(?![a-z]{1,12}\b(?![\w.~
 _VALUE = re.compile(r"(?P<quote>\\?[\"'])(?P<quoted>[^\n]{0,4096}?)(?P=quote)|(?P<bare>[^\s\"'&,;(){}\[\]]+)")
 # Each finds a name. Its value is matched only if the name is a risk, so that it can hold further names.
 _ASSIGNMENTS = (
-    re.compile(r"(?<![\w.-])([\w.-]+)(?:\\?[\"'])?(?: ?= ?|: ?(?=\\?[\"']))"),
+    re.compile(r"(?<![\w.-])([\w.-]+)(?:\\?[\"'])?(?:=| = |: ?(?=\\?[\"']))"),
     re.compile(r"(?<![\w-])--([\w.-]+) +(?!-)"),
     re.compile(r"^[ \t]*([\w.-]+): +(?=\S+\r?$)", re.MULTILINE),
 )

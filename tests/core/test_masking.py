@@ -104,7 +104,11 @@ def test_ordinary_values_stay():
         "bypass": "always",
         "paths": ["/data/home.jpg", "data/home/a/b.jpg", f"img_{RANDOM}.jpg", "/rooted/x"],
         "urls": ["hf://o/n@main/a", "http://localhost:80/a@b?page=2", "https://example.org/home/a/b"],
-        "text": ["max_tokens=512 eos_token='</s>' token=True", "Unexpected token: the bearer of it"],
+        "text": [
+            "max_tokens=512 eos_token='</s>' token=True",
+            "Unexpected token: the bearer of it",
+            "Pass token= with KEY=VALUE",
+        ],
         "targets": ["key", "value"],
     }
     assert mask(settings) == settings
