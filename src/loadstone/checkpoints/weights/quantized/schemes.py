@@ -148,18 +148,16 @@ def _block_by_shapes(shape: tuple[int, ...], scales: tuple[int, ...]) -> tuple[i
 def _bitsandbytes(group: Group, settings: Settings) -> Tensor | None:
     """NF4 and FP4, whose blocks run over the flat tensor. The scales may be quantized in turn."""
     state_key = next((name for name in group.parts if ".quant_state.bitsandbytes__" in name), None)
-    match json_in(group.parts[state_key]) if state_key else None:
-        case {"shape": list(shape), "dtype": str(dtype), "blocksize": int(block)} as state if (
-            dtype in _FLOATS
-        ):
-            nested = (".nested_absmax", ".nested_quant_map") if "nested_offset" in state else ()
-            parts = _parts(group, str(state_key).removeprefix(group.stem), ".absmax", ".quant_map", *nested)
-        case _:
-            return None
+    state = json_in(group.parts[state_key]) if state_key else None
+    if not isinstance(state, dict) or (dtype := state.get("dtype")) not in _FLOATS:
+        return None
+    shape, block = state.get("shape"), state.get("blocksize")
+    nested = (".nested_absmax", ".nested_quant_map") if "nested_offset" in state else ()
+    parts = _parts(group, str(state_key).removeprefix(group.stem), ".absmax", ".quant_map", *nested)
     if not parts:
         return None
     try:
-        count = math.prod(checked_shape(shape))
+        count = math.prod(shape := checked_shape(shape))
     except ValueError:
         return None
     scale: Tensor | None = parts[1]
@@ -173,8 +171,8 @@ def _bitsandbytes(group: Group, settings: Settings) -> Tensor | None:
             if scale and type(offset) is float
             else None
         )
-    real = scale and _looked_up(group.values, count, 4, parts[2], scale, block, BY_NAME[dtype])
-    return real and reshaped(real, tuple(shape))
+    real = scale and _looked_up(group.values, count, 4, parts[2], scale, block, BY_NAME[str(dtype)])
+    return real and reshaped(real, shape)
 
 
 def _looked_up(
