@@ -28,7 +28,7 @@ class Ranks:
     rank: int = 0
     world_size: int = 1
     group: Any = field(default=None, compare=False, repr=False)
-    """What `side_channel` made, or None for the job's default group."""
+    """What `side_channel` made, or None for the channel that all other calls share."""
 
     def on_each(self, work: Callable[[], T]) -> list[T]:
         """Every rank's result. If one fails, all do, so that none waits for ever."""
@@ -70,34 +70,45 @@ class Ranks:
         dist = sys.modules["torch.distributed"]
         world, channel = _channels.get(purpose, (lambda: None, self))
         if world() is not dist.group.WORLD:
-            prefix = self.on_first(lambda: f"loadstone-{os.urandom(8).hex()}")
-            store = dist.PrefixStore(prefix, dist.distributed_c10d._get_default_store())
-            timeout = dist.default_pg_timeout
-            with suppress(AttributeError, RuntimeError, IndexError):  # the job's own, where torch tells it
-                timeout = dist.group.WORLD._get_backend(dist.group.WORLD._device_types[0]).options._timeout
             with _lost_ranks():
-                channel = replace(
-                    self, group=dist.ProcessGroupGloo(store, self.rank, self.world_size, timeout)
-                )
+                channel = replace(self, group=self._connect(dist))
             _channels[purpose] = weakref.ref(dist.group.WORLD), channel
         return channel
 
+    def _connect(self, dist: Any) -> Any:
+        timeout = dist.default_pg_timeout  # longer than NCCL's, since a save may wait for a slow disk
+        with suppress(AttributeError, RuntimeError):  # the job's own for CPUs, where it has one
+            timeout = dist.group.WORLD._get_backend(sys.modules["torch"].device("cpu")).options._timeout
+        # The store outlives an elastic restart, so its keys get a prefix that is new each time.
+        prefix, meeting = (
+            [f"loadstone-{os.urandom(8).hex()}"],
+            dist.new_group(backend="gloo", timeout=timeout),
+        )
+        with sys.modules["torch"].device("cpu"):
+            dist.broadcast_object_list(prefix, 0, meeting)
+            store = dist.PrefixStore(prefix[0], dist.distributed_c10d._get_default_store())
+            group = dist.ProcessGroupGloo(store, self.rank, self.world_size, timeout)
+        dist.destroy_process_group(meeting)
+        return group
+
     def _gather(self, value: object) -> list[Any]:
-        torch = sys.modules["torch"]
+        torch, group = sys.modules["torch"], self.group or self.side_channel("calls").group
 
         def exchange(own: Any) -> list[Any]:
             each = [torch.empty_like(own) for _ in range(self.world_size)]
-            self.group.allgather([each], [own]).wait()
+            group.allgather([each], [own]).wait()
             return each
 
         with _lost_ranks():
-            if self.group is None:
-                torch.distributed.all_gather_object(values := [None] * self.world_size, value)
-                return values
             message = bytearray(pickle.dumps(value))
             longest = max(map(int, exchange(torch.tensor([len(message)], device="cpu"))))
             messages = exchange(torch.frombuffer(message.ljust(longest), dtype=torch.uint8))
         return [pickle.loads(each.numpy()) for each in messages]
+
+    def job_id(self) -> str:
+        """Random, and the same on every rank of this job. No rank waits for another to ask."""
+        store = sys.modules["torch.distributed"].distributed_c10d._get_default_store()
+        return str(store.compare_set("loadstone-job", "", os.urandom(8).hex()).decode())
 
 
 ALONE = Ranks()

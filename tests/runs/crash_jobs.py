@@ -72,7 +72,7 @@ def write_until_killed(path, pipe):
 
 
 def kills(root, count):
-    run = Run.create(root, keep_last=1, keep_best="validation/score")
+    run = Run.create(root, keep_last=1, keep_best="validation/score", mode="max")
     advance(run, 0)
     start = time.perf_counter()
     advance(run, 1)
@@ -112,7 +112,7 @@ def fill(path, leave):
 
 
 def full(root):
-    path = Run.create(root, keep_last=1, keep_best="validation/score").path
+    path = Run.create(root, keep_last=1, keep_best="validation/score", mode="max").path
     advance(Run.open(path), 0)
     step, failures = 0, Counter()
     for leave in (0, 4096, 8192, 20_000, 30_000, 100_000, 450_000, 700_000, 830_000):

@@ -223,6 +223,10 @@ def each_rank_gets_its_own(rank):
     assert (big["queue"] == rank).all() and (run.state_dict("big", rank=1 - rank)["queue"] == 1 - rank).all()
     with pytest.warns(LoadstoneWarning, match="model differed between the 2 ranks"):
         Run.open(run.path, distributed=False).restore(model=fresh)
+    with pytest.raises(
+        MismatchError, match="model differed between the 2 ranks that saved it, and this job has 1"
+    ):
+        Run.open(run.path, distributed=False).resume(model=fresh, same={}, big={})
 
 
 def batch_statistics_differ_and_the_model_is_still_one(rank):

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 from loadstone import Run
-from loadstone.runs.compare.charts import Curve, thinned
-from loadstone.runs.compare.comparison import compare
+from loadstone.runs.reports.charts import Curve, thinned
+from loadstone.runs.reports.comparison import compare
 from tests.support import run_cli, run_python
 
 MARKUP = '<script>alert("x")</script><img src=x>$\\frac$\x1b[31m'

@@ -38,7 +38,7 @@ def test_a_full_disk_loses_nothing(tmp_path):
 
 @posix_only
 def test_a_write_that_fails_in_mid_file_keeps_the_save_before(tmp_path):
-    path = Run.create(tmp_path, keep_best="validation/score").path
+    path = Run.create(tmp_path, keep_best="validation/score", mode="max").path
     advance(Run.open(path), 0)
     code = """
 import resource, sys

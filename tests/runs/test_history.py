@@ -13,7 +13,7 @@ from sklearn.metrics import confusion_matrix
 
 from loadstone import LoadstoneWarning, Run
 from loadstone.errors import FormatError, UsageError
-from loadstone.runs.compare.comparison import compare
+from loadstone.runs.reports.comparison import compare
 
 
 @pytest.fixture

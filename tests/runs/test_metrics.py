@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 from loadstone import Run
-from loadstone.runs.compare.charts import Curve, fitted_range
 from loadstone.runs.metrics import scanning
+from loadstone.runs.reports.charts import Curve, fitted_range
 from tests.support import run_cli
 
 LOSSES = {"sound": [1, 0.5, 0.2, 0.1], "diverged": [1, 1e3, 1e30, math.nan], "spiked": [1, 2, math.inf, 0.05]}

@@ -12,9 +12,9 @@ import torch
 
 from loadstone import LoadstoneError, LoadstoneWarning, Run, Stub
 from loadstone.errors import LimitError, UsageError
-from loadstone.runs.compare.comparison import compare
 from loadstone.runs.importing import import_run
 from loadstone.runs.layout import PICKLED_PARTS
+from loadstone.runs.reports.comparison import compare
 from tests.runs.pickled_project import write_project
 from tests.support import run_cli, run_python, shared
 

@@ -18,7 +18,7 @@ from torch.optim import lr_scheduler as schedulers
 from loadstone import LoadstoneWarning, Run
 from loadstone.checkpoints.saves.tree import Unread, replace_leaves, unpack
 from loadstone.errors import FormatError, MismatchError, UsageError
-from loadstone.runs.saves.state_tree import pack
+from loadstone.runs.objects.state_tree import pack
 from loadstone.tensors.tensor import from_array
 from tests.support import run_python
 
@@ -70,7 +70,7 @@ states = st.recursive(
 def test_any_plain_state_round_trips_through_strict_json(state):
     packed = pack(state, "thing")
     tree = json.loads(json.dumps(packed.tree, allow_nan=False))
-    unread = unpack(tree, lambda key: from_array(packed.tensors[key].parts[0].values), None)
+    unread = unpack(tree, lambda key: (from_array(packed.tensors[key].parts[0].values), []), None)
     assert_same(replace_leaves(unread, Unread, Unread.read), state)
 
 
@@ -373,7 +373,7 @@ def test_the_best_step_means_the_save_that_restore_takes(tmp_path):
 
 
 def test_a_misspelt_metric_warns_and_removes_nothing(tmp_path):
-    run = Run.create(tmp_path, keep_best="validation/acuracy")
+    run = Run.create(tmp_path, keep_best="validation/acuracy", mode="max")
     run.save(1)
     run.log("validation", 2, accuracy=1)
     with pytest.warns(LoadstoneWarning, match="has only accuracy"):

@@ -12,7 +12,7 @@ from loadstone.errors import LoadstoneError, UsageError
 from loadstone.limits import Limits
 
 if TYPE_CHECKING:
-    from loadstone.runs.compare.comparison import Comparison
+    from loadstone.runs.reports.comparison import Comparison
 
 
 class Mode(StrEnum):
@@ -34,7 +34,7 @@ Page = Annotated[Path, typer.Option("--output", "-o", metavar="FILE", help="The 
 ModeOption = Annotated[
     Mode | None,
     typer.Option(
-        metavar="min|max", help="Which way is better. By default min for a loss or an error, else max."
+        metavar="min|max", help="Which way is better. Needed unless the name is that of a standard metric."
     ),
 ]
 
@@ -54,7 +54,7 @@ def register(app: typer.Typer) -> None:
 
 
 def _compare(folder: Path, metric: str | None, mode: Mode | None, limits: Limits) -> "Comparison":
-    from loadstone.runs.compare.comparison import compare
+    from loadstone.runs.reports.comparison import compare
 
     return compare(folder, metric, None if mode is None else "min" if mode is Mode.min else "max", limits)
 
@@ -89,6 +89,8 @@ def list_runs(
         say_csv(comparison)
     else:
         say_ranking(comparison)
+    if comparison.goal.mode is None:
+        note(f"The runs are not ranked. Say which way {comparison.goal} is better, with --mode min or max.")
     if comparison.percent_as_fraction:
         note("The pickled runs' accuracies are percentages, and were divided by 100 to match the others.")
     _finish(comparison.problems)
@@ -109,7 +111,7 @@ def show(
 
 def show_run(path: Path, *, as_json: bool, verify: bool = False, limits: Limits = Limits()) -> None:
     from loadstone.cli.runs_output import say_summary
-    from loadstone.runs.compare.summary import summarize
+    from loadstone.runs.reports.summary import summarize
 
     summary = summarize(Path(path), verify=verify, limits=limits)
     if as_json:
@@ -135,7 +137,7 @@ def report(
     Example: loadstone runs report runs -o report.html
     """
     from loadstone.io.atomic import write_atomically
-    from loadstone.runs.compare.report import render
+    from loadstone.runs.reports.report import render
 
     if output.suffix.lower() not in (".html", ".htm") and output.exists():
         raise UsageError(
@@ -146,7 +148,8 @@ def report(
     if as_json:
         say_json({"report": str(output), "runs": len(comparison.entries), "problems": comparison.problems})
     else:
-        say(f"Wrote {output}: {plural(len(comparison.entries), 'run')}, ranked by {comparison.goal}.")
+        order = f"ranked by {comparison.goal}" if comparison.goal.mode else "not ranked without --mode"
+        say(f"Wrote {output}: {plural(len(comparison.entries), 'run')}, {order}.")
     _finish(comparison.problems)
 
 
@@ -162,8 +165,8 @@ def export(
 
     Example: loadstone runs export runs --tensorboard boards
     """
-    from loadstone.runs.compare import tensorboard as event_files
-    from loadstone.runs.compare.comparison import read_entries
+    from loadstone.runs.reports import tensorboard as event_files
+    from loadstone.runs.reports.comparison import read_entries
 
     entries = read_entries(folder, limits_from(limit))
     counts = {e.name: event_files.export(e, tensorboard / e.name) for e in entries if e.folder is not None}

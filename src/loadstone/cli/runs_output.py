@@ -7,9 +7,9 @@ from typing import Any
 
 from loadstone.cli.output import format_bytes, say, say_table
 from loadstone.errors import printable
-from loadstone.runs.compare.comparison import Comparison
-from loadstone.runs.compare.entry import NotFinite
-from loadstone.runs.compare.formatting import flatten, show_number, show_value
+from loadstone.runs.reports.comparison import Comparison
+from loadstone.runs.reports.entry import NotFinite
+from loadstone.runs.settings.differences import flatten, show_number, show_value
 
 _CELL_WIDTH = 40
 
@@ -27,6 +27,7 @@ def listing(comparison: Comparison) -> dict[str, Any]:
                 "score": entry.score,
                 "step": entry.step,
                 "settings": entry.settings,
+                "changes": entry.changes,
                 "problems": entry.problems,
                 "not_finite": list(map(vars, entry.not_finite)),
             }
@@ -48,6 +49,7 @@ def say_ranking(comparison: Comparison) -> None:
         rows.append([rank or "-", name, show_number(entry.score), show_number(entry.step), *settings])
     say_table(rows, right=(0, 2, 3))
     _say_remarks([f"{entry.name}: {found}" for entry in comparison.entries for found in entry.not_finite])
+    _say_remarks([f"{entry.name}: {change}" for entry in comparison.entries for change in entry.late_changes])
 
 
 def _say_remarks(remarks: list[str]) -> None:
@@ -87,6 +89,7 @@ def say_summary(summary: dict[str, Any]) -> None:
     settings = [
         (key, " ".join(show_value(value).split())) for key, value in flatten(summary["settings"]).items()
     ]
+    changes = [(change["step"], line) for change in summary["changes"] for line in change["changed"]]
     metrics = [
         [
             f"{split}/{name}",
@@ -103,6 +106,7 @@ def say_summary(summary: dict[str, Any]) -> None:
     ]
     for heading, rows, right in (
         (("setting", "value"), settings, ()),
+        (("after step", "changed"), changes, (0,)),
         (("metric", "values", "last", "at step", "best", "at step"), metrics, range(1, 6)),
         (("saved step", "size", "holds"), saves, (0, 1)),
     ):

@@ -4,7 +4,7 @@ import itertools
 import os
 import re
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from loadstone.checkpoints.saves.manifest import MANIFEST, RUN_FORMAT, SAVES, Manifest, json_checksum
+from loadstone.checkpoints.saves.manifest import FILES, MANIFEST, RUN_FORMAT, SAVES, Manifest, json_checksum
 from loadstone.errors import (
     FileError,
     FormatError,
@@ -22,10 +22,11 @@ from loadstone.errors import (
     lines,
     warn,
 )
-from loadstone.io.atomic import atomic_files, staging_path, sync_folder, synced_file
+from loadstone.io.atomic import atomic_files, staging_path, sync_folder, synced_file, write_atomically
 from loadstone.io.text import read_json
-from loadstone.io.versioned import NewerVersionError
-from loadstone.runs.layout import METRICS, SETTINGS, file_errors, json_bytes, new_manifest
+from loadstone.io.versioned import NewerVersionError, StoredFormat
+from loadstone.masking import mask
+from loadstone.runs.layout import CHANGES, METRICS, SETTINGS, file_errors, json_bytes, new_manifest
 from loadstone.runs.metrics.history import Series, list_steps, series_of
 from loadstone.runs.metrics.journal import Record
 from loadstone.runs.metrics.reading import read_split, splits_in
@@ -43,6 +44,20 @@ class RunManifest(Manifest):
     imported: dict[str, Any] | None = None
     id: str = ""
     added_settings: list[str] = msgspec.field(default_factory=list)
+
+
+class _Change(msgspec.Struct):
+    step: int
+    settings: Any
+
+
+class _Changes(msgspec.Struct):
+    changes: list[_Change]
+
+
+_CHANGES_FORMAT = StoredFormat(
+    "loadstone-changes", 1, "this is not a list of changed settings. Restore the file.", "Restore the file."
+)
 
 
 def check_name(name: object) -> None:
@@ -135,6 +150,18 @@ class Folder:
         self.manifest = RUN_FORMAT.checked(read_json(path / MANIFEST), RunManifest, path / MANIFEST)
         self.damaged_saves: set[Save] = set()
 
+    def reload(self) -> None:
+        self.manifest = Folder(self.path).manifest
+        vars(self).pop("_encoded_settings", None)
+
+    def replace_files(self, files: Mapping[str, bytes]) -> None:
+        folder = self.path / FILES
+        for name, content in files.items():
+            write_atomically(folder / name, content)
+        for path in [each for each in folder.rglob("*") if each.is_file()]:
+            if path.relative_to(folder).as_posix() not in files:
+                path.unlink()
+
     @property
     def from_pickles(self) -> bool:
         return self.manifest.imported is not None
@@ -145,6 +172,26 @@ class Folder:
 
     def settings(self) -> dict[Any, Any]:
         return settings_from_json(self._encoded_settings, self.path / SETTINGS)
+
+    def changes(self) -> list[tuple[int, dict[Any, Any]]]:
+        """Each step after which the job went on with other settings, and all settings from then on."""
+        if not (where := self.path / CHANGES).is_file():
+            return []
+        added = {k: v for k, v in mask(self.settings()).items() if k in self.manifest.added_settings}
+        listed = _CHANGES_FORMAT.checked(read_json(where), _Changes, where).changes
+        return [(each.step, added | settings_from_json(each.settings, where)) for each in listed]
+
+    def current_settings(self) -> dict[Any, Any]:
+        """Masked, as those of an older run are not."""
+        return changes[-1][1] if (changes := self.changes()) else dict(mask(self.settings()))
+
+    def record_change(self, step: int, settings: Mapping[Any, Any]) -> None:
+        from loadstone.runs.settings.encoding import settings_to_json  # brings NumPy
+
+        listed = [
+            {"step": at, "settings": settings_to_json(s)} for at, s in [*self.changes(), (step, settings)]
+        ]
+        write_atomically(self.path / CHANGES, json_bytes(_CHANGES_FORMAT.stamped({"changes": listed})))
 
     def settings_problem(self) -> str | None:
         if json_checksum(self._encoded_settings) == self.manifest.settings_crc32:

@@ -9,14 +9,15 @@ from loadstone.distributed import ALONE
 from loadstone.errors import FormatError, UsageError, lines
 from loadstone.io.atomic import atomic_folder
 from loadstone.limits import Limits
-from loadstone.runs.compare.entry import Entry
+from loadstone.masking import mask
 from loadstone.runs.folder import Folder, write_start
 from loadstone.runs.layout import METRICS, find_runs, has_pickled_part, is_ours, names_in
-from loadstone.runs.legacy.pickled import TRACKER_OF, PickledFolder
 from loadstone.runs.metrics import journal
+from loadstone.runs.objects.state_tree import pack
 from loadstone.runs.opening import open_folder
+from loadstone.runs.pickled.folder import TRACKER_OF, PickledFolder
+from loadstone.runs.reports.entry import Entry
 from loadstone.runs.saves.files import stage, write_save
-from loadstone.runs.saves.state_tree import pack
 from loadstone.runs.settings.encoding import settings_to_json
 
 SUFFIX = "-imported"
@@ -64,11 +65,11 @@ def import_run(source: Path, parent: Path | None, limits: Limits = Limits()) -> 
     with entry.noting_problems():
         attributes = pickled.model_attributes()
         objects["model"] = pack(pickled.state_dict("model", None, "numpy"), "model", as_torch=True)
-        origin["model"] = attributes
+        origin["model"] = mask(attributes)
     if settings is None and not records and not objects:
         raise FormatError(lines(f"{source}: no part of it can be read.", *(f"  {p}" for p in entry.problems)))
     with atomic_folder(destination) as staged:
-        write_start(staged, settings or {}, imported=origin | {"left_out": entry.problems})
+        write_start(staged, settings or {}, imported=origin | {"left_out": mask(entry.problems)})
         journal.append(staged / METRICS, b"".join(map(journal.to_line, records)), sync=True)
         if objects:
             write_save(staged, stage(staged, 1, pickled.last_epoch()), objects, ALONE)

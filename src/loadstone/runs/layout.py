@@ -16,6 +16,7 @@ from loadstone.io.atomic import STAGING_SUFFIX, StrPath
 from loadstone.io.versioned import StoredFormat
 
 SETTINGS = "settings.json"
+CHANGES = "changes.json"
 METRICS = "metrics.jsonl"
 SCORES = ".scores.json"
 

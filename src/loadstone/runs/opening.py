@@ -11,7 +11,7 @@ from loadstone.runs.folder import Folder
 from loadstone.runs.layout import has_pickled_part, is_ours, is_run_folder, names_in
 
 if TYPE_CHECKING:
-    from loadstone.runs.legacy.pickled import PickledFolder
+    from loadstone.runs.pickled.folder import PickledFolder
 
 
 def open_folder(
@@ -22,7 +22,7 @@ def open_folder(
         return Folder(path)
     if has_pickled_part(names):
         # It brings NumPy, which listing our own runs spares.
-        from loadstone.runs.legacy.pickled import PickledFolder
+        from loadstone.runs.pickled.folder import PickledFolder
 
         return PickledFolder(path, names, rename, trust, limits)
     inner = next((name for name in sorted(names, reverse=True) if is_run_folder(path / name)), None)

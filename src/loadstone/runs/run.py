@@ -1,40 +1,58 @@
 """`Run`: settings, metrics and saves in one folder."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import cached_property
 from numbers import Integral
 from pathlib import Path
 from typing import Any, TypeVar
+from weakref import WeakValueDictionary
 
 from loadstone.arguments import whole_number
-from loadstone.checkpoints.saves.manifest import MANIFEST
+from loadstone.checkpoints.saves.manifest import MANIFEST, RANDOM_STATE
 from loadstone.distributed import ALONE, Ranks, current_ranks, is_later_rank
-from loadstone.errors import FormatError, UsageError, lines, warn
+from loadstone.errors import FormatError, UsageError, warn
 from loadstone.io.atomic import StrPath
 from loadstone.io.locations import local_path
 from loadstone.limits import Limits
-from loadstone.runs.compare.formatting import differences
 from loadstone.runs.folder import Folder, check_name, create_folder, create_if_absent
 from loadstone.runs.job.background import let_saves_finish
 from loadstone.runs.job.signals import StopRequest, parse_signals
 from loadstone.runs.job.writer import Writer, undisturbed
-from loadstone.runs.legacy.pickled import PickledFolder
-from loadstone.runs.legacy.trackers import TRACKED_METRICS
 from loadstone.runs.metrics.goal import Mode
 from loadstone.runs.metrics.history import Column, History, Series, history_of
 from loadstone.runs.metrics.journal import Record
 from loadstone.runs.metrics.predictions import Predictions, predictions_of
 from loadstone.runs.metrics.records import check_split, check_step, metrics_row, predictions_row
+from loadstone.runs.objects.given import Objects, check_names
+from loadstone.runs.objects.loading import load_states
+from loadstone.runs.objects.options import OptionCheck, options_of
 from loadstone.runs.opening import open_folder
-from loadstone.runs.saves.restoring import fitted, load_states, read_for, read_state
+from loadstone.runs.pickled.folder import PickledFolder
+from loadstone.runs.pickled.trackers import TRACKED_METRICS
+from loadstone.runs.saves.random_state import RandomState
+from loadstone.runs.saves.restoring import (
+    check_nothing_left,
+    fitted,
+    ranks_left_out,
+    read_for,
+    read_state,
+    team_for,
+)
 from loadstone.runs.saves.retention import Retention, scores_and_best
-from loadstone.runs.saves.stateful import Objects
+from loadstone.runs.saves.save import Save
 from loadstone.runs.settings.decoding import settings_from_json
 from loadstone.runs.settings.encoding import settings_to_json
 from loadstone.runs.settings.typed import as_dataclass
 from loadstone.tensors.frameworks import Framework, check_framework
 
 T = TypeVar("T")
+
+
+class _Models(WeakValueDictionary[str, Any]):
+    """The models that a run has seen, by name. It keeps none alive, and takes none to another process."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Models, ()
 
 
 class Run:
@@ -52,9 +70,12 @@ class Run:
         stop_on: Iterable[int] = (),
     ) -> None:
         self._folder = folder
-        kept = Retention.parse(retention)
+        kept = Retention.parse(retention, is_stored=True)
         self._writer = Writer(folder, kept, background) if isinstance(folder, Folder) else None
         self._distributed = distributed
+        self._models = _Models()
+        self._taken: set[str] = set()
+        """The dicts that the last call of `restore` filled."""
         self._stop = StopRequest(parse_signals(stop_on))
 
     @classmethod
@@ -135,10 +156,8 @@ class Run:
         # Trainers form their process group later, and until then each rank takes itself for the whole job.
         if ranks.world_size > 1 or not (distributed and is_later_rank()):
             ranks.on_first(lambda: writer.claim(as_new_job=True))
-            if settings is not None and ranks.rank == 0:
-                added = writer.folder.manifest.added_settings
-                stored = {key: value for key, value in run.settings.items() if key not in added}
-                run._report_changes(stored, settings_from_json(encoded, folder))
+            if settings is not None:
+                writer.settings.set_own(writer.folder, settings_from_json(encoded, folder))
         return run
 
     @classmethod
@@ -165,10 +184,11 @@ class Run:
         """
         folder = open_folder(_absolute(path), rename, trust, limits)
         retention = _stored_retention(folder) if isinstance(folder, Folder) else {}
-        if keep_best is not None:
+        if keep_best not in (None, retention.get("keep_best")):
             retention.pop("mode", None)
         given = {"keep_last": keep_last, "keep_best": keep_best, "mode": mode}
         retention |= {option: value for option, value in given.items() if value is not None}
+        Retention.parse(retention, is_stored=keep_best is None)
         return cls(folder, retention, distributed, background, stop_on)
 
     def __repr__(self) -> str:
@@ -252,7 +272,7 @@ class Run:
         Raises `UsageError` for a state that cannot be stored, and `FileError` if the write fails or another
         job is writing to the run. Earlier saves are then untouched.
         """
-        self._writable().save(step, Objects(objects), self._ranks())
+        self._writable().save(step, self._objects(objects), self._ranks())
 
     def wait(self) -> None:
         """Return once the last save is durable. Raises that save's error, if it failed."""
@@ -279,32 +299,52 @@ class Run:
         """
         if step is None and isinstance(objects.get("step"), Integral):  # a number cannot be an object
             step = objects.pop("step")
-        step, given = None if step is None else check_step(step), Objects(objects)
-        if isinstance(self._folder, PickledFolder):
-            states = {name: self._folder.state_dict(name, step, "torch") for name in given.by_name}
-            load_states(given, fitted(given, states, {}, self.path), self.path)
-            return self._folder.last_epoch()
-        with undisturbed():
-            self.wait()
-            save, states = self._folder.read_save(
-                step, lambda save: (save, read_for(given, save, self._ranks()))
-            )
-            load_states(given, states, save.path)
-            self._writable().go_back_to(save)
-        return save.step
+        return self._restore(None if step is None else check_step(step), objects, is_resuming=False)
 
     def resume(self, /, **objects: Any) -> int:
-        """`restore` the newest save into `objects`, and return its step. Raises as `restore` does.
+        """Go on from the newest save: `restore` all of it into `objects`, and return its step.
 
-        If there is no save yet, it starts the history again and returns 0.
+        If there is no save yet, it starts the history again and returns 0. Besides the errors of `restore`,
+        it raises `MismatchError` if a saved object is not among `objects`, if ranks that no longer exist had
+        states of their own, or if the save would undo a changed option, such as a learning rate.
         """
         writer = self._writable()
         let_saves_finish()
         writer.wait()
         if writer.folder.steps():
-            return self.restore(**objects)
+            return self._restore(None, objects, is_resuming=True)
         writer.go_back_to(None)
+        writer.options = options_of(Objects(objects))
         return 0
+
+    def _restore(self, step: int | None, objects: Mapping[str, Any], *, is_resuming: bool) -> int:
+        if isinstance(self._folder, PickledFolder):
+            given = Objects(objects)
+            states = {name: self._folder.state_dict(name, step, "torch") for name in given.by_name}
+            load_states(given, fitted(given, states, {}, self.path), self.path)
+            return self._folder.last_epoch()
+        given, writer, ranks = self._objects(objects), self._writable(), self._ranks()
+
+        def read(save: Save) -> tuple[Save, Ranks, bool, dict[str, Any]]:
+            team = team_for(given, save, ranks)
+            left_out = ranks_left_out(given, save, ranks) if not is_resuming else {}
+            if is_resuming:
+                check_nothing_left(given, save, ranks, self._taken)
+            is_whole = not any(save.manifest.objects[name].weights for name in left_out)
+            return save, team, is_whole, read_for(given, save, ranks, team)
+
+        with undisturbed():
+            self.wait()
+            save, team, is_whole, states = self._folder.read_save(step, read)
+            changed = list(writer.settings.changed.values())
+            options = OptionCheck(given, save.manifest.options, changed, is_resuming)
+            load_states(given, states, save.path, options=options, ranks=team)
+            if RANDOM_STATE in states:  # last, since loading an object may draw random numbers
+                RandomState().load_state_dict(states[RANDOM_STATE])
+            writer.go_back_to(save, is_whole=is_whole)
+            writer.options = save.manifest.options
+        self._taken = {name for name, obj in given.by_name.items() if type(obj) is dict and not is_resuming}
+        return save.step
 
     def state_dict(
         self,
@@ -361,29 +401,54 @@ class Run:
         if self._ranks().rank == 0:
             writer.append(row)
 
-    def _report_changes(self, stored: Mapping[Any, Any], given: Mapping[Any, Any]) -> None:
-        if changes := differences(stored, given):
-            found = f"{self.path}: these settings differ from the run's, which stay as they were:"
-            warn(lines(found, *(f"  {change}" for change in changes)))
+    def _objects(self, given: Mapping[str, Any]) -> Objects:
+        """Models of earlier calls name the parameters of an optimizer that comes alone."""
+        objects = Objects(given, dict(self._models))
+        self._models.update(objects.models)
+        return objects
 
-    def _record_settings(self, settings: Mapping[str, Any]) -> None:
-        """A trainer's: those that the run lacks are added, and those that differ are reported."""
+    # What follows is for the trainers' adapters. Every rank makes these calls.
 
-        def record() -> None:
-            writer = self._writable()
+    def _record_settings(self, settings: Mapping[str, Any], restored: Collection[str] = ()) -> None:
+        """Add those that the run lacks, and record those that differ. A change in `restored` is refused."""
+        writer, given = self._writable(), settings_from_json(settings_to_json(settings), self.path)
+
+        def add() -> None:
             writer.claim()
             folder = Folder(self.path)
-            stored, given = folder.settings(), settings_from_json(settings_to_json(settings), self.path)
-            shared = [key for key in given if key in folder.manifest.added_settings]
-            self._report_changes(
-                {key: stored.get(key) for key in shared}, {key: given[key] for key in shared}
-            )
-            if more := {key: value for key, value in given.items() if key not in stored}:
+            if more := {key: value for key, value in given.items() if key not in folder.settings()}:
                 folder.add_settings(more)
 
-        self._ranks().on_first(record)
-        self._folder = self._writable().folder = Folder(self.path)
+        self._ranks().together(lambda: writer.settings.set_trainers(Folder(self.path), given, restored))
+        self._ranks().on_first(add)
+        writer.folder.reload()
         vars(self).pop("settings", None)
+
+    def _check_savable(self, /, **objects: Any) -> None:
+        """Raise what `save` would raise for these objects, and write nothing."""
+        given, writer = self._objects(objects), self._writable()
+        check_names(given.by_name)
+        self._ranks().together(given.packed)
+        if not writer.options and not writer.folder.steps():
+            writer.options = options_of(given)
+
+    def _keep_files(self, files: Mapping[str, bytes]) -> None:
+        """Make these the run's side files, by relative path."""
+        self._ranks().on_first(lambda: self._writable().replace_files(files))
+
+    def _keep_step(self, step: int | None) -> None:
+        self._writable().kept_step = step
+
+    def _load(self, step: int, /, **objects: Any) -> None:
+        """Fill `objects` from a save. The random states and the history stay as they are."""
+        given, ranks = self._objects(objects), self._ranks()
+
+        def read(save: Save) -> tuple[Save, Ranks, dict[str, Any]]:
+            return save, (team := team_for(given, save, ranks)), read_for(given, save, ranks, team)
+
+        with undisturbed():
+            save, team, states = self._writable().folder.read_save(step, read)
+            load_states(given, states, save.path, ranks=team)
 
 
 def _ranks(distributed: bool) -> Ranks:
@@ -396,7 +461,7 @@ def _absolute(path: StrPath) -> Path:
 
 def _stored_retention(folder: Folder) -> dict[str, Any]:
     try:
-        Retention.parse(folder.manifest.retention)
+        Retention.parse(folder.manifest.retention, is_stored=True)
     except UsageError as error:
         raise FormatError(f'{folder.path / MANIFEST}: "retention" is damaged. {error}') from error
     return dict(folder.manifest.retention)

@@ -49,7 +49,7 @@ class Contents:
         self._verifying = threading.Lock()
         self._headers: dict[str, dict[str, Tensor]] = {}
         self._indexes: dict[str, dict[str, StoredTensor]] = {}
-        self._tensors: dict[tuple[str, str], Tensor] = {}
+        self._tensors: dict[tuple[str, str], tuple[Tensor, list[Piece]]] = {}
 
     def trees(self, name: str) -> list[Any]:
         """One for each rank if their states differed, else just one."""
@@ -114,16 +114,15 @@ class Contents:
                     storage.locate = partial(locate, storage.locate()[1])  # type: ignore[method-assign]
         return self._headers[file]
 
-    def _tensor(self, name: str, key: str) -> Tensor:
+    def _tensor(self, name: str, key: str) -> tuple[Tensor, list[Piece]]:
         """Tied weights have one key, and so are one tensor."""
         if self._manifest.version == 1:
-            return self._header(tensor_file(name, None))[key]
+            return self._header(tensor_file(name, None))[key], []
         if name not in self._indexes:
             self._indexes[name] = msgspec.convert(self._json(f"{name}.pieces.json"), dict[str, StoredTensor])
         if (name, key) not in self._tensors:
             stored = self._indexes[name][key]
             pieces = [Piece(p.offsets, self._header(tensor_file(name, p.rank))[p.key]) for p in stored.pieces]
-            self._tensors[name, key] = assemble(
-                f"{self._where}: {name}.{key}", checked_shape(stored.shape), pieces
-            )
+            whole = assemble(f"{self._where}: {name}.{key}", checked_shape(stored.shape), pieces)
+            self._tensors[name, key] = whole, pieces
         return self._tensors[name, key]

@@ -14,6 +14,8 @@ from loadstone.limits import MIB
 
 MANIFEST = "manifest.json"
 SAVES = "saves"
+FILES = "files"
+"""The folder of a run's side files, such as the model's config and its tokenizer."""
 SAVE_NAME = re.compile(r"([0-9]+)-step-(-?[0-9]+)")
 RANDOM_STATE = "random-state"
 """Stored like an object, under a name that no keyword argument has."""
@@ -48,6 +50,8 @@ class SavedObject(msgspec.Struct):
     """Whether the state is a list with an entry for each rank."""
     weights: bool = False
     """Whether trained or large tensors differ, so that one rank's state cannot stand for all."""
+    holds: list[str] = msgspec.field(default_factory=list)
+    """The paths of the objects inside it, such as the optimizers in a dict."""
 
 
 class SaveManifest(Manifest):
@@ -55,6 +59,10 @@ class SaveManifest(Manifest):
     objects: dict[str, SavedObject] = msgspec.field(name="things")
     files: dict[_FileName, Checksum]
     crc32: str = ""
+    options: dict[str, bool | int | float] = msgspec.field(default_factory=dict)
+    """The numbers that the job's objects were built with."""
+    branch_ends: list[tuple[int, int]] = msgspec.field(default_factory=list)
+    """The number and step of each earlier save from which no other goes on."""
 
 
 def json_checksum(value: object) -> str:

@@ -11,6 +11,7 @@ import numpy as np
 
 from loadstone.tensors.dtypes import BY_NAME
 from loadstone.tensors.frameworks import import_torch, to_torch, torch_dtype
+from loadstone.tensors.pieces import Piece
 from loadstone.tensors.tensor import Tensor
 
 COLLECTIONS = {"$tuple": tuple, "$set": set, "$frozenset": frozenset}
@@ -32,6 +33,8 @@ class Unread:
 
     tensor: Tensor
     as_torch: bool
+    pieces: Sequence[Piece] = ()
+    """The stored pieces, of which a rank's share is often exactly one."""
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -41,7 +44,24 @@ class Unread:
         return to_torch(self.tensor.numpy()) if self.as_torch else self.tensor.numpy()
 
 
-def unpack(tree: Any, tensor_at: Callable[[str], Tensor], framework: str | None) -> Any:
+class OptimizerState(dict[str, Any]):
+    """An optimizer's state dict, which numbers its parameters, with what the models call them."""
+
+    names: Sequence[str | None] = ()
+    """In the order of the groups."""
+
+
+class Flattened(dict[str, Any]):
+    """The inner tensors of a tensor subclass, such as a quantized weight's integers and scales."""
+
+    facts: dict[str, Any]
+    """Its class, shape, dtype, and the other values that the class needs."""
+    live: Any = None
+
+
+def unpack(
+    tree: Any, tensor_at: Callable[[str], tuple[Tensor, Sequence[Piece]]], framework: str | None
+) -> Any:
     """Rebuild a state, with every array for `framework`, or with None for the one that it came from.
 
     Tensors stay `Unread` wherever `replace_leaves` reaches them.
@@ -59,15 +79,26 @@ def unpack(tree: Any, tensor_at: Callable[[str], Tensor], framework: str | None)
             return replace_leaves(unpack(node[tag], tensor_at, "numpy"), Unread, Unread.read)[()]
         if tag == "$dict":
             return {build(key, False): build(item, lazily) for key, item in node[tag]}
+        if tag in ("$optimizer", "$subclass"):
+            content = build(node[tag][0], lazily)
+            return content if framework else _with_notes(tag, content, build(node[tag][1], False))
         if tag not in ("$tensor", "$array"):
             content = build(node[tag], lazily and tag in ("$tuple", "$ordered"))
             return _unpack_tagged(tag, content, framework != "numpy")
-        unread = Unread(
-            tensor_at(node[tag]), framework == "torch" or (framework is None and tag == "$tensor")
-        )
+        tensor, pieces = tensor_at(node[tag])
+        unread = Unread(tensor, framework == "torch" or (framework is None and tag == "$tensor"), pieces)
         return unread if lazily else unread.read()
 
     return build(tree, True)
+
+
+def _with_notes(tag: str, content: Any, notes: Any) -> Any:
+    """For a restore. Other readers get plain dicts."""
+    if tag == "$optimizer":
+        (state := OptimizerState(content)).names = [None if name is None else str(name) for name in notes]
+        return state
+    (flattened := Flattened(content)).facts = dict(notes)
+    return flattened
 
 
 def leaves(state: Any) -> Iterator[Any]:

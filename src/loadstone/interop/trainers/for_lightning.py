@@ -155,7 +155,7 @@ class _Fit:
         """A `ckpt_path` is where a run without saves begins."""
         trainer, run = self._trainer, self._run
         progress: dict[str, Any] = {}
-        step = run.resume(trainer=progress)
+        step = run.restore(trainer=progress) if run.steps else run.resume()
         if not progress:
             load(path, *args, **kwargs)
             return

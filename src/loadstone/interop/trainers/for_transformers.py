@@ -74,7 +74,7 @@ class _RunCallback(TrainerCallback):  # type: ignore[misc]
         described.pop("transformers_version", None)
         run._record_settings(as_settings({"trainer": settings, "model": described}))
         self._progress, self._saved_step, self._is_stopping = {}, None, False
-        step = run.resume(trainer=self._progress)
+        step = run.restore(trainer=self._progress) if run.steps else run.resume()
         with ExitStack() as undo:
             if self._progress:
                 if resume_from_checkpoint not in (None, True, False):

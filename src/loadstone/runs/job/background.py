@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from loadstone.runs.saves.state_tree import Packed
+from loadstone.runs.objects.state_tree import Packed
 from loadstone.runs.sharding.shards import Part
 from loadstone.tensors.dtypes import DType
 from loadstone.tensors.frameworks import import_torch, is_torch_tensor, to_torch

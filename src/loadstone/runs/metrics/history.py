@@ -42,13 +42,9 @@ class Series(dict[str | None, Column]):
 class History(dict[str, list[float]]):
     """The values of each metric of one split, in the order logged. One never logged has an empty list."""
 
-    def __init__(self, points: Mapping[str, Sequence[Point] | Column]) -> None:
-        super().__init__()
-        self._steps: dict[str, list[int]] = {}
-        for metric, column in points.items():
-            if not isinstance(column, Column):
-                column = Column([step for step, _ in column], [value for _, value in column])
-            self._steps[metric], self[metric] = column
+    def __init__(self, columns: Mapping[str, Column]) -> None:
+        super().__init__({metric: column.values for metric, column in columns.items()})
+        self._steps = {metric: column.steps for metric, column in columns.items()}
 
     def __missing__(self, metric: str) -> Sequence[float]:
         return self.steps() if metric == "step" else []
@@ -130,7 +126,7 @@ def series_of(items: Iterable[Record | Series], split: str) -> Series:
 
 def history_of(series: Series) -> History:
     """Predictions give an accuracy at each step where none was logged."""
-    columns: dict[str, Any] = {metric: column for metric, column in series.items() if metric is not None}
+    columns = {metric: column for metric, column in series.items() if metric is not None}
     totals: dict[int, tuple[int, int]] = {}
     for step, row in zip(*series.get(None, ()), strict=True):
         correct, count = totals.get(step, (0, 0))
@@ -140,7 +136,8 @@ def history_of(series: Series) -> History:
         totals.pop(step, None)
     if totals:
         derived = [(step, correct / count) for step, (correct, count) in totals.items()]
-        columns["accuracy"] = sorted(logged + derived, key=lambda point: point[0]) if logged else derived
+        points = sorted(logged + derived, key=lambda point: point[0]) if logged else derived
+        columns["accuracy"] = Column([step for step, _ in points], [value for _, value in points])
     return History(columns)
 
 

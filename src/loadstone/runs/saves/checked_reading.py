@@ -73,6 +73,11 @@ def checked_contents(save: Save, only: str | None = None, ranks: Ranks = ALONE) 
         verify()
 
 
+def contents_of(save: Save) -> Contents:
+    """For a look at a part. Each file is checked before it is used."""
+    return Contents(save.path, save.manifest, lambda name: open_source(save.path / name), verify=True)
+
+
 def _writer(file: str, otherwise: int) -> int:
     return int(match[1]) if (match := re.search(r"\.rank([0-9]+)\.", file)) else otherwise
 

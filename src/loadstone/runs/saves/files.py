@@ -2,7 +2,7 @@
 
 import json
 import shutil
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
@@ -19,8 +19,8 @@ from loadstone.limits import MIB
 from loadstone.progress import Advance, progress
 from loadstone.runs.layout import METRICS, file_errors, json_bytes, new_manifest
 from loadstone.runs.metrics import journal
+from loadstone.runs.objects.state_tree import Packed
 from loadstone.runs.saves.plan import PlannedObject, PlannedPiece, as_numpy, make_plan, offer
-from loadstone.runs.saves.state_tree import Packed
 from loadstone.tensors.boxes import shape_of
 from loadstone.tensors.dtypes import BY_NAME
 from loadstone.tensors.safetensors import Entry, file_parts
@@ -34,6 +34,7 @@ class Staged(NamedTuple):
     step: int
     folder: str
     final: str
+    branch_ends: Sequence[tuple[int, int]] = ()
 
 
 def stage(run: Path, number: int, step: int) -> Staged:
@@ -53,6 +54,7 @@ def write_save(
     *,
     afterwards: Callable[[], None] = lambda: None,
     show_progress: bool = True,
+    fields: Mapping[str, Any] = {},
 ) -> None:
     """Every rank calls this. Rank 0 calls `afterwards` once the save is durable."""
     folder, final = run / SAVES / staged.folder, run / SAVES / staged.final
@@ -96,11 +98,14 @@ def write_save(
     def commit() -> None:
         described = {
             name: {"class": objects[name].class_name, "per_rank": planned.per_rank}
+            | ({"holds": objects[name].holds} if objects[name].holds else {})
             | ({"weights": planned.weights} if planned.per_rank else {})
             for name, planned in plan.items()
         }
         files = {file: checksum for of_rank in written for file, checksum in of_rank.items()}
-        manifest = new_manifest(SAVE_FORMAT, version=version, step=staged.step, things=described, files=files)
+        manifest = new_manifest(
+            SAVE_FORMAT, version=version, step=staged.step, things=described, files=files, **fields
+        )
         if version > 1:
             manifest["crc32"] = json_checksum(manifest | {"crc32": ""})
         with file_errors(final, "write"):

@@ -16,7 +16,7 @@ import xxhash
 from loadstone.checkpoints.saves.manifest import RANDOM_STATE
 from loadstone.errors import FormatError, UsageError
 from loadstone.limits import MIB
-from loadstone.runs.saves.state_tree import Packed, unused_key
+from loadstone.runs.objects.state_tree import Packed, unused_key
 from loadstone.runs.settings.encoding import mapping_node
 from loadstone.tensors.boxes import Box, box_text, shape_of
 from loadstone.tensors.dtypes import BY_NAME
@@ -41,7 +41,7 @@ class Offer(NamedTuple):
 
     tree: Any
     tensors: dict[str, _Offered]
-    trained: frozenset[str]
+    weights: set[str]
 
 
 @dataclass(eq=False)
@@ -92,7 +92,7 @@ def offer(packed: Packed, *, compare: bool) -> Offer:
     for key, each in packed.tensors.items():
         parts = [(p.box, digest(p.values) if compare and each.has_copies else None) for p in each.parts]
         tensors[key] = _Offered(each.shape, each.dtype.name, each.group, parts)
-    return Offer(packed.tree, tensors, packed.trained)
+    return Offer(packed.tree, tensors, packed.weights)
 
 
 def make_plan(offers: Sequence[Mapping[str, Offer]]) -> tuple[dict[str, PlannedObject], int]:
@@ -157,7 +157,7 @@ def _weights_differ(
     for each, renamed in zip(offers, keys, strict=True):
         own = [key for key, stored in renamed.items() if stored not in common]
         size = sum(piece.nbytes for key in own for piece in tensors[renamed[key]].pieces)
-        if size > SMALL_BYTES or each.trained.intersection(own):
+        if size > SMALL_BYTES or each.weights.intersection(own):
             return True
     return False
 

@@ -2,6 +2,7 @@
 
 import random
 import sys
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -35,11 +36,12 @@ class RandomState:
         torch = sys.modules.get("torch")
         if torch is None or "torch" not in state:
             return
-        torch.set_rng_state(torch.tensor(state["torch"]))
+        on_cpu = partial(torch.tensor, device="cpu")  # whatever the default device is
+        torch.set_rng_state(on_cpu(state["torch"]))
         for name in _ACCELERATORS:
             if name in state and (backend := getattr(torch, name, None)) and backend.is_available():
-                backend.set_rng_state_all(map(torch.tensor, state[f"{name}_all"][: backend.device_count()]))
+                backend.set_rng_state_all(map(on_cpu, state[f"{name}_all"][: backend.device_count()]))
                 # The rank may have moved to another device since the save.
-                backend.set_rng_state(torch.tensor(state[name]), backend.current_device())
+                backend.set_rng_state(on_cpu(state[name]), backend.current_device())
         if "mps" in state and torch.backends.mps.is_available():
-            torch.mps.set_rng_state(torch.tensor(state["mps"]))
+            torch.mps.set_rng_state(on_cpu(state["mps"]))

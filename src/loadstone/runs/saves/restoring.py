@@ -1,23 +1,21 @@
 """From a save to the caller's objects: check, read this rank's share, and only then change anything."""
 
-import copy
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
+from contextlib import closing
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from loadstone.checkpoints.saves.manifest import RANDOM_STATE
 from loadstone.checkpoints.saves.tree import Unread, joined, leaves, replace_leaves
 from loadstone.distributed import ALONE, Ranks
-from loadstone.errors import FileError, FormatError, MismatchError, UsageError, lines, warn
-from loadstone.runs.saves.checked_reading import checked_contents
-from loadstone.runs.saves.matching import check_fit, with_live_keys
-from loadstone.runs.saves.nested import is_stateful
-from loadstone.runs.saves.random_state import RandomState
+from loadstone.errors import FileError, FormatError, MismatchError, UsageError, warn
+from loadstone.runs.objects.given import Objects, is_generator, is_module, is_optimizer
+from loadstone.runs.objects.matching import fit
+from loadstone.runs.objects.nested import is_stateful
+from loadstone.runs.saves.checked_reading import checked_contents, contents_of
 from loadstone.runs.saves.save import Save
-from loadstone.runs.saves.stateful import Objects, check_loadable, is_module, is_optimizer
 from loadstone.runs.sharding.shards import Part, Share, share_like
-from loadstone.tensors.boxes import as_slice, shape_of
+from loadstone.tensors.boxes import as_slice
 from loadstone.tensors.dtypes import BY_NAME
 from loadstone.tensors.factory import NumpyFactory
 from loadstone.tensors.frameworks import to_torch
@@ -27,12 +25,13 @@ from loadstone.tensors.tensor import Tensor, storage_of
 
 @dataclass
 class _UnreadShare:
-    whole: Tensor
+    whole: Unread
     share: Share
 
     def __post_init__(self) -> None:
-        self.tensors = [
-            self.whole if shape_of(box) == self.whole.shape else self.whole[tuple(map(as_slice, box))]
+        stored = {piece.box: piece.tensor for piece in self.whole.pieces}
+        self.tensors: list[Tensor] = [
+            stored[box] if box in stored else self.whole.tensor[tuple(map(as_slice, box))]
             for box in self.share.boxes
         ]
 
@@ -50,16 +49,18 @@ def read_state(save: Save, name: str, framework: str, rank: int | None, ranks: R
         return _read(contents.state(name, tree, framework))
 
 
-def read_for(objects: Objects, save: Save, ranks: Ranks) -> dict[str, Any]:
+def team_for(objects: Objects, save: Save, ranks: Ranks) -> Ranks:
+    """The ranks that restore together. One alone may restore what is the same on all."""
+    save.require(objects.by_name)
+    has_shares = any(save.manifest.objects[name].weights for name in objects.by_name)
+    return ranks if ranks.world_size > 1 and (has_shares or objects.are_sharded()) else ALONE
+
+
+def read_for(objects: Objects, save: Save, ranks: Ranks, team: Ranks) -> dict[str, Any]:
     """This rank's states, held against the objects, and its random state if the save has one.
 
-    Where each rank has a share, each checks a share of the files, and a fault on one is raised on all.
+    Each rank of the `team` checks a share of the files, and a fault on one is raised on all.
     """
-    save.require(objects.by_name)
-    saved = save.manifest.objects
-    has_shares = save.manifest.version > 1 and any(saved[name].weights for name in objects.by_name)
-    team = ranks if ranks.world_size > 1 and (has_shares or objects.are_sharded()) else ALONE
-
     if len(seen := set(team.on_each(lambda: save.path.name))) > 1:
         raise UsageError(
             f"The ranks would restore different saves: {', '.join(sorted(seen))}. Give all one step."
@@ -115,13 +116,55 @@ def _tree_for(ranks: Ranks, save: Save, name: str, trees: list[Any]) -> Any:
 
 
 def fitted(
-    objects: Objects, states: dict[str, Any], classes: Mapping[str, str], where: Path
+    objects: Objects, states: dict[str, Any], classes: Mapping[str, str], where: object
 ) -> dict[str, Any]:
-    for name, obj in objects.by_name.items():
-        check_loadable(obj, name)
-        check_fit(objects, name, objects.state_of(obj, name), states[name], classes.get(name, ""), where)
+    """The values of the states that this rank needs, once they are known to fit the objects."""
+    fit(objects, states, classes, where)
     shares = {name: _share(objects, objects.by_name.get(name), state) for name, state in states.items()}
     return _read(shares)  # type: ignore[no-any-return]
+
+
+def check_nothing_left(objects: Objects, save: Save, ranks: Ranks, taken: Collection[str]) -> None:
+    """A resume goes on with the whole job. The caller has `taken` what it needs of some objects itself."""
+    saved = save.manifest.objects
+    left = [name for name in save.names if name not in objects.by_name]
+    for name in (name for name in objects.by_name if name in saved):
+        if any(path.startswith(f"{name}.") for path in objects.by_path):  # an empty dict takes every state
+            left += [path for path in saved[name].holds if path not in objects.by_path]
+    if left:
+        raise MismatchError(
+            f"{save.path}: the save also holds {', '.join(left)}, which the job would go on without. "
+            "Pass that to resume() too, or call restore() to take only a part."
+        )
+    for name, count in ranks_left_out(objects, save, ranks).items():
+        if name not in taken:
+            raise MismatchError(
+                f"{save.path}: {name} differed between the {count} ranks that saved it, and this job has "
+                f"{ranks.world_size}. Resume on {count}. Or call restore(), which gives each rank one of the "
+                f"states, and read the others with run.state_dict({name!r}, rank=)."
+            )
+
+
+def ranks_left_out(objects: Objects, save: Save, ranks: Ranks) -> dict[str, int]:
+    """The objects that some rank saved and none would get, with the number of ranks that saved them.
+
+    Random generators and a model's batch statistics do not count: any rank's will do.
+    """
+    left = {}
+    with closing(contents_of(save)) as contents:
+        for name, saved in save.manifest.objects.items():
+            live = objects.by_name.get(name)
+            if (
+                not saved.per_rank
+                or live is None
+                or is_generator(live)
+                or (is_module(live) and not saved.weights)
+            ):
+                continue
+            trees = contents.trees(name)
+            if len(trees) > ranks.world_size and not (saved.weights and joined(trees) is not None):
+                left[name] = len(trees)
+    return left
 
 
 def _share(objects: Objects, live: Any, saved: Any) -> Any:
@@ -133,14 +176,13 @@ def _share(objects: Objects, live: Any, saved: Any) -> Any:
                 saved["state"].pop(number, None)
             for key, value in (entry := saved["state"].get(number, {})).items():
                 if isinstance(value, Unread) and (share := view.share(slot, key, value.shape)):
-                    entry[key] = _UnreadShare(value.tensor, share)
+                    entry[key] = _UnreadShare(value, share)
         return saved
     if is_stateful(live):
-        current = objects.state_of(live)
-        return _share(objects, current, with_live_keys(current, saved) if is_module(live) else saved)
+        return _share(objects, objects.state_of(live), saved)
     if isinstance(saved, Unread):
         share = share_like(live, saved.shape)
-        return _UnreadShare(saved.tensor, share) if share else saved
+        return _UnreadShare(saved, share) if share else saved
     if isinstance(live, Mapping) and isinstance(saved, dict):
         for key in saved.keys() & live.keys():
             saved[key] = _share(objects, live[key], saved[key])
@@ -161,33 +203,9 @@ def _read(state: Any) -> Any:
         if isinstance(leaf, _UnreadShare):
             pairs = zip(leaf.share.boxes, leaf.tensors, strict=True)
             parts = [Part(tuple(axis.start for axis in box), to_torch(array_of(each))) for box, each in pairs]
-            return leaf.share.build(parts, BY_NAME[leaf.whole.dtype_name])
+            return leaf.share.build(parts, BY_NAME[leaf.whole.tensor.dtype_name])
         if (key := (leaf.tensor, leaf.as_torch)) not in made:
             made[key] = to_torch(array_of(leaf.tensor)) if leaf.as_torch else array_of(leaf.tensor)
         return made[key]
 
     return replace_leaves(state, Unread | _UnreadShare, make)
-
-
-def load_states(objects: Objects, states: Mapping[str, Any], where: Path) -> None:
-    """Load every state, or none where that can be undone."""
-    given = objects.by_name
-    before = {
-        name: copy.copy(objects.state_of(obj, name))
-        for name, obj in given.items()
-        if not (is_module(obj) or is_optimizer(obj) or type(obj) is dict)
-    }
-    # Objects that make their own checks go first, and plain dicts, which make none, go last.
-    order = sorted(given, key=lambda name: (name not in before, type(given[name]) is dict))
-    # The random state goes after all, since loading an object may draw random numbers.
-    given = given | {RANDOM_STATE: RandomState()}
-    for done, name in enumerate(order + [RANDOM_STATE] * (RANDOM_STATE in states)):
-        try:
-            objects.load(given[name], name, states[name])
-        except (MismatchError, RuntimeError, ValueError, TypeError, LookupError, AttributeError) as error:
-            for undone in before.keys() & order[:done]:
-                objects.set_state(given[undone], before[undone])
-            cause = f"it expected the key {error}" if isinstance(error, KeyError) else error
-            raise MismatchError(
-                lines(*f"{where}: {name} refused the saved state: {cause}".expandtabs(2).split("\n"))
-            ) from error

@@ -1,18 +1,17 @@
 """Reading settings.json, which needs neither NumPy nor torch."""
 
-from pathlib import Path
 from typing import Any
 
 from loadstone.errors import FormatError
 
 
-def settings_from_json(encoded: object, path: Path) -> dict[Any, Any]:
+def settings_from_json(encoded: object, path: object) -> dict[Any, Any]:
     try:
         settings = _decode(encoded)
     except (TypeError, ValueError, RecursionError):
         settings = None
     if not isinstance(settings, dict):
-        raise FormatError(f"{path}: it does not hold an object of settings. Mend the file or restore it.")
+        raise FormatError(f"{path}: it does not hold an object of settings. Fix the file or restore it.")
     return settings
 
 

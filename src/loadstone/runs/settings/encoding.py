@@ -15,6 +15,8 @@ from typing import Any
 import numpy as np
 
 from loadstone.errors import UsageError
+from loadstone.masking import mask
+from loadstone.runs.settings.decoding import settings_from_json
 from loadstone.tensors.frameworks import is_torch_tensor
 
 MAX_DEPTH = 100
@@ -38,14 +40,15 @@ def mapping_node(pairs: list[list[Any]]) -> dict[str, Any]:
 
 
 def settings_to_json(settings: object) -> Any:
-    """The JSON form of `settings`, or an error that names the first value without one."""
+    """The JSON form of `settings` with its secrets masked, or an error that names a value without one."""
     fields = {} if settings is None else _fields(settings)
     if fields is None:
         raise UsageError(
             f"settings must be a dict, a dataclass instance or a Namespace, not {describe_type(settings)}. "
             "Try vars(settings)."
         )
-    return _encode(fields, "settings", 0)
+    plain = settings_from_json(_encode(fields, "settings", 0), "settings")
+    return _encode(mask(plain), "settings", 0)
 
 
 def _fields(value: object) -> Mapping[Any, Any] | None:

@@ -4,6 +4,7 @@ import argparse
 import dataclasses
 import datetime
 import enum
+import os
 import types
 import typing
 from collections.abc import Mapping
@@ -59,6 +60,8 @@ def _convert(value: Any, hint: Any, path: str) -> Any:
     kind, inner = typing.get_origin(hint) or hint, typing.get_args(hint)
     if value is None:
         return None
+    if isinstance(value, str) and value.startswith("~") and os.path.exists(os.path.expanduser(value)):
+        value = os.path.expanduser(value)  # a home folder is stored as "~"
     if kind in (typing.Union, types.UnionType):
         return _convert_union(value, [option for option in inner if option is not type(None)], path)
     if isinstance(value, dict) and dataclasses.is_dataclass(kind):

@@ -4,7 +4,7 @@ Its own state dicts gather each unit, and a model that is one unit whole. So the
 """
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -31,6 +31,7 @@ class FlatSlice:
     index: int
     order: tuple[int, int] = (0, 0)
     """Which model it is of, and its place among that plain model's parameters."""
+    names: Sequence[str] = ()
 
     def __post_init__(self) -> None:
         flat = self.handle.flat_param
@@ -140,11 +141,16 @@ def copy_parts(source: Any, target: Shards) -> None:
         part.values.copy_(source.parts[index].values if isinstance(source, Shards) else source[inside])
 
 
-def slices_by_parameter(models: Iterable[Any]) -> dict[int, list[FlatSlice]]:
+def slices_by_parameter(models: Mapping[str, Any]) -> dict[int, list[FlatSlice]]:
     """What each parameter that an optimizer may hold stands for, by its id."""
     found: dict[int, list[FlatSlice]] = {}
-    for number, model in enumerate(filter(has_flat_parameters, models)):
+    for number, (path, model) in enumerate(models.items()):
+        if not has_flat_parameters(model):
+            continue
         with _unwrapped(model) as (plain, slices):
+            for name, parameter in plain.named_parameters(remove_duplicate=False):
+                if each := slices.get(_storage(parameter)):
+                    each.names = [*each.names, f"{path}.{name}"]
             in_order = [slices[key] for key in map(_storage, plain.parameters()) if key in slices]
         of_model: dict[int, list[FlatSlice]] = {}
         for place, each in enumerate(in_order):

@@ -1,5 +1,6 @@
 """An optimizer's state as a plain optimizer of the plain model has it, whatever its own form."""
 
+from collections import deque
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -99,7 +100,12 @@ class OptimizerView:
 
     def load(self, saved: Any) -> None:
         if not self._is_rearranged:
+            has_slots = "state" in saved and "param_groups" in saved
+            entries = (
+                [(s.parameter, saved["state"].get(n)) for n, s in self.numbered(saved)] if has_slots else []
+            )
             self.outer.load_state_dict(saved)
+            self._undo_casts(entries)
             return
         own = [p for group in self.inner.param_groups for p in group["params"]]
         number_of = {id(parameter): number for number, parameter in enumerate(own)}
@@ -112,8 +118,15 @@ class OptimizerView:
             for options, group in zip(saved["param_groups"], self.inner.param_groups, strict=True)
         ]
         self.inner.load_state_dict({"state": state, "param_groups": groups})
+        self._undo_casts([(own[number], entry) for number, entry in state.items()])
         for options, group in zip(saved["param_groups"], self._optimizer.param_groups, strict=True):
             group.update(_options(options) if self._is_zero else {})
+
+    def _undo_casts(self, entries: list[tuple[Any, Any]]) -> None:
+        """torch casts state to its parameter's dtype, which rounds float32 masters and counters."""
+        for parameter, saved in entries:
+            if parameter in self.inner.state:
+                self.inner.state[parameter] = _uncast(self.inner.state[parameter], saved)
 
     def _join(self, slot: Slot, saved: Mapping[Any, Any], entry: dict[Any, Any]) -> None:
         torch = import_torch()
@@ -129,6 +142,19 @@ class OptimizerView:
                 size = slot.parameter._sharded_size if is_joined else (slot.flat.count,)
                 entry[key] = torch.zeros(size, dtype=getattr(torch, value.dtype.name), device="cpu")
             copy_parts(value, slot.flat.shards(slot.run_of(entry[key])))
+
+
+def _uncast(loaded: Any, saved: Any) -> Any:
+    if is_torch_tensor(loaded) and is_torch_tensor(saved):
+        return loaded if loaded.dtype == saved.dtype else saved.to(loaded.device)
+    if isinstance(loaded, dict) and isinstance(saved, dict):
+        loaded.update({key: _uncast(loaded[key], saved[key]) for key in loaded.keys() & saved.keys()})
+    elif (
+        isinstance(saved, list | tuple | deque) and type(loaded) is type(saved) and len(loaded) == len(saved)
+    ):
+        items: Any = map(_uncast, loaded, saved)
+        return deque(items, saved.maxlen) if isinstance(saved, deque) else type(saved)(items)
+    return saved if isinstance(saved, str) else loaded  # torch takes text for a sequence, and garbles it
 
 
 def _options(group: Mapping[str, Any]) -> dict[str, Any]:

@@ -143,10 +143,19 @@ def _dtensor_share(live: Any, shape: tuple[int, ...]) -> Share:
             local = torch.empty(local_shape, dtype=getattr(torch, dtype.name), device="cpu")
             for (_, inside), part in zip(boxes, parts, strict=True):
                 local[inside] = part.values
-        whole = {"shape": torch.Size(shape), "stride": torch.empty(shape, device="meta").stride()}
-        return torch.distributed.tensor.DTensor.from_local(local, mesh, placements, run_check=False, **whole)
+        return dtensor_like(live, local, shape, placements)
 
     return Share([box for box, _ in boxes], build)
+
+
+def dtensor_like(live: Any, local: Any, shape: tuple[int, ...], placements: Sequence[Any]) -> Any:
+    """On the device of `live`, which is the CPU under offloading. `from_local` would move it to the GPU."""
+    torch = import_torch()
+    dtensor = torch.distributed.tensor.DTensor
+    whole = {"shape": torch.Size(shape), "stride": torch.empty(shape, device="meta").stride()}
+    empty = torch.empty(local.shape, dtype=local.dtype, device="meta")
+    spec = dtensor.from_local(empty, live.device_mesh, placements, run_check=False, **whole)._spec
+    return dtensor(local.to(live._local_tensor.device), spec, requires_grad=False)
 
 
 def _layout(

@@ -10,12 +10,12 @@ from typing import Any
 from loadstone.errors import UsageError
 from loadstone.limits import Limits
 from loadstone.progress import progress
-from loadstone.runs.compare.entry import Entry, last_point, read_entry, splits_of
-from loadstone.runs.compare.formatting import ABSENT, flatten, identity, show_value
 from loadstone.runs.folder import Folder
 from loadstone.runs.layout import find_runs
 from loadstone.runs.metrics.goal import Goal, Mode
 from loadstone.runs.metrics.history import history_of
+from loadstone.runs.reports.entry import Entry, last_point, read_entry, splits_of
+from loadstone.runs.settings.differences import ABSENT, flatten, identity, show_value
 
 # Tried in turn when no metric is named.
 _USUAL_METRICS = [
@@ -49,7 +49,8 @@ class Comparison:
     def ranked(self) -> Iterator[tuple[int | None, Entry, list[Any]]]:
         """Each entry with its rank, and its values of the settings that differ."""
         for index, entry in enumerate(self.entries):
-            yield index + 1 if entry.has_score else None, entry, [v[index] for v in self.varied.values()]
+            rank = index + 1 if entry.has_score and self.goal.mode else None
+            yield rank, entry, [values[index] for values in self.varied.values()]
 
     def value_scores(self, setting: str) -> list[ValueScore]:
         """The mean and not the sum, so that a value does not win by being tried often. Best first."""
@@ -86,8 +87,10 @@ def compare(
     goal = next((goal for goal in goals if _score(entries, goal)), None)
     if goal is None and metric is not None and (known := _known_metrics(entries)):
         raise UsageError(f"{root}: no run has the metric {goals[0]}. Choose from {', '.join(known)}.")
+    if goal and metric is not None:
+        goal.require_mode("Add --mode min or --mode max.")
     if goal is None and (known := _known_metrics(entries)):
-        goal = Goal.parse(known[0], mode)
+        goal = min((Goal.parse(name, mode) for name in known), key=lambda each: each.mode is None)
         _score(entries, goal)
     chosen = goal or goals[0]
     rescaled = chosen.metric == "accuracy" and _rescale_percentages(entries)

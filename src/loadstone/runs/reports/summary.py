@@ -4,11 +4,11 @@ from pathlib import Path
 from typing import Any
 
 from loadstone.limits import Limits
-from loadstone.runs.compare.entry import Entry, read_entry, splits_of
 from loadstone.runs.folder import Folder
 from loadstone.runs.metrics.goal import Goal
 from loadstone.runs.metrics.history import History, history_of
 from loadstone.runs.opening import open_folder
+from loadstone.runs.reports.entry import Entry, read_entry, splits_of
 from loadstone.runs.saves.save import Save, list_saves
 
 
@@ -41,6 +41,7 @@ def summarize(path: Path, *, verify: bool, limits: Limits) -> dict[str, Any]:
         "libraries": manifest.libraries if manifest else {},
         "imported_from": manifest.imported.get("folder") if manifest and manifest.imported else None,
         "settings": entry.settings,
+        "changes": entry.changes,
         "metrics": metrics,
         "saves": saves,
         "problems": entry.problems,
@@ -55,8 +56,8 @@ def _metric(history: History, metric: str) -> dict[str, Any]:
         "count": len(values),
         "last": values[-1],
         "step": steps[-1],
-        "best": values[best],
-        "best_step": steps[best],
+        "best": values[best] if goal.mode else None,
+        "best_step": steps[best] if goal.mode else None,
     }
 
 

@@ -14,9 +14,10 @@ from typing import Any
 
 import numpy as np
 
-from loadstone.checkpoints.saves.tree import COLLECTIONS
+from loadstone.checkpoints.saves.tree import COLLECTIONS, Flattened, OptimizerState
 from loadstone.errors import UsageError
-from loadstone.runs.saves.nested import is_stateful
+from loadstone.runs.objects.nested import is_stateful
+from loadstone.runs.objects.subclasses import flattened, is_wrapper_subclass
 from loadstone.runs.settings.encoding import check_depth, describe_type, mapping_node
 from loadstone.runs.sharding.shards import Part, Shards, Spread, dtype_of, is_sharded_tensor, shards_of
 from loadstone.tensors.frameworks import Array, import_torch, is_torch_tensor
@@ -29,8 +30,12 @@ class Packed:
     tensors: dict[str, Shards] = field(default_factory=dict)
     """By their paths."""
     class_name: str = ""
-    trained: frozenset[str] = frozenset()
-    """The keys of a model's parameters or an optimizer's tensors. Buffers differ under plain DDP too."""
+    holds: list[str] = field(default_factory=list)
+    """The paths of the objects inside it."""
+    weights: set[str] = field(default_factory=set)
+    """The keys of tensors for which one rank's cannot stand for another's. Buffers differ under DDP too."""
+    frozen: set[str] = field(default_factory=set)
+    """The keys of parameters that are not trained, and so are likely to be the same in the next save."""
 
 
 @dataclass
@@ -67,6 +72,12 @@ def _pack(value: Any, path: str, packing: _Packing, depth: int) -> Any:
         return {"$tensor": _register(value, path, packing)}
     if isinstance(value, Spread):  # the plan joins the ranks' entries into an ordinary dict
         return {"$spread": [value.group, [[key, inner(item, key)] for key, item in value.items()]]}
+    if is_wrapper_subclass(value):
+        value = flattened(value, path, in_model=False)
+    if isinstance(value, Flattened):
+        return {"$subclass": [_pack_mapping(value, inner), inner(value.facts, "facts")]}
+    if isinstance(value, OptimizerState):
+        return {"$optimizer": [_pack_mapping(value, inner), list(value.names)]}
     if is_torch_tensor(value):
         return _pack_tensor(value, path, packing)
     if isinstance(value, np.ndarray) and not hasattr(value, "mask"):

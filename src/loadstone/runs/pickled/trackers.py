@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from loadstone.errors import FormatError, warn
-from loadstone.runs.legacy.plain import attributes_of
 from loadstone.runs.metrics.journal import Record
 from loadstone.runs.metrics.records import metrics_row, predictions_row
+from loadstone.runs.pickled.plain import attributes_of
 
 TRACKED_METRICS = {"loss": "loss", "accuracy": "accuracies", "learning_rate": "learning_rate"}
 """Our name for each of a tracker's lists."""

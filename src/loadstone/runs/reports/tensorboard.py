@@ -12,9 +12,9 @@ from functools import cache, reduce
 from pathlib import Path
 
 from loadstone.io.atomic import atomic_file
-from loadstone.runs.compare.entry import Entry, splits_of
 from loadstone.runs.folder import Folder
 from loadstone.runs.metrics.history import history_of
+from loadstone.runs.reports.entry import Entry, splits_of
 
 EVENTS_FILE = "events.out.tfevents.0.loadstone"
 

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from loadstone.errors import FormatError, LoadstoneError, LoadstoneWarning
 from loadstone.limits import Limits
+from loadstone.masking import mask
 from loadstone.runs.folder import Folder
 from loadstone.runs.layout import PICKLED_PARTS
 from loadstone.runs.metrics import journal
@@ -19,9 +20,10 @@ from loadstone.runs.metrics.reading import splits_not_finite, warn_of_damage
 from loadstone.runs.metrics.scanning import lines_backwards
 from loadstone.runs.opening import open_folder
 from loadstone.runs.saves.save import list_saves
+from loadstone.runs.settings.differences import differences
 
 if TYPE_CHECKING:
-    from loadstone.runs.legacy.pickled import PickledFolder
+    from loadstone.runs.pickled.folder import PickledFolder
 
 
 @dataclass(frozen=True)
@@ -45,6 +47,9 @@ class Entry:
     path: Path
     folder: "Folder | PickledFolder | None" = None
     settings: dict[Any, Any] = field(default_factory=dict)
+    """Those in force now."""
+    changes: list[dict[str, Any]] = field(default_factory=list)
+    """Each step at which settings changed, with the lines that say how."""
     score: float | None = None
     step: int | None = None
     """The step of the score."""
@@ -63,6 +68,16 @@ class Entry:
     def has_known_settings(self) -> bool:
         """Settings that could not be read say nothing about what differs."""
         return bool(self.settings) or not self.problems
+
+    @property
+    def late_changes(self) -> list[str]:
+        """Those that came in the middle of the training, so that no one value stands for all of it."""
+        return [
+            f"after step {change['step']}, {line}"
+            for change in self.changes
+            for line in change["changed"]
+            if change["step"]
+        ]
 
     @contextmanager
     def noting_problems(self) -> Iterator[None]:
@@ -85,7 +100,10 @@ def read_entry(path: Path, name: str, limits: Limits) -> Entry:
     if entry.folder is None:
         return entry
     with entry.noting_problems():
-        entry.settings = folder.settings()
+        entry.settings = mask(folder.settings())
+        for step, settings in folder.changes() if isinstance(folder, Folder) else ():
+            entry.changes.append({"step": step, "changed": differences(entry.settings, settings)})
+            entry.settings = settings
         if isinstance(folder, Folder) and (problem := folder.settings_problem()):
             raise FormatError(problem)
     with Entry(name, path).noting_problems():  # damage is reported by whatever needs that part

@@ -55,11 +55,16 @@ def flatten(settings: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
     return flat
 
 
-def differences(old: Mapping[Any, Any], new: Mapping[Any, Any]) -> list[str]:
+def changed(old: Mapping[Any, Any], new: Mapping[Any, Any]) -> dict[str, tuple[Any, Any]]:
+    """The old and the new value of each setting that differs, by its dotted name."""
     before, after = flatten(old), flatten(new)
     pairs = {key: (before.get(key, ABSENT), after.get(key, ABSENT)) for key in before | after}
-    return [
-        f"{key}: {' -> '.join('(not set)' if value is ABSENT else _nested(value) for value in pair)}"
-        for key, pair in pairs.items()
-        if identity(pair[0]) != identity(pair[1])
-    ]
+    return {key: pair for key, pair in pairs.items() if identity(pair[0]) != identity(pair[1])}
+
+
+def differences(old: Mapping[Any, Any], new: Mapping[Any, Any]) -> list[str]:
+    return [show_change(key, pair) for key, pair in changed(old, new).items()]
+
+
+def show_change(key: str, pair: tuple[Any, Any]) -> str:
+    return f"{key}: {' -> '.join('(not set)' if value is ABSENT else _nested(value) for value in pair)}"

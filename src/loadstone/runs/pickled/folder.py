@@ -16,10 +16,10 @@ from loadstone.io.sniff import HEAD_BYTES, explain_impostor
 from loadstone.limits import Limits
 from loadstone.pickles.renames import Renames
 from loadstone.runs.layout import PICKLED_PARTS, file_errors
-from loadstone.runs.legacy.plain import attributes_of, to_plain
-from loadstone.runs.legacy.trackers import tracker_rows
 from loadstone.runs.metrics.history import Series, series_of
 from loadstone.runs.metrics.journal import Record
+from loadstone.runs.pickled.plain import attributes_of, to_plain
+from loadstone.runs.pickled.trackers import tracker_rows
 from loadstone.tensors.frameworks import Framework
 
 TRACKER_OF = {"train": "tracker_training", "validation": "tracker_validation"}

@@ -5,13 +5,13 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from loadstone.errors import printable
-from loadstone.runs.compare.charts import Curve, draw, fitted_range, outside
-from loadstone.runs.compare.comparison import Comparison
-from loadstone.runs.compare.entry import Entry, splits_of
-from loadstone.runs.compare.formatting import show_number, show_value
 from loadstone.runs.metrics.goal import Goal
 from loadstone.runs.metrics.history import History, Series, history_of
 from loadstone.runs.metrics.predictions import Predictions, predictions_of
+from loadstone.runs.reports.charts import Curve, draw, fitted_range, outside
+from loadstone.runs.reports.comparison import Comparison
+from loadstone.runs.reports.entry import Entry, splits_of
+from loadstone.runs.settings.differences import show_number, show_value
 
 MAX_MATRIX_SHOWN = 50
 _MAX_CHARTS = 30
