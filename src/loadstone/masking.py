@@ -6,9 +6,9 @@ is something else. Some values are credentials by their shape alone. Masking twi
 
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from enum import IntEnum
-from functools import lru_cache
+from functools import cache, lru_cache
 from itertools import pairwise
 from pathlib import PurePath
 from typing import Any
@@ -59,8 +59,8 @@ def _looks_random(text: str) -> bool:
 
 
 def _is_plain_name(text: str) -> bool:
-    """Such as `input_ids`, `val/top1` or `CelebA`."""
-    return len(text) < 64 and all(_NAME_PART.fullmatch(part) for part in re.split(r"[_./:]", text))
+    """Such as `input_ids`, `val/top1`, `CelebA` or `gamma=weight`."""
+    return len(text) < 64 and all(_NAME_PART.fullmatch(part) for part in re.split(r"[_./:=^]", text))
 
 
 def _hides(risk: _Risk, text: str) -> bool:
@@ -186,19 +186,21 @@ def _entries(value: Any, risk: _Risk) -> Iterator[tuple[Any, Any, _Risk]]:
         before = item
 
 
-def _masked(value: Any, risk: _Risk) -> Any:
+def _masked(value: Any, risk: _Risk, masked_text: Callable[[str], str]) -> Any:
     if isinstance(value, str):
-        return MASK if _hides(risk, value) else mask_text(value)
+        return MASK if _hides(risk, value) else masked_text(value)
     if isinstance(value, PurePath):
         return value if (text := mask_text(str(value))) == str(value) else text
     if isinstance(value, Mapping):
         masked: dict[Any, Any] = {}
         for key, item, item_risk in _entries(value, risk):
-            shown = mask_text(key) if isinstance(key, str) else key
-            masked[f"{shown}#{len(masked)}" if shown in masked else shown] = _masked(item, item_risk)
+            shown = masked_text(key) if isinstance(key, str) else key
+            masked[f"{shown}#{len(masked)}" if shown in masked else shown] = _masked(
+                item, item_risk, masked_text
+            )
         return masked
     if isinstance(value, list | tuple):
-        items = [_masked(item, item_risk) for _, item, item_risk in _entries(value, risk)]
+        items = [_masked(item, item_risk, masked_text) for _, item, item_risk in _entries(value, risk)]
         return items if isinstance(value, list) else tuple(items)
     if isinstance(value, bytes):
         return MASK if _hides(risk, value.decode("latin-1")) else value
@@ -213,7 +215,7 @@ def mask(value: Any, *, name: str = "") -> Any:
         value: Dicts, lists, tuples and scalars. Other objects are not looked into, so convert them first.
         name: The name that `value` itself is kept under.
     """
-    return _masked(value, _risk_of(name))
+    return _masked(value, _risk_of(name), cache(mask_text))  # a file can repeat one long text many times
 
 
 def masked_names(value: Any, masked: Any, name: str = "") -> list[str]:

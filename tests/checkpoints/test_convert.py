@@ -90,12 +90,12 @@ def test_what_safetensors_lacks_is_split_or_listed(out):
         "m": torch.empty(2, device="meta"),
         "z": torch.ones(1, dtype=torch.complex128),
     }
-    result = loadstone.convert(saved(weights), out, dtype="float16")
+    result = loadstone.convert(saved(weights), out, dtype="float16", exclude="m")
     found = load_file(out)
     assert (found["q"].tolist(), found["q.q_scale"].item(), found["q.q_zero_point"].item()) == ([13], 0.1, 3)
     assert found["s.indices"].tolist() == [[0, 1], [0, 1]]
     assert result.left_out.keys() == {"m", "z"}
-    with pytest.raises(FormatError, match="nothing to write"):
+    with pytest.raises(UsageError, match="meta device"):
         loadstone.convert(saved({"m": weights["m"]}), out, force=True)
 
 

@@ -15,7 +15,7 @@ from safetensors.numpy import save
 
 import loadstone
 from loadstone import Limits, limits
-from loadstone.errors import FileError, FormatError, LimitError, UsageError, lines
+from loadstone.errors import FormatError, LimitError, ReplacedError, UsageError, lines
 from tests.checkpoints.helpers import members_of, saved, zipped
 from tests.support import run_python
 
@@ -179,5 +179,5 @@ def test_a_shard_that_is_replaced_while_it_is_not_held_is_noticed(shards):
     with loadstone.open(shards) as checkpoint:
         (shards / "other").write_bytes((shards / "model-00002-of-00300.safetensors").read_bytes())
         (shards / "other").replace(shards / "model-00001-of-00300.safetensors")
-        with pytest.raises(FileError, match="replaced while it was read"):
+        with pytest.raises(ReplacedError, match="while it was read"):
             checkpoint.state_dict()

@@ -1,6 +1,7 @@
 import collections
 import copy
 import dataclasses
+import enum
 import pickle
 
 import numpy as np
@@ -9,6 +10,7 @@ import pytest
 import loadstone
 from loadstone import Stub, describe
 from loadstone.errors import StubError
+from tests.checkpoints.helpers import call, literal, stream
 
 
 @dataclasses.dataclass
@@ -98,3 +100,29 @@ def test_a_stand_in_is_never_saved_in_place_of_its_class():
     twin = copy.deepcopy(stub)
     assert twin.itself is twin is not stub
     assert copy.copy(stub).name == "run"
+
+
+class Speed(enum.StrEnum):
+    FAST = "fast"
+
+
+class Level(enum.IntEnum):
+    OFF = 0
+    ON = 1
+
+
+@pytest.mark.parametrize("protocol", [0, 2, 5])
+def test_a_member_of_an_enum_never_gives_a_wrong_answer(protocol):
+    fast, off, on = loadstone.load(pickle.dumps([Speed.FAST, Level.OFF, Level.ON], protocol))
+    for question in (lambda: fast == "fast", lambda: off != 0, lambda: bool(off), lambda: on in (1, 2)):
+        with pytest.raises(StubError, match="trust="):
+            question()
+    assert fast == fast
+    assert fast not in (None, off)
+
+
+def test_a_member_of_an_enum_is_not_missed_in_a_table():
+    fast = loadstone.load(stream(call("lost.Speed", literal("fast"))))
+    assert fast
+    with pytest.raises(StubError, match="compared with a value"):
+        {"fast": 1}.get(fast)

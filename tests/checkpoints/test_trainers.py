@@ -12,7 +12,7 @@ import torch
 from safetensors.torch import load_file
 
 import loadstone
-from loadstone.errors import FormatError, LoadstoneError, LoadstoneWarning, MissingFileError, UsageError
+from loadstone.errors import FormatError, LoadstoneError, MissingFileError, UsageError
 from tests.checkpoints.helpers import bytes_of
 from tests.io.file_server import FileServer
 from tests.support import run_cli
@@ -195,7 +195,7 @@ def test_one_shard_is_not_taken_for_the_model(root, name, tmp_path):
         loadstone.convert(path, tmp_path / "out.safetensors")
     with loadstone.open(path) as checkpoint, pytest.raises(UsageError, match=message):
         checkpoint.state_dict()
-    with pytest.warns(LoadstoneWarning, match=message):
+    with pytest.raises(UsageError, match=message):
         loadstone.load(path)
     summary = json.loads(run_cli("inspect", path, "--json").stdout)
     assert summary["is_shard"] and summary["weights"] is None and str(path.parent) in summary["notes"][0]

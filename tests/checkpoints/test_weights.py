@@ -244,7 +244,7 @@ def test_a_jax_tree_goes_by_its_full_paths():
     keys = ["Dense_0.kernel", "Dense_0.bias", "Dense_1.kernel", "Dense_1.bias"]
     cases = [
         (two, keys),
-        ({"params": two, "batch_stats": {"BatchNorm_0": {"mean": np.ones(2)}}}, keys),
+        ({"params": two, "batch_stats": {"BatchNorm_0": {"mean": np.ones(2)}}}, [*keys, "BatchNorm_0.mean"]),
         ({"params": two, "opt_state": {"mu": two}, "step": 3}, keys),
         ({"model": two, "ema": two}, keys),
         ({"enc": {"Dense_0": {"kernel": np.ones(2)}}}, ["enc.Dense_0.kernel"]),

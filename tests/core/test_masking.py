@@ -152,3 +152,8 @@ def test_inspect_masks_and_load_does_not(tmp_path, flags):
     assert "77" in shown
     assert "DUMMY" not in shown
     assert loadstone.load(path)["args"].hf_token == "DUMMY"
+
+
+def test_a_renaming_is_no_key():
+    advice = "pass --rename-key default= or --rename-key ^gamma=weight"
+    assert mask(advice) == advice

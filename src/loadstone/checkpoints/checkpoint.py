@@ -12,18 +12,18 @@ from typing import Any, Self, cast
 from loadstone.checkpoints.reader import CheckpointReader, collector_paused
 from loadstone.checkpoints.weights.metadata import to_metadata
 from loadstone.checkpoints.weights.paths import TensorGraph
-from loadstone.checkpoints.weights.selection import Weights
+from loadstone.checkpoints.weights.placeholders import refuse_valueless
+from loadstone.checkpoints.weights.selection import ALLOW_PARTIAL, Weights
 from loadstone.errors import FormatError, LoadstoneError
 from loadstone.io.locations import StorageOptions
 from loadstone.io.sources import Source, as_source
 from loadstone.limits import Limits
 from loadstone.pickles.graph import Edge
 from loadstone.tensors.composite import Composite
-from loadstone.tensors.factory import NumpyFactory
-from loadstone.tensors.frameworks import Framework, check_framework
+from loadstone.tensors.frameworks import Framework, check_framework, torch_device
 from loadstone.tensors.memory import Memory
 from loadstone.tensors.tensor import Tensor
-from loadstone.tensors.torch_factory import TorchFactory
+from loadstone.tensors.torch_factory import factory_for
 
 CONVERTED_METADATA = "loadstone.metadata"
 """The safetensors header entry in which `convert` keeps a checkpoint's other values."""
@@ -37,10 +37,14 @@ class Checkpoint:
     tree: Any
     """The object graph, with unread `Tensor`s and `Stub` stand-ins."""
 
-    def __init__(self, reader: CheckpointReader) -> None:
+    def __init__(
+        self, reader: CheckpointReader, *, verify: bool = True, world_size: int | None = None
+    ) -> None:
         self._reader = reader
         try:
             self.tree = reader.describe()
+            reader.check_files(world_size)
+            reader.use_checksums(verify)
             reader.finish()
         except BaseException:
             self.close()
@@ -68,19 +72,35 @@ class Checkpoint:
         with collector_paused():
             return MappingProxyType(self._graph.flatten(self._starts))
 
-    def state_dict(self, select: str | None = None, *, framework: Framework = "numpy") -> dict[str, Any]:
-        """Return the weights by key, or the tensors under the path `select`, as `framework` holds them.
+    def state_dict(
+        self,
+        select: str | None = None,
+        *,
+        framework: Framework = "numpy",
+        device: Any = None,
+        allow_partial: bool = False,
+    ) -> dict[str, Any]:
+        """Return the weights by key, or the tensors under the path `select`.
 
-        Raises `UsageError` if the file has no weights, has several sets, or is one shard of a checkpoint, and
-        `FormatError` if the values are damaged.
+        Args:
+            select: The path of the weights within the checkpoint. By default they are found.
+            framework: "numpy" or "torch", for the tensors.
+            device: Where torch tensors go. They pass through a small buffer, with no whole copy on the host.
+            allow_partial: Also take one shard of a checkpoint, and weights that are empty or meta.
+
+        Raises:
+            UsageError: The file has no weights, has several sets, or holds only a part of a model.
+            FormatError: The values are damaged.
         """
         check_framework(framework)
-        chosen = self._weights.select(select, marked_shards=True)
-        memory = Memory(readers=self._reader.parallel_reads)
+        target = torch_device(device, framework)
+        chosen = self._weights.select(select, marked_shards=True, allow_partial=allow_partial)
+        if not allow_partial:
+            refuse_valueless(self._reader.name, chosen, ALLOW_PARTIAL)
+        factory = factory_for(framework, Memory(readers=self._reader.parallel_reads), target)
         dense = [value for value in chosen.values() if isinstance(value, Tensor)]
-        with self._reader.read_ahead(dense):
-            memory.preload(tensor._storage for tensor in dense if tensor._storage)
-        factory = TorchFactory(memory) if framework == "torch" else NumpyFactory(memory)
+        with self._reader.checksums_deferred(), self._reader.read_ahead(dense):
+            factory.preload(tensor._storage for tensor in dense if tensor._storage)
         made: dict[int, Any] = {}
         for key, value in chosen.items():
             try:
@@ -132,6 +152,8 @@ class Checkpoint:
 def open(
     source: Source,
     *,
+    verify: bool = True,
+    world_size: int | None = None,
     rename: Mapping[str, str] | None = None,
     limits: Limits = Limits(),
     storage_options: StorageOptions | None = None,
@@ -140,6 +162,8 @@ def open(
 
     Args:
         source: A file, a model's or a trainer's folder, a URI, bytes, or a binary file.
+        verify: Compare checksums as tensors are read. The first slice of a local one then reads all of it.
+        world_size: How many ranks wrote the folder, for per-rank safetensors files that do not show it.
         rename: Old dotted names of modules or classes, and their new ones.
         limits: Bounds on the work that the input can cause.
         storage_options: The settings and credentials for a URI.
@@ -153,4 +177,5 @@ def open(
         FileError: It is missing or cannot be read.
         DownloadError: A transfer failed, or the remote file changed.
     """
-    return Checkpoint(CheckpointReader(as_source(source, storage_options), rename, limits))
+    reader = CheckpointReader(as_source(source, storage_options), rename, limits)
+    return Checkpoint(reader, verify=verify, world_size=world_size)

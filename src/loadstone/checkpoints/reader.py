@@ -10,7 +10,8 @@ from loadstone.checkpoints.formats import joblib
 from loadstone.checkpoints.formats.base import Container
 from loadstone.checkpoints.formats.detect import container_at, container_of
 from loadstone.checkpoints.formats.pickle_stream import storage_from_bytes
-from loadstone.errors import warn
+from loadstone.checkpoints.formats.rivals import refuse_differing_rivals
+from loadstone.errors import UsageError, warn
 from loadstone.io.locations import Location
 from loadstone.io.sources import Source, as_source, name_of, open_source, reading_ahead
 from loadstone.limits import MIB, Limits
@@ -125,6 +126,49 @@ class CheckpointReader:
             if len(sizes) < _FEW_TENSORS and sum(sizes) < min(_FEW_BYTES, self.container.size // 2):
                 blobs = []
         return reading_ahead(blobs)
+
+    def check_files(self, world_size: int | None) -> None:
+        """Refuse a folder that may lack a rank, or that holds two different sets of the same weights."""
+        if world_size is not None and (type(world_size) is not int or world_size < 1):
+            raise UsageError(f"world_size must be the number of ranks, not {world_size!r}.")
+        self.container.check_world_size(world_size)
+        refuse_differing_rivals(self.container, self._describe_apart)
+
+    def _describe_apart(self, container: Container) -> Any:
+        context = Context(
+            BUILDERS,
+            name=self.name,
+            input_bytes=container.size,
+            limits=self.limits,
+            renames=Renames(None),
+            factory=TensorFactory(),
+        )
+        return self.read(container, context)
+
+    def use_checksums(self, verify: bool) -> None:
+        """Call this after `describe`, whose samples of a few values must not cost a read of everything."""
+        for blob in self.container.blobs:
+            blob.checksums = "never" if not verify else "slices" if blob.is_cheap_to_reread else "whole"
+
+    @contextmanager
+    def checksums_deferred(self, *, may_skip: bool = False) -> Iterator[None]:
+        """Put this around a pass whose values are used only after it. Files' checksums then cost no reads.
+
+        With `may_skip`, a remote file of which little was read is not fetched for its checksum.
+        """
+        blobs = [*self.container.blobs, *(b for part in self.container.parts.values() for b in part.blobs)]
+        checksums = {blob.file_checksum: blob.whole for blob in blobs if blob.file_checksum}
+        try:
+            for checksum in checksums:
+                checksum.is_deferred, checksum.bytes_read = True, 0
+            yield
+        finally:
+            for checksum in checksums:
+                checksum.is_deferred = False
+        for checksum, blob in checksums.items():
+            least = checksum.content.nbytes // 2 if may_skip and not blob.is_cheap_to_reread else 0
+            if checksum.bytes_read > least:
+                checksum.content.verify()
 
     def finish(self) -> None:
         """Tell the caller what was passed over, and leave an open file where `pickle.load` would."""

@@ -73,7 +73,7 @@ def summarize(
         "weights": weights and {"path": choice.path, **weights},
         "other_candidates": choice.others,
         "is_shard": bool(shard and shard.has_partial_tensors),
-        "notes": checkpoint._weights.notes,
+        "notes": checkpoint._weights.problems + checkpoint._weights.notes,
         "totals": totals(listed.values()),
         "tensors": {
             path: {"dtype": dtype, "shape": values.shape, "bytes": nbytes, "meta": values.is_meta}
@@ -89,6 +89,7 @@ def summarize(
     if with_statistics:
         tensors = {path: values for path, (_, values, _) in described.items()}
         with reader.read_ahead():
-            found = statistics_of(reader.name, tensors, reader.limits.tensor_bytes_for(reader.container.size))
+            most = reader.limits.tensor_bytes_for(reader.container.size)
+            found = statistics_of(reader.name, tensors, most, reader.parallel_reads)
         summary["stats"] = {path: asdict(statistics) for path, statistics in found.items()}
     return summary

@@ -14,6 +14,7 @@ from loadstone.cli.options import (
     LimitOption,
     RenameOption,
     StorageOption,
+    WorldSizeOption,
     limits_from,
     renames_from,
     storage_options_from,
@@ -40,6 +41,7 @@ def inspect(
     stats: Annotated[
         bool, typer.Option("--stats", help="Read the values, and find NaN, infinities and all-zero tensors.")
     ] = False,
+    world_size: WorldSizeOption = None,
     rename: RenameOption = None,
     limit: LimitOption = None,
     storage_option: StorageOption = None,
@@ -59,7 +61,7 @@ def inspect(
     if location.is_local and location.is_folder() and _show_if_run(Path(path).expanduser(), as_json, stats):
         return
     try:
-        opened = checkpoint.open(location, rename=renames_from(rename), limits=limits)
+        opened = checkpoint.open(location, world_size=world_size, rename=renames_from(rename), limits=limits)
     except IdxFile:
         _refuse_stats(location, stats, "an IDX file")
         _show_idx(location, limits, as_json)

@@ -19,6 +19,12 @@ RenameOption = Annotated[
     list[str] | None,
     typer.Option("--rename", metavar="OLD=NEW", help="Read the dotted name OLD as NEW. Can be repeated."),
 ]
+WorldSizeOption = Annotated[
+    int | None,
+    typer.Option(
+        min=1, help="How many ranks wrote the folder, for per-rank safetensors that do not show it."
+    ),
+]
 StorageOption = Annotated[
     list[str] | None,
     typer.Option(

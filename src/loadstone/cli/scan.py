@@ -59,6 +59,10 @@ def scan(
             "lightning or deepspeed.",
         ),
     ] = None,
+    exclude: Annotated[
+        list[str] | None,
+        typer.Option(metavar="PATTERN", help="Leave these files or folders unread, such as '*.onnx'."),
+    ] = None,
     fail_on: Annotated[FailOn, typer.Option(help="The mildest verdict that exits 1.")] = FailOn.custom,
     rename: RenameOption = None,
     limit: LimitOption = None,
@@ -79,20 +83,26 @@ def scan(
     if as_json and sarif:
         raise UsageError("Give either --json or --sarif, not both.")
     names = [name.strip() for entry in trust or () for name in entry.split(",")]
-    scanner = Scanner(renames_from(rename), names, limits_from(limit))
+    scanner = Scanner(renames_from(rename), names, limits_from(limit), exclude or ())
     reports = scanner.scan([Location.of(path, storage_options_from(storage_option)) for path in paths])
     skipped = scanner.skipped
     verdicts = Counter(report.verdict for report in reports)
     if as_json:
-        say_json({"verdict": worst(verdicts), "files": list(map(asdict, reports)), "skipped": skipped})
+        files = [{key: value for key, value in asdict(each).items() if key != "excluded"} for each in reports]
+        say_json(
+            {"verdict": worst(verdicts), "files": files, "skipped": skipped, "excluded": scanner.excluded}
+        )
     elif sarif:
-        say_json(_sarif(reports))
+        say_json(_sarif(reports, scanner.excluded))
     else:
         for report in reports:
             _show(report)
+        for name in scanner.excluded:
+            say(f"{'not read':<10}  {name}")
         counts = ", ".join(f"{count:,} {verdict}" for verdict, count in sorted(verdicts.items()))
         passed_over = f"; {plural(len(skipped), 'other file')} skipped" if skipped else ""
-        say(f"{plural(len(reports), 'file')} scanned{': ' if counts else ''}{counts}{passed_over}")
+        excluded = f"; {len(scanner.excluded):,} excluded" if scanner.excluded else ""
+        say(f"{plural(len(reports), 'file')} scanned{': ' if counts else ''}{counts}{passed_over}{excluded}")
     if verdicts["dangerous"] or (verdicts["custom"] and fail_on is FailOn.custom):
         raise typer.Exit(EXIT_FINDING)
     if verdicts["unreadable"]:
@@ -107,6 +117,8 @@ def _sentence(finding: "Finding") -> str:
         return finding.reason
     if finding.use == "unread":
         return f"not read: {finding.reason}{times}"
+    if finding.use == "held":
+        return f"{finding.name} {finding.reason}{at}"
     call = f"({finding.arguments})" if finding.use == "called" else ""
     use = "only mentioned" if finding.use == "mentioned" else finding.use
     return f"{finding.name}{call} {finding.reason}; {use}{times}"
@@ -127,7 +139,7 @@ def _uri(name: str) -> str:
     return path.as_uri() if path.is_absolute() else quote(path.as_posix(), errors="surrogateescape")
 
 
-def _sarif(reports: list["Report"]) -> dict[str, Any]:
+def _sarif(reports: list["Report"], excluded: list[str]) -> dict[str, Any]:
     rules = [{"id": name, "shortDescription": {"text": text}} for name, (_, text) in _SARIF_RULES.items()]
     results = [
         {
@@ -148,8 +160,10 @@ def _sarif(reports: list["Report"]) -> dict[str, Any]:
         for finding in report.findings
     ]
     tool = {"driver": {"name": "loadstone", "version": __version__, "rules": rules}}
+    notices = [{"level": "note", "message": {"text": f"Not read: {_uri(name)}"}} for name in excluded]
+    invocations = [{"executionSuccessful": True, "toolExecutionNotifications": notices}]
     return {
         "$schema": "https://json.schemastore.org/sarif-2.1.0.json",
         "version": "2.1.0",
-        "runs": [{"tool": tool, "results": results}],
+        "runs": [{"tool": tool, "results": results, "invocations": invocations}],
     }

@@ -2,21 +2,23 @@
 
 import os
 import threading
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextvars import ContextVar
+from functools import partial
 from typing import Any, Self
 
 from loadstone.checkpoints.formats.base import EmptyFile
-from loadstone.checkpoints.load import build, move_storage
+from loadstone.checkpoints.load import build
 from loadstone.checkpoints.reader import CheckpointReader
 from loadstone.checkpoints.security.policy import Policy, Resolver, Trust, qualified_name
 from loadstone.errors import UsageError
-from loadstone.interop.guard_memory import MetaFactory, UnreadMemory, is_meta, memory_for
+from loadstone.interop.guard_memory import memory_for
 from loadstone.io.locations import local_path
 from loadstone.limits import Limits
 from loadstone.pickles.renames import Renames
 from loadstone.tensors.frameworks import import_torch
-from loadstone.tensors.torch_factory import StoragePlacer
+from loadstone.tensors.memory import Memory
+from loadstone.tensors.torch_factory import DeviceFactory, StoragePlacer, TorchFactory
 
 _lock = threading.RLock()
 _installed: list["guard"] = []
@@ -96,14 +98,12 @@ class guard:
             reader = CheckpointReader(source, self._renames, self._limits, encoding)
         except EmptyFile as error:
             raise _EndOfFile(*error.args) from None
-        options: dict[str, Any] = {
-            "strict": self._strict,
-            "framework": "torch",
-            "place": _place(map_location),
-        }
-        if is_meta(map_location):
-            return build(reader, UnreadMemory(), policy, self._resolve, torch_factory=MetaFactory, **options)
-        return build(reader, memory_for(path, mmap), policy, self._resolve, **options)
+        factory: Callable[[], TorchFactory]
+        if isinstance(map_location, str | import_torch().device) and str(map_location) == "meta":
+            factory = partial(DeviceFactory, Memory(), "meta")
+        else:
+            factory = partial(TorchFactory, memory_for(path, mmap), _place(map_location))
+        return build(reader, factory, policy, self._resolve, strict=self._strict, framework="torch")
 
 
 def _safe_globals() -> dict[str, Any]:
@@ -149,6 +149,11 @@ def _restore_if_idle() -> None:
     while _originals and not (_installed or _entered):
         module, original = _originals.popitem()
         module.load = original
+
+
+def move_storage(storage: Any, device: Any) -> Any:
+    torch = import_torch()
+    return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage).to(device).untyped_storage()
 
 
 def _place(map_location: Any) -> StoragePlacer:

@@ -1,11 +1,10 @@
-"""Where the guard puts a file's bytes, as torch's own settings ask: read, mapped, shared, or nowhere."""
+"""Where the guard puts a file's bytes, as torch's own settings ask: read, mapped or shared."""
 
 import importlib
 import mmap
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -14,7 +13,6 @@ from loadstone.io.blob import FileBlob
 from loadstone.tensors.frameworks import import_torch
 from loadstone.tensors.memory import Memory
 from loadstone.tensors.storage import Storage
-from loadstone.tensors.torch_factory import TorchFactory
 
 
 def memory_for(path: Path | None, use_mmap: bool | None) -> Memory:
@@ -51,26 +49,3 @@ class _SharedMemory(Memory):
                     "them could not reach it. Load it without MAP_SHARED."
                 )
             self._loaded[storage] = np.frombuffer(self._map, np.uint8, storage.nbytes, offset)
-
-
-def is_meta(map_location: Any) -> bool:
-    return isinstance(map_location, str | import_torch().device) and str(map_location) == "meta"
-
-
-class UnreadMemory(Memory):
-    """Reads only what is asked for by itself, such as a NumPy array."""
-
-    def preload(self, storages: Iterable[Storage]) -> None:
-        pass
-
-    def bytes_of(self, storage: Storage) -> Any:
-        if storage not in self._loaded:
-            super().preload([storage])
-        return self._loaded[storage]
-
-
-class MetaFactory(TorchFactory):
-    def _storage(self, storage: Storage) -> Any:
-        if storage not in self._storages:
-            self._storages[storage] = self._torch.UntypedStorage(storage.nbytes, device="meta")
-        return self._storages[storage]

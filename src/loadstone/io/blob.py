@@ -11,7 +11,7 @@ from collections import deque
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, BinaryIO, cast
+from typing import Any, BinaryIO, Literal, cast
 
 from loadstone.errors import FormatError, UsageError, file_error
 from loadstone.io.versions import Stat, check_version, replaced, version_of
@@ -41,6 +41,10 @@ class Blob:
     """Whether reads are much faster one after another than from several places at once."""
     stored_size: int | None = None
     """The size of the compressed file that these bytes came from, if they did."""
+    file_checksum: Any = None
+    """The `FileChecksum` that is kept elsewhere for all of these bytes, as for a member of a zip file."""
+    checksums: Literal["never", "whole", "slices"] = "whole"
+    """Which reads of its tensors compare checksums. For a slice, that costs a read of all that one covers."""
 
     def __init__(self, name: str, content: bytes) -> None:
         self.name = name
@@ -94,6 +98,10 @@ class Blob:
         """The blob that this is a section of, or else itself."""
         return self
 
+    @property
+    def is_cheap_to_reread(self) -> bool:
+        return not self.is_remote
+
     def keep_open(self) -> None:
         """Never give up the file's descriptor, so that it can be read after it is renamed or deleted."""
 
@@ -110,6 +118,7 @@ class _Section(Blob):
         self.size = count
         self.is_remote = outer.is_remote
         self.read_gap = outer.read_gap
+        self.file_checksum = outer.file_checksum
         self._outer = outer
         self._offset = offset
         self._content = None

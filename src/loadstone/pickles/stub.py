@@ -9,6 +9,7 @@ from loadstone.errors import StubError, UsageError, printable
 from loadstone.pickles.preview import joined, preview, text_of
 
 MODULE_TABLES = ("_parameters", "_buffers", "_modules")
+_VALUES = (str, bytes, int, float, bool)
 
 
 @dataclass(eq=False, repr=False, slots=True)
@@ -40,7 +41,8 @@ class _NoSuchAttribute(StubError, AttributeError):
 class Stub:
     """Stands in for an object whose class was not built. Stored attributes and items read as its own.
 
-    Calling it raises `StubError`. `loadstone.describe` gives its name, arguments and raw state.
+    Calling it raises `StubError`, and so does comparing an enum's member with a value. `loadstone.describe`
+    gives its name, arguments and raw state.
     """
 
     __slots__ = ("_loadstone_facts",)
@@ -74,7 +76,23 @@ class Stub:
         return len(_items(self))
 
     def __bool__(self) -> bool:
+        # The zero member of an IntEnum is false, and a plain Enum's is true. The file does not say which.
+        facts = self._loadstone_facts
+        if _is_member_by_name(facts) or (_has_one_value(facts) and not facts.args[0]):
+            raise StubError(_advice(self, "cannot say whether it is true"))
         return True
+
+    def __eq__(self, other: object) -> bool:
+        facts = self._loadstone_facts
+        is_value = _has_one_value(facts) or _is_member_by_name(facts)
+        if (is_value and isinstance(other, _VALUES)) or (facts.items and isinstance(other, list | dict)):
+            raise StubError(_advice(self, "cannot be compared with a value"))
+        return self is other
+
+    def __hash__(self) -> int:
+        # With the value's hash, looking it up among such values ends in the error above, and not in a miss.
+        facts = self._loadstone_facts
+        return hash(facts.args[0]) if _has_one_value(facts) else object.__hash__(self)
 
     def __copy__(self) -> "Stub":
         return Stub(self._loadstone_facts)
@@ -98,6 +116,17 @@ class Stub:
     def __repr__(self) -> str:
         facts = self._loadstone_facts
         return f"<Stub {'of' if facts.called else 'for the name'} {printable(facts.name[:200])}>"
+
+
+def _has_one_value(facts: Description) -> bool:
+    """As a member of an enum, or an instance of a subclass of str or int."""
+    return len(facts.args) == 1 and type(facts.args[0]) in _VALUES
+
+
+def _is_member_by_name(facts: Description) -> bool:
+    """Some versions of Python store the name of an enum's member, and not its value."""
+    owner = facts.args[0] if facts.name == "builtins.getattr" and len(facts.args) == 2 else None
+    return type(owner) is Stub and not describe(owner).called
 
 
 @text_of.register

@@ -1,6 +1,6 @@
 """What a described tensor becomes: itself, or a NumPy array. `torch_factory` has the third choice."""
 
-from collections.abc import Container
+from collections.abc import Container, Iterable
 from dataclasses import replace
 from typing import Any
 
@@ -10,6 +10,7 @@ from loadstone.errors import UsageError
 from loadstone.tensors.composite import Composite
 from loadstone.tensors.frameworks import Array
 from loadstone.tensors.memory import Memory
+from loadstone.tensors.storage import Storage
 from loadstone.tensors.tensor import Quantization, Tensor, storage_of, view_of
 
 
@@ -84,16 +85,22 @@ class TaggedArray(np.ndarray[Any, Any]):
 
 
 class NumpyFactory(TensorFactory):
-    def __init__(self, memory: Memory, used_as_keys: Container[int] = ()) -> None:
+    used_as_keys: Container[int] = ()
+    """The serial numbers of the tensors that are keys of a dict."""
+
+    def __init__(self, memory: Memory) -> None:
         self._memory = memory
-        self._used_as_keys = used_as_keys
+
+    def preload(self, storages: Iterable[Storage]) -> None:
+        """Read these together, which is faster than each when its first tensor is made."""
+        self._memory.preload(storages)
 
     def dense(self, tensor: Tensor, requires_grad: bool = False, serial: int = -1) -> Any:
         if tensor.is_meta:
             return tensor
         array = self.array(tensor)
         facts = tensor.quantization
-        if facts is None and serial not in self._used_as_keys:
+        if facts is None and serial not in self.used_as_keys:
             return array
         tagged = array.view(TaggedArray)
         if facts and isinstance(facts.scale, Tensor) and isinstance(facts.zero_point, Tensor):

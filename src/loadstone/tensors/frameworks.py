@@ -26,6 +26,19 @@ def import_torch() -> Any:
     return sys.modules.get("torch") or require("torch", 'framework="torch"')
 
 
+def torch_device(device: Any, framework: str) -> Any:
+    """The `torch.device` that a caller asked for, or None for the host's own memory."""
+    if device is None or str(device) == "cpu":
+        return None
+    if framework != "torch":
+        raise UsageError(f'device={device!r} needs framework="torch", because NumPy arrays live on the CPU.')
+    torch = import_torch()
+    try:
+        return torch.empty(0, device=device).device
+    except Exception as error:  # torch has no one error for a device that is absent
+        raise UsageError(f"Cannot use device={device!r} ({error}). Leave it out for the CPU.") from error
+
+
 def is_torch_tensor(value: object) -> bool:
     """Tell a torch tensor without importing torch."""
     torch = sys.modules.get("torch")

@@ -1,8 +1,9 @@
 """Brings storages into memory, each once, so that tensors which shared one still do."""
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
 
 import numpy as np
 
@@ -16,13 +17,34 @@ _SLAB_BYTES = 32 * MIB
 _HUGE_PAGE = 2 * MIB
 _ALIGNMENT = 64
 _MAX_READERS = 4
+_WORTH_A_THREAD = MIB // 4
+
+Key = TypeVar("Key")
+Result = TypeVar("Result")
+
+
+def in_threads(
+    work: Callable[[Key], Result], sizes: Mapping[Key, int], threads: int | None
+) -> dict[Key, Result]:
+    """`work` for each key. Those that are large enough go to `threads` threads, by default a few."""
+    threads = threads or min(os.cpu_count() or 1, _MAX_READERS)
+    large = [key for key, size in sizes.items() if size >= _WORTH_A_THREAD]
+    if threads < 2 or len(large) < 2:
+        return {key: work(key) for key in sizes}
+    pool = ThreadPoolExecutor(threads)
+    try:
+        pending = {key: pool.submit(work, key) for key in large}
+        small = {key: work(key) for key in sizes if key not in pending}
+        return {key: small[key] if key in small else pending[key].result() for key in sizes}
+    finally:
+        pool.shutdown(cancel_futures=True)
 
 
 class Memory:
     def __init__(self, *, mmap: bool = False, verify: bool = True, readers: int | None = None) -> None:
-        self._readers = readers or min(os.cpu_count() or 1, _MAX_READERS)
+        self._readers = readers
         self._mmap = mmap
-        self._verify = verify
+        self.verify = verify
         self._loaded: dict[Storage, Array] = {}
 
     def bytes_of(self, storage: Storage) -> Array:
@@ -38,13 +60,8 @@ class Memory:
             else:
                 unread.append(storage)
         slabs = list(_group(unread))
-        readers = min(len(slabs), self._readers)
-        if readers > 1:
-            with ThreadPoolExecutor(readers) as pool:
-                list(pool.map(self._read_slab, slabs))
-        else:
-            for slab in slabs:
-                self._read_slab(slab)
+        sizes = {number: sum(storage.nbytes for storage in slab) for number, slab in enumerate(slabs)}
+        in_threads(lambda number: self._read_slab(slabs[number]), sizes, self._readers)
 
     def _read_slab(self, storages: list[Storage]) -> None:
         total = sum(_padded(storage) for storage in storages)
@@ -53,7 +70,7 @@ class Memory:
         start = -slab.ctypes.data % alignment
         for storage in storages:
             target = slab[start : start + storage.nbytes]
-            storage.fill(target, verify=self._verify)
+            storage.fill(target, verify=self.verify)
             self._loaded[storage] = target
             start += _padded(storage)
 

@@ -44,6 +44,10 @@ class ArraySource:
         return None
 
 
+def _checksums_of(source: ByteSource) -> str:
+    return getattr(getattr(source, "whole", source), "checksums", "whole")
+
+
 class _RunningChecksum:
     """The CRC-32 of a storage that is read in parts and in any order, so that no part is read twice."""
 
@@ -99,6 +103,7 @@ class Storage:
         """Read all bytes into a uint8 array."""
         source, offset = self.locate()
         view = target.data
+        verify = verify and _checksums_of(source) != "never"
         if verify and self.crc:
             found = self.crc_before
             for start in range(0, self.nbytes, _CACHED_CHUNK):
@@ -108,6 +113,8 @@ class Storage:
             self._compare(found, source)
         else:
             source.read_into(offset, view)
+        if verify and (outer := getattr(source, "file_checksum", None)):
+            outer.add(source, offset, target)
         self._to_native(target)
 
     def read(self, start: int, count: int) -> Array:
@@ -134,10 +141,19 @@ class Storage:
             yield chunk
 
     def read_part(self, start: int, target: Array, checked: bool) -> None:
-        """Fill a uint8 array. The checksum is compared once the `checked` reads have covered the storage."""
+        """Fill a uint8 array. The checksum is compared once the `checked` reads have covered the storage.
+
+        Any other read is of a slice. Where the source asks for that, the whole storage is checked first.
+        """
         source, offset = self.locate()
+        is_whole = checked or len(target) == self.nbytes
+        is_checked = _checksums_of(source) in (("whole", "slices") if is_whole else ("slices",))
+        if is_checked and not is_whole:
+            self.verify()
         source.read_into(offset + start, target.data)
-        if self.crc and (checked or len(target) == self.nbytes):
+        if is_checked and (outer := getattr(source, "file_checksum", None)):
+            outer.add(source, offset + start, target)
+        if is_checked and self.crc:
             self._add_to_checksum((start, len(target), crc32(target.data)), source, offset)
         self._to_native(target)
 
@@ -164,6 +180,11 @@ class Storage:
             self.read_view(start + first * stride, strides, part, checked and is_dense)
 
     @property
+    def may_be_refused(self) -> bool:
+        """Whether reading it could still end in an error about its values."""
+        return bool(self.crc or getattr(self.locate()[0], "file_checksum", None))
+
+    @property
     def read_gap(self) -> int:
         """The bytes between two ranges that cost less to read than a second read does."""
         return getattr(self.locate()[0], "read_gap", _PAGE)
@@ -178,7 +199,7 @@ class Storage:
 
     def verify(self) -> None:
         """Compare the checksum, reading whatever has not been read yet."""
-        if self.crc:
+        if self.crc and _checksums_of(self.locate()[0]) != "never":
             self._add_to_checksum((self.nbytes, 0, 0), *self.locate(), reach=self.nbytes)
 
     def _add_to_checksum(
@@ -220,6 +241,26 @@ class Span(Storage):
         return self._source, self._offset
 
 
+class FileChecksum:
+    """One CRC for a file of many storages. It is compared when the first of them is read."""
+
+    is_deferred = False
+    """While it is set, reads only add to the CRC, so that a pass over the file reads no byte twice."""
+
+    def __init__(self, file: ByteSource, content: Storage) -> None:
+        """`content` has the bytes of `file` and their CRC."""
+        self._file = file
+        self.content = content
+        self.bytes_read = 0
+
+    def add(self, source: ByteSource, offset: int, data: Array) -> None:
+        if not (self.is_deferred and source is self._file):
+            self.content.verify()
+        elif self.content.crc:
+            self.bytes_read += len(data)
+            self.content._add_to_checksum((offset, len(data), crc32(data.data)), *self.content.locate())
+
+
 FillBox = Callable[[Box, Array, bool], None]
 """Writes the values of an ascending box into an array of its shape. The flag is `read_part`'s `checked`."""
 
@@ -248,6 +289,10 @@ class ComputedStorage(Storage):
             count = math.prod(shape_of(box))
             self.fill_box(box, values[:count].reshape(shape_of(box)), checked)
             values = values[count:]
+
+    @property
+    def may_be_refused(self) -> bool:
+        return True
 
     @property
     def read_gap(self) -> int:

@@ -112,7 +112,8 @@ class Tensor:
     def __getitem__(self, index: Any) -> "Tensor":
         """Return the part, still unread, that `index` selects: integers, slices, None and `...`, as in NumPy.
 
-        Reading a part skips the checksum of a zip file, which covers all of the bytes.
+        A zip file's checksum covers a whole storage. The first part that is read of a local one checks all
+        of it, unless the file was opened with `verify=False`. Parts of a remote one are not checked.
         """
         if self.quantization:
             raise UsageError(f"{self!r} is quantized, and a part would lose its scales. Read all of it.")

@@ -1,8 +1,11 @@
 """Makes torch tensors from described ones."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
+import numpy as np
+
+from loadstone.limits import MIB
 from loadstone.tensors.composite import Composite
 from loadstone.tensors.dtypes import BY_NAME
 from loadstone.tensors.factory import NumpyFactory, add_attributes
@@ -13,6 +16,8 @@ from loadstone.tensors.tensor import Tensor, storage_of, torch_view_of
 
 StoragePlacer = Callable[[Any, str], Any]
 """Takes a torch storage on the CPU and the device it was saved from, and gives the storage to use."""
+
+_TRANSFER_BYTES = 16 * MIB
 
 
 class TorchFactory(NumpyFactory):
@@ -86,6 +91,41 @@ class TorchFactory(NumpyFactory):
 
     def device(self, name: str) -> Any:
         return self._torch.device(name)
+
+
+class DeviceFactory(TorchFactory):
+    """Fills each storage on its device through one small buffer. For the meta device nothing is read."""
+
+    def __init__(self, memory: Memory, device: Any) -> None:
+        super().__init__(memory)
+        self._device = self._torch.device(device)
+        self._buffer = np.empty(_TRANSFER_BYTES, np.uint8)
+
+    def preload(self, storages: Iterable[Storage]) -> None:
+        for storage in storages:
+            self._storage(storage)
+
+    def _storage(self, storage: Storage) -> Any:
+        if storage not in self._storages:
+            data = self._torch.empty(storage.nbytes, dtype=self._torch.uint8, device=self._device)
+            if not data.is_meta:
+                self._fill(data, storage)
+            self._storages[storage] = data.untyped_storage()
+        return self._storages[storage]
+
+    def _fill(self, data: Any, storage: Storage) -> None:
+        for start in range(0, storage.nbytes, _TRANSFER_BYTES):
+            part = self._buffer[: storage.nbytes - start]
+            storage.read_part(start, part, self._memory.verify)
+            data[start : start + len(part)].copy_(self._torch.from_numpy(part))
+        if self._memory.verify:
+            storage.verify()
+
+
+def factory_for(framework: str, memory: Memory, device: Any) -> NumpyFactory:
+    if device is not None:
+        return DeviceFactory(memory, device)
+    return TorchFactory(memory) if framework == "torch" else NumpyFactory(memory)
 
 
 def _check_jagged(axis: int, values: Any, offsets: Any, lengths: Any = None) -> None:

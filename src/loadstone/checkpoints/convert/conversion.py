@@ -20,6 +20,7 @@ from loadstone.checkpoints.convert.model_files import (
 from loadstone.checkpoints.convert.shard_writer import OutputTensor, WeightFiles
 from loadstone.checkpoints.formats.folders import file_inside, path_inside
 from loadstone.checkpoints.weights.dense_parts import dense_parts, layout_of, refuse_many_copies
+from loadstone.checkpoints.weights.placeholders import refuse_valueless
 from loadstone.errors import FormatError, UsageError
 from loadstone.io.locations import Location, StorageOptions
 from loadstone.io.sources import Source, as_source
@@ -122,6 +123,7 @@ def convert(
         left_out = dict(real.left_out)
         chosen = _filtered(real.weights, include, exclude, left_out)
         chosen = keys.renamed(keys.stripped(chosen, strip_prefix), rename_keys)
+        refuse_valueless(reader.name, chosen)
         outputs = _outputs(reader.name, chosen, target, left_out)
         refuse_many_copies(reader.name, [o.tensor for o in outputs.values()], reader.container.size, limits)
         handled = {

@@ -1,5 +1,6 @@
 """What every container offers."""
 
+import posixpath
 import re
 from collections.abc import Callable, Iterable, Iterator, Set
 from dataclasses import dataclass, replace
@@ -22,6 +23,14 @@ CHECKPOINT_NAME = re.compile(
 )
 """The suffixes that promise a checkpoint. The format is still told from the content."""
 
+# Models that have no signature to know them by. Some can hold code.
+_OTHER_MODELS = {
+    ".onnx": "ONNX", ".ort": "ONNX Runtime", ".pb": "TensorFlow", ".tflite": "TensorFlow Lite", ".h5": "HDF5",
+    ".hdf5": "HDF5", ".keras": "Keras", ".mlmodel": "Core ML", ".engine": "TensorRT", ".plan": "TensorRT",
+    ".pte": "ExecuTorch", ".pdmodel": "Paddle", ".caffemodel": "Caffe", ".t7": "Lua Torch", ".ggml": "GGML",
+    ".llamafile": "llamafile",
+}  # fmt: skip
+
 
 class NotACheckpoint(FormatError):
     """The content is of some other kind, as opposed to a damaged checkpoint."""
@@ -33,6 +42,24 @@ class EmptyFile(NotACheckpoint):
 
 class OtherFormat(NotACheckpoint):
     """A format that we do not read, and that may hold a model."""
+
+
+def other_format(name: str, kind: str) -> OtherFormat:
+    return OtherFormat(
+        f"{name}: loadstone does not read {kind} files. Open or check it with its own library."
+    )
+
+
+def not_a_checkpoint(name: str, cause: str) -> NotACheckpoint:
+    """The error for content that no format knows. A suffix may still tell what it is."""
+    kind = _OTHER_MODELS.get(posixpath.splitext(name)[1].lower())
+    return other_format(name, kind) if kind else NotACheckpoint(f"{name}: {cause}")
+
+
+def other_model_among(names: Iterable[str]) -> str | None:
+    return next(
+        filter(None, (_OTHER_MODELS.get(posixpath.splitext(name)[1].lower()) for name in names)), None
+    )
 
 
 class IdxFile(NotACheckpoint):
@@ -84,6 +111,8 @@ class Container:
     """Where the weights are, if the format itself says so."""
     constants_path = "constants"
     """The path that the tensors of `constants` are listed under."""
+    incomplete: str | None = None
+    """What it lacks and what to do about that, if it says itself that it is only a part of a checkpoint."""
 
     def __init__(self, blobs: Iterable[Blob]) -> None:
         self.blobs = list(blobs)
@@ -99,6 +128,8 @@ class Container:
         """The files inside or beside this one that have been read as a part of it."""
         self.notes: list[str] = []
         """What `inspect` and `convert` should say about it."""
+        self.rivals: dict[str, Callable[[], Container]] = {}
+        """Opens each file beside it that a library might load in its place."""
         self.unpacked_bytes = 0
         """What decompressing it makes."""
         self.end: int | None = None
@@ -138,6 +169,9 @@ class Container:
         """Only a scan asks for this, after `read`."""
         for part in self.parts.values():
             yield from part.code()
+
+    def check_world_size(self, given: int | None) -> None:
+        """For files of several ranks that do not record how many there were."""
 
     def script_weights(self) -> dict[str, list[str]]:
         """The parameters and buffers that each TorchScript class declares."""

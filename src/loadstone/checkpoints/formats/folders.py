@@ -2,9 +2,11 @@
 
 import os
 from pathlib import Path, PureWindowsPath
+from typing import Any
 
 from loadstone.errors import FormatError, MissingFileError
 from loadstone.io.locations import Location
+from loadstone.io.text import parse_json
 
 
 def path_inside(folder: Location, name: object, asked_by: object) -> Location:
@@ -33,6 +35,12 @@ def file_inside(folder: Location, name: object, asked_by: object) -> Location:
             f"{asked_by}: it needs the file {inside}, which is missing. Download that too."
         )
     return inside
+
+
+def config_in(folder: Location, name: str = "config.json") -> dict[str, Any]:
+    """Empty if there is no such file, or if it holds no JSON object."""
+    config = parse_json(path.read(), path) if (path := folder / name).is_file() else None
+    return config if isinstance(config, dict) else {}
 
 
 def _outside(name: object, asked_by: object) -> FormatError:

@@ -3,7 +3,7 @@
 from functools import partial
 from typing import Any
 
-from loadstone.checkpoints.formats.base import Container, NotACheckpoint, flat_view, storage_dtype
+from loadstone.checkpoints.formats.base import Container, flat_view, not_a_checkpoint, storage_dtype
 from loadstone.errors import FormatError
 from loadstone.io.blob import Blob
 from loadstone.pickles.context import Context, Declined
@@ -36,10 +36,11 @@ class PickleStream(Container):
         except FormatError as error:
             if self._looks_like_a_pickle(machine, error):
                 raise
-            raise NotACheckpoint(
-                f"{self._blob.name}: this is not a checkpoint or a pickle. It starts with "
+            raise not_a_checkpoint(
+                self._blob.name,
+                "this is not a checkpoint or a pickle. It starts with "
                 f"{self._blob.read(self._start, min(16, self._blob.size - self._start))!r}. "
-                "Check that it is the file you meant."
+                "Check that it is the file you meant.",
             ) from error
         if type(value) is int and value == _LEGACY_MAGIC:
             self.format = "torch-legacy"

@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from loadstone.checkpoints.formats.base import Container, NotACheckpoint
@@ -57,9 +58,9 @@ class Sharded(Container):
             self.header |= shard.header
         count = max((int(found[1]) for name in paths if (found := NUMBERED_SHARD.fullmatch(name))), default=0)
         if count > len(opened):
-            self.notes.append(
-                f"The shards are numbered up to {count}, and the index lists only {len(opened)}. "
-                "The tensors of the others are left out."
+            self.incomplete = (
+                f"the shards are numbered up to {count}, and the index lists only {len(opened)}, so keys are "
+                "missing. Download the index and the shards from the same revision."
             )
 
     def read(self, context: Context) -> Any:
@@ -113,6 +114,14 @@ def open_usual_weights(folder: Folder, opener: Opener) -> Container | None:
     if name is None:
         return None
     container = opener.file(folder.location / name)
+    container.rivals = {
+        other: partial(opener.file, folder.location / other)
+        for other in USUAL_WEIGHTS
+        if other != name
+        and other in folder.names
+        and not other.startswith("adapter_")
+        and "flax" not in other
+    }
     stem = name.partition(".")[0]
     if rivals := [
         other

@@ -17,7 +17,7 @@ from loadstone.errors import FormatError, LimitError
 from loadstone.io.blob import Blob, Window, collect, cut_off
 from loadstone.io.compression import decompress_chunks
 from loadstone.limits import MIB, Limits, past_limit
-from loadstone.tensors.storage import Storage, bad_checksum
+from loadstone.tensors.storage import FileChecksum, Storage, bad_checksum
 
 _END = struct.Struct("<4s6xHIIH")
 _END64_LOCATOR = struct.Struct("<4s4xQ4x")
@@ -37,9 +37,10 @@ class _Compressed:
     """A compressed member, unpacked as it is read. If it is read out of order, a copy is kept."""
 
     def __init__(
-        self, name: str, size: int, chunks: Callable[[], Iterator[bytes]], recent: "deque[_Compressed]"
+        self, blob: Blob, size: int, chunks: Callable[[], Iterator[bytes]], recent: "deque[_Compressed]"
     ) -> None:
-        self.name = name
+        self.name = blob.name
+        self.whole = blob.whole
         self._size = size
         self._chunks = chunks
         self._recent = recent
@@ -100,6 +101,7 @@ class ZipArchive:
     def __init__(self, blob: Blob, limits: Limits) -> None:
         self.name = blob.name
         self._blob = blob
+        blob.file_checksum = None  # its members have checksums of their own
         self._unpacking: deque[_Compressed] = deque()
         self._in_memory: set[Entry] = set()
         self._memory_left = self._memory_limit = limits.decompressed_bytes_for(blob.size)
@@ -133,7 +135,7 @@ class ZipArchive:
             entry = self._entry(name)
         if not entry[2]:
             return _Stored(self, entry)
-        member = _Compressed(self.name, entry[5], partial(self._chunks, entry), self._unpacking)
+        member = _Compressed(self._blob, entry[5], partial(self._chunks, entry), self._unpacking)
         return Storage(entry[5], lambda: (member, 0), entry[3], name)
 
     def check_header(self, name: str) -> None:
@@ -145,11 +147,13 @@ class ZipArchive:
         return self._content(self._entry(name))
 
     def file(self, name: str) -> Blob:
-        """A member that may be large. One that is stored is read in place, so its CRC is not checked."""
+        """A member that may be large. A stored one is read in place, and checked with its first tensor."""
         entry = self._entry(name)
         if entry[2]:
             return collect(self.name, self._checked_chunks(entry))
-        return self._blob.section(self._data_offset(entry), entry[5])
+        section = self._blob.section(self._data_offset(entry), entry[5])
+        section.file_checksum = FileChecksum(section, _Stored(self, entry))
+        return section
 
     def head(self, name: str, count: int) -> bytes:
         entry = self._entry(name)

@@ -1,9 +1,10 @@
-"""Code that a model's JSON files name, and that `trust_remote_code=True` would import."""
+"""Code in the files beside a model's weights: what its configs name, and what its templates hold."""
 
 from collections.abc import Iterator
 from typing import Any
 
 from loadstone.checkpoints.formats.base import Code
+from loadstone.checkpoints.security.templates import code_in_template, code_in_templates, is_named_as_template
 from loadstone.errors import FormatError
 from loadstone.io.blob import Blob
 from loadstone.io.text import parse_json
@@ -18,7 +19,9 @@ _PIPELINE_LIBRARIES = ("diffusers", "transformers", "stable_diffusion")  # the l
 
 def is_named_as_config(file_name: str) -> bool:
     name = file_name.lower()
-    return name.endswith(".json") and ("config" in name or name in ("model_index.json", "modules.json"))
+    return name.endswith(".json") and (
+        "config" in name or "template" in name or name in ("model_index.json", "modules.json")
+    )
 
 
 def code_in_config(blob: Blob, file_name: str) -> list[Code]:
@@ -39,7 +42,19 @@ def code_in_config(blob: Blob, file_name: str) -> list[Code]:
         found += [
             ("type", name) for name in types if isinstance(name, str) and not name.startswith(_OWN_MODULES)
         ]
-    return [Code(name[:1000], "is code that the config names", where[:200]) for where, name in found]
+    named = [Code(name[:1000], "is code that the config names", where[:200]) for where, name in found]
+    return named + list(code_in_templates({file_name: config} if is_named_as_template(file_name) else config))
+
+
+def code_in_text(blob: Blob, file_name: str) -> list[Code]:
+    """For a template in a file of its own, or in a YAML config."""
+    if not (is_named_as_template(file_name) or file_name.lower().endswith((".yaml", ".yml"))):
+        return []
+    if blob.size > _MAX_CONFIG_BYTES:
+        return [Code("", f"a text of {blob.size:,} bytes, which is too large to search for code", "")]
+    content = blob.read(0, blob.size)
+    text = content.decode("utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8", "replace")
+    return list(code_in_template(text, file_name))
 
 
 def _remote_code(config: Any) -> Iterator[tuple[str, str]]:

@@ -4,14 +4,16 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, suppress
 from dataclasses import dataclass
+from typing import Any
 
-from loadstone.checkpoints.formats.base import Code, NotACheckpoint, Unread
+from loadstone.checkpoints.formats.base import Code, Container, NotACheckpoint, Unread
 from loadstone.checkpoints.formats.detect import FORMATS
 from loadstone.checkpoints.formats.opener import Opener
 from loadstone.checkpoints.formats.pickle_stream import PickleStream
 from loadstone.checkpoints.reader import CheckpointReader, collector_paused
 from loadstone.checkpoints.security.findings import Finding, Judge, Verdict, judge_code
 from loadstone.checkpoints.security.policy import Policy
+from loadstone.checkpoints.security.templates import code_in_templates
 from loadstone.errors import FormatError, LimitError, LoadstoneError
 
 BY_SEVERITY: tuple[Verdict, ...] = ("dangerous", "custom", "unreadable", "data")
@@ -34,6 +36,8 @@ class Report:
     """As `Checkpoint.format`, or None where there is no one format."""
     findings: tuple[Finding, ...]
     """Every reason why it is not plain data."""
+    excluded: tuple[str, ...] = ()
+    """The files and folders that `exclude` kept from being read."""
 
 
 @dataclass(frozen=True)
@@ -84,7 +88,7 @@ def scan_checkpoint(name: str, open_reader: Callable[[], CheckpointReader], poli
                     )
                 unread = [*container.unread, *as_pickle]
                 _look_inside(reader, unread, code)
-                code += container.code()
+                code += _code_in(container, tree)
             except LoadstoneError as error:
                 failure = failure or error
         findings = [
@@ -98,6 +102,14 @@ def scan_checkpoint(name: str, open_reader: Callable[[], CheckpointReader], poli
         Finding(name, "custom", "", "unread", p.what, p.where) for p in unread[:_MAX_UNREAD_FINDINGS]
     ]
     return Outcome(report_on(name, container.format, findings))
+
+
+def _code_in(container: Container, tree: Any) -> list[Code]:
+    containers = [container]
+    for each in containers:
+        containers += each.parts.values()
+    settings = [[each.header, each.metadata] for each in containers]
+    return [*container.code(), *code_in_templates(settings if container.is_flat else [settings, tree])]
 
 
 def _also_a_pickle(reader: CheckpointReader) -> Iterator[Unread]:
@@ -135,6 +147,5 @@ def _look_inside(reader: CheckpointReader, unread: list[Unread], code: list[Code
             continue
         context.part = "" if start else part.where
         with suppress(LoadstoneError):
-            reader.read(inner, context)
-            code += inner.code()
+            code += _code_in(inner, reader.read(inner, context))
         pending += inner.unread

@@ -17,7 +17,7 @@ from loadstone.pickles.stub import Stub, describe
 from loadstone.pickles.uses import COMPUTED_NAME, INDIRECT_CALL, PERSISTENT_ID, Mention, Uses, member_name
 
 Verdict = Literal["data", "custom", "dangerous", "unreadable"]
-Use = Literal["called", "mentioned", "altered", "unread"]
+Use = Literal["called", "mentioned", "altered", "held", "unread"]
 
 _MAX_PATH_LENGTH = 300
 
@@ -33,7 +33,7 @@ class Finding:
     name: str
     """The dotted name, or "" for a part that was not read."""
     use: Use
-    """What the file does with the name, such as "called" or "mentioned"."""
+    """What the file does with the name, such as "called" or "mentioned". A Python file is "held"."""
     reason: str
     """Why that matters, in words."""
     where: str = ""

@@ -55,6 +55,14 @@ class Policy:
     def covers_by_preset(self, name: str) -> bool:
         return name not in self.given and any(name in preset for preset in self._presets)
 
+    def covers_module(self, dotted: str) -> bool:
+        """Whether the caller trusts this Python file, or a name in it. Its outer folders may be left out."""
+        parts = dotted.split(".")
+        endings = [".".join(parts[start:]) for start in range(len(parts))]
+        modules = {*self.given, *(name.rpartition(".")[0] for name in self.given)}
+        modules.update(script for preset in self._presets for script in preset.scripts)
+        return not modules.isdisjoint(endings) or f"{parts[-1]}.py" in self.given
+
     def forbids_calling(self, name: str) -> bool:
         return self.covers_by_preset(name) and not any(name in preset.called for preset in self._presets)
 

@@ -11,6 +11,8 @@ class Preset:
     """A file may mention these and restore their instances, but not call them."""
     called: frozenset[str] = frozenset()
     """Enums, whose members are pickled as calls."""
+    scripts: frozenset[str] = frozenset()
+    """The Python files that the library copies into its output, and that no loader imports by itself."""
 
     def __contains__(self, name: str) -> bool:
         return name in self.restored or name in self.called
@@ -98,6 +100,7 @@ _DEEPSPEED = Preset(
         }
     ),
     _names({"deepspeed.runtime.zero.config": "ZeroStageEnum"}),
+    frozenset({"zero_to_fp32"}),
 )
 
 PRESETS = {

@@ -1,11 +1,14 @@
-"""Scans files, and searches folders for checkpoints and for code that their configs name."""
+"""Scans files, and searches folders for checkpoints and for the code in the files beside them."""
 
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import closing, suppress
 from dataclasses import replace
+from fnmatch import fnmatchcase
 from functools import partial
+from itertools import takewhile
+from pathlib import PurePath
 from typing import Any
 
 from loadstone.checkpoints.formats.base import CHECKPOINT_NAME, Container, OtherFormat
@@ -13,11 +16,12 @@ from loadstone.checkpoints.formats.detect import checkpoint_of_many_files
 from loadstone.checkpoints.formats.opener import Folder
 from loadstone.checkpoints.formats.sharded import has_only_some_shards
 from loadstone.checkpoints.reader import CheckpointReader
-from loadstone.checkpoints.security.configs import code_in_config, is_named_as_config
+from loadstone.checkpoints.security.configs import code_in_config, code_in_text, is_named_as_config
 from loadstone.checkpoints.security.file_scan import Report, report_on, scan_checkpoint, unreadable, worst
-from loadstone.checkpoints.security.findings import judge_code
+from loadstone.checkpoints.security.findings import Finding, judge_code
 from loadstone.checkpoints.security.policy import Policy, Trust
-from loadstone.errors import LoadstoneError
+from loadstone.checkpoints.security.templates import is_named_as_template
+from loadstone.errors import LoadstoneError, UsageError
 from loadstone.io.locations import Location
 from loadstone.io.sniff import HEAD_BYTES, sniff
 from loadstone.io.sources import Source, as_source, name_of, open_source
@@ -25,12 +29,8 @@ from loadstone.limits import Limits
 from loadstone.pickles.renames import Renames
 from loadstone.progress import progress
 
-# Models that have no signature to know them by. Some can hold code.
-_OTHER_MODELS = {
-    "onnx": "ONNX", "ort": "ONNX Runtime", "pb": "TensorFlow", "tflite": "TensorFlow Lite", "h5": "HDF5",
-    "hdf5": "HDF5", "mlmodel": "Core ML", "engine": "TensorRT", "plan": "TensorRT", "pte": "ExecuTorch",
-    "pdmodel": "Paddle", "caffemodel": "Caffe", "t7": "Lua Torch", "ggml": "GGML", "llamafile": "llamafile",
-}  # fmt: skip
+_PYTHON_FILE = re.compile(r".+\.(py|so|pyd)", re.IGNORECASE)
+_MAX_PACKAGE_DEPTH = 8
 _JSON_START = re.compile(rb"(\xef\xbb\xbf|\xff\xfe|\xfe\xff)?[\s\0]*[{\[]")
 
 
@@ -39,6 +39,7 @@ def scan(
     *,
     rename: Mapping[str, str] | None = None,
     trust: Trust = (),
+    exclude: str | Iterable[str] = (),
     limits: Limits = Limits(),
     storage_options: Mapping[str, Any] | None = None,
 ) -> Report:
@@ -47,7 +48,9 @@ def scan(
     Args:
         source: A file, a folder, a URI, bytes, or a binary file.
         rename: As in `open`.
-        trust: The dotted names and presets that count as data, after `rename`.
+        trust: The dotted names and presets that count as data, after `rename`. A Python file is trusted by
+            its name, such as "modeling_x.py", or by a name in it.
+        exclude: Patterns of files and folders to leave unread, such as "*.onnx" or "onnx/".
         limits: Bounds on the work that the input can cause.
         storage_options: The settings and credentials for a URI.
 
@@ -59,16 +62,29 @@ def scan(
         UsageError: An argument is wrong. No content of a file raises.
     """
     source = as_source(source, storage_options)
-    scanner = Scanner(rename, trust, limits)
+    scanner = Scanner(rename, trust, limits, exclude)
     reports = scanner.scan([source])
     if len(reports) == 1 and reports[0].path == name_of(source):
-        return reports[0]
+        return replace(reports[0], excluded=tuple(scanner.excluded))
     findings = tuple(finding for report in reports for finding in report.findings)
-    return Report(name_of(source), worst(report.verdict for report in reports), None, findings)
+    verdict = worst(report.verdict for report in reports)
+    return Report(name_of(source), verdict, None, findings, tuple(scanner.excluded))
 
 
 class Scanner:
-    def __init__(self, rename: Mapping[str, str] | None, trust: Trust, limits: Limits) -> None:
+    def __init__(
+        self,
+        rename: Mapping[str, str] | None,
+        trust: Trust,
+        limits: Limits,
+        exclude: str | Iterable[str] = (),
+    ) -> None:
+        self._patterns = (
+            list(exclude) if isinstance(exclude, Iterable) and type(exclude) is not str else [exclude]
+        )
+        if not all(isinstance(pattern, str) for pattern in self._patterns):
+            raise UsageError(f"exclude takes patterns such as '*.onnx', not {exclude!r}.")
+        self.excluded: list[str] = []
         self.skipped: list[str] = []
         """The files in folders that are neither checkpoints nor configs that name code."""
         self._renames = Renames(rename)
@@ -80,6 +96,7 @@ class Scanner:
     def scan(self, sources: list[Any]) -> list[Report]:
         reports = [report for source in sources for report in self._scan_source(source)]
         self._renames.warn_of_unused(", ".join(map(name_of, sources)))
+        self.excluded.sort()
         return reports
 
     def _scan_source(self, source: Source) -> list[Report]:
@@ -87,21 +104,32 @@ class Scanner:
             return [scan_checkpoint(name_of(source), partial(self._reader, source), self._policy).report]
         try:
             if not source.is_folder():
-                return self._scan_file(source, is_expected=True)
+                return [] if self._excludes(source, None) else self._scan_file(source, is_expected=True)
         except LoadstoneError as error:
             return [unreadable(source.name, error)]
         reports: list[Report] = []
         files: list[Location] = []
-        for folder in _folders_under(source, reports):
+        for folder in _folders_under(source, reports, partial(self._excludes, root=source)):
             reports += self._scan_as_one(folder)
-            files += _files_in(folder)
+            files += [file for file in _files_in(folder) if not self._excludes(file, source)]
         with progress("Scanning", len(files)) as advance:
             for file in files:
                 reports += self._scan_file(file, is_expected=_is_named_as_checkpoint(file))
                 advance(1)
         if not reports and not any(self._is_model[_identity(file)] for file in files):
             return [unreadable(source.name, "this folder holds no checkpoint to scan. Check the path.")]
-        return reports
+        return sorted(reports, key=lambda report: report.format == "python")
+
+    def _excludes(self, place: Location, root: Location | None) -> bool:
+        """A pattern matches the path below `root`, the path as it was given, or the name alone."""
+        if not self._patterns:
+            return False
+        below = place.path.removeprefix(root.path).lstrip("/") if root else place.base_name
+        names = (below, place.name, place.base_name)
+        patterns = (str(pattern).removeprefix("./").rstrip("/") for pattern in self._patterns)
+        if is_excluded := any(fnmatchcase(name, pattern) for pattern in patterns for name in names):
+            self.excluded.append(place.name)
+        return is_excluded
 
     def _reader(self, source: Source, container: Container | None = None) -> CheckpointReader:
         return CheckpointReader(source, self._renames, self._limits, container=container)
@@ -126,7 +154,7 @@ class Scanner:
     def _scan_file(self, file: Location, *, is_expected: bool) -> list[Report]:
         identity = _identity(file)
         # A link's name can make a file count, where it was skipped under another.
-        counts_by_name = is_expected or is_named_as_config(file.base_name)
+        counts_by_name = is_expected or _may_hold_code(file.base_name)
         if self._is_model.get(identity) or (identity in self._is_model and not counts_by_name):
             return []
         report = self._report_on(file, is_expected)
@@ -136,20 +164,39 @@ class Scanner:
         return [report] if report else []
 
     def _report_on(self, file: Location, is_expected: bool) -> Report | None:
+        is_python = False
         # An error here comes again, and is reported, when the file is opened as a checkpoint.
         with suppress(LoadstoneError), closing(open_source(file)) as blob:
             head = blob.head(HEAD_BYTES)
-            if _JSON_START.match(head) and sniff(head) is None:
-                if code := code_in_config(blob, file.base_name):
-                    return report_on(file.name, "json", judge_code(file.name, code, self._policy))
-                if not is_expected and not has_only_some_shards(blob, file):
-                    return None  # no pickle starts like this, and the shards of an index are found anyway
+            is_json = _JSON_START.match(head) and sniff(head) is None
+            if is_json and (code := code_in_config(blob, file.base_name)):
+                return report_on(file.name, "json", judge_code(file.name, code, self._policy))
+            if sniff(head) is None and (code := code_in_text(blob, file.base_name)):
+                return report_on(file.name, "text", judge_code(file.name, code, self._policy))
+            is_python = bool(blob.size and _PYTHON_FILE.fullmatch(file.base_name))
+            if is_json and not (is_python or is_expected or has_only_some_shards(blob, file)):
+                return None  # no pickle starts like this, and the shards of an index are found anyway
         outcome = scan_checkpoint(file.name, partial(self._reader, file), self._policy)
         if outcome.is_checkpoint or isinstance(outcome.failure, OtherFormat):
             return outcome.report
-        if kind := _OTHER_MODELS.get(file.base_name.rpartition(".")[2].lower()):
-            return unreadable(file.name, f"loadstone does not read {kind} files. Check it with another tool.")
+        if is_python:
+            return self._report_on_python(file)
+        if is_expected and is_named_as_template(file.base_name) and not _is_named_as_checkpoint(file):
+            return report_on(file.name, "text", [])
         return outcome.report if is_expected else None
+
+    def _report_on_python(self, file: Location) -> Report:
+        """transformers imports some that no config names, such as custom_generate/generate.py."""
+        *folders, name = PurePath(file.path).parts
+        packages = takewhile(str.isidentifier, reversed(folders[-_MAX_PACKAGE_DEPTH:]))
+        module = ".".join([*reversed(list(packages)), name.partition(".")[0]])
+        reason = "is Python code, which trust_remote_code=True can import"
+        finding = Finding(file.name, "custom", f"{name.partition('.')[0]}.py", "held", reason)
+        return report_on(file.name, "python", [] if self._policy.covers_module(module) else [finding])
+
+
+def _may_hold_code(name: str) -> bool:
+    return is_named_as_config(name) or is_named_as_template(name) or bool(_PYTHON_FILE.fullmatch(name))
 
 
 def _identity(file: Location) -> object:
@@ -162,7 +209,9 @@ def _is_named_as_checkpoint(file: Location) -> bool:
     return bool(CHECKPOINT_NAME.search(file.base_name)) and ".no_exist" not in file.path
 
 
-def _folders_under(root: Location, failures: list[Report]) -> Iterator[Folder]:
+def _folders_under(
+    root: Location, failures: list[Report], excludes: Callable[[Location], bool]
+) -> Iterator[Folder]:
     entered = set()
     name = os.path.normpath(root.name) if root.is_local else root.name
     pending = [replace(root, name="" if name == "." else name)]
@@ -179,7 +228,7 @@ def _folders_under(root: Location, failures: list[Report]) -> Iterator[Folder]:
             failures.append(unreadable(location.name, error))
             continue
         yield folder
-        pending += [location / name for name in reversed(inner)]
+        pending += reversed([location / name for name in inner if not excludes(location / name)])
 
 
 def _files_in(folder: Folder) -> list[Location]:

@@ -10,7 +10,7 @@ from loadstone.checkpoints.formats.base import Container
 from loadstone.checkpoints.formats.trainers.one_shard import Shard, find_shard
 from loadstone.checkpoints.weights.live_keys import LiveKeys, is_leaf, is_wrapper_tensor
 from loadstone.checkpoints.weights.paths import TensorGraph
-from loadstone.checkpoints.weights.placeholders import find_placeholders
+from loadstone.checkpoints.weights.placeholders import find_flat_buffer, find_valueless, refuse_valueless
 from loadstone.checkpoints.weights.quantized.real_values import Dequantized, Quantized
 from loadstone.checkpoints.weights.roles import (
     CONVENTIONS,
@@ -29,6 +29,7 @@ from loadstone.pickles.stub import Stub
 _WRAPPERS = CONVENTIONS[:5]
 _MAX_SEARCH_DEPTH = 8
 _FAR_LARGER = 10
+ALLOW_PARTIAL = "allow_partial=True gives what it holds"
 
 
 @dataclass(frozen=True)
@@ -62,12 +63,58 @@ class Weights:
         """Why the weights that would be taken are not the whole model."""
         if (found := self._one_shard) and found.has_partial_tensors:
             return found
-        return find_placeholders(self._chosen) or found
+        return find_flat_buffer(self._chosen) or found
 
     @cached_property
     def _chosen(self) -> dict[str, Any]:
         path = self._choice.path
-        return {} if path is None else self._tensors_at(path, is_default=True)
+        if path is None:
+            return {}
+        weights = self._tensors_at(path, is_default=True)
+        for buffers in self._collections.values():
+            weights |= buffers
+        return weights
+
+    @cached_property
+    def _collections(self) -> dict[str, dict[str, Any]]:
+        """Flax keeps buffers, such as batch statistics, beside `params` in trees of the same layers."""
+        outer, _, last = (self._choice.path or "").rpartition(".")
+        if last != "params":
+            return {}
+        taken = set(self._tensors_at(_joined(outer, last), is_default=False))
+        layers = {key.partition(".")[0] for key in taken if "." in key}
+        found = {}
+        for name, node in self._edges(self._find(outer)):
+            if (
+                isinstance(node, dict)
+                and not is_state_dict(node)
+                and not self._roles.is_training_state(name, node)
+            ):
+                tensors = self._graph.flatten([("", node)], self._edges, whole=True)
+                has_layers = name == "batch_stats" or any(key.partition(".")[0] in layers for key in tensors)
+                if has_layers and taken.isdisjoint(tensors):  # an average of the weights has their own keys
+                    found[_joined(outer, name)] = tensors
+                    taken.update(tensors)
+        return found
+
+    def other_sets(self) -> dict[str, dict[str, Any]]:
+        """The weights outside those that are chosen, such as an average or a head, by their outermost key."""
+        taken = {self._choice.path, *self._collections}
+        found: dict[str, dict[str, Any]] = {}
+
+        def edges(node: Any) -> list[Edge]:
+            return [
+                (name, child)
+                for name, child in self._edges(node)
+                if id(child) not in left_out and not self._roles.is_training_state(name, child)
+            ]
+
+        left_out = {id(self._find(path)) for path in taken if path is not None}
+        for name, node in () if id(self._root) in left_out else edges(self._root):
+            tensors = self._graph.flatten([(name, node)], edges, whole=True)
+            if any(t.shape and "float" in getattr(t, "dtype_name", "float") for t in tensors.values()):
+                found[name] = tensors
+        return found
 
     @property
     def notes(self) -> list[str]:
@@ -75,8 +122,15 @@ class Weights:
         own = [self.shard.message[0].upper() + self.shard.message[1:]] if self.shard else []
         return own + self._container.notes
 
+    @property
+    def problems(self) -> list[str]:
+        """Why the weights would be refused, for a report that refuses nothing."""
+        found = (self._container.incomplete, find_valueless(self._chosen))
+        return [problem[0].upper() + problem[1:] for problem in found if problem]
+
     def choose(self) -> Choice:
-        return self._choice
+        taken = tuple(f"{path}." for path in self._collections)
+        return Choice(self._choice.path, [c for c in self._choice.others if not f"{c}.".startswith(taken)])
 
     @cached_property
     def _choice(self) -> Choice:
@@ -146,14 +200,34 @@ class Weights:
         edges = self._edges(node)
         return not is_whole_model(node) and all(is_leaf(child) and child.shape == () for _, child in edges)
 
-    def select(self, select: str | None, *, marked_shards: bool = False) -> dict[str, Any]:
+    def refuse_partial(self, *, builds_shards: bool) -> None:
+        """For a caller that takes the whole file. With `builds_shards`, it gets real DTensors."""
+        shard = None if builds_shards else self._one_shard
+        problem = self._container.incomplete
+        if shard and shard.has_partial_tensors and not shard.is_marked:
+            problem = shard.message
+        if problem:
+            raise UsageError(f"{self._name}: {problem} Otherwise, {ALLOW_PARTIAL}.")
+        for path in self._candidates if self._choice.path is None else [self._choice.path]:
+            weights = self._tensors_at(path, is_default=True)
+            if (is_whole_model(node := self._find(path)) and not is_leaf(node)) or any(
+                map(is_parameter, weights.items())
+            ):
+                refuse_valueless(self._name, weights, ALLOW_PARTIAL)
+
+    def select(
+        self, select: str | None, *, marked_shards: bool = False, allow_partial: bool = False
+    ) -> dict[str, Any]:
         """The tensors under `select`, with the keys that the live object's state_dict() would give.
 
         One shard is not taken for the weights, unless its keys say what it is and `marked_shards` is set.
         """
+        if self._container.incomplete and not allow_partial:
+            raise UsageError(f"{self._name}: {self._container.incomplete}")
         if select is None:
-            if self.shard and self.shard.has_partial_tensors and not (marked_shards and self.shard.is_marked):
-                raise UsageError(f"{self._name}: {self.shard.message}")
+            shard = None if allow_partial else self.shard
+            if shard and shard.has_partial_tensors and not (marked_shards and shard.is_marked):
+                raise UsageError(f"{self._name}: {shard.message}")
             if self._choice.path is None:
                 raise self._undecided("it holds several sets of tensors, and no convention decides")
         elif not isinstance(select, str):

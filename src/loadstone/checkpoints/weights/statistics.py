@@ -6,10 +6,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from loadstone.limits import past_limit
+from loadstone.limits import MIB, past_limit
 from loadstone.progress import Advance, progress
 from loadstone.tensors.frameworks import Array
+from loadstone.tensors.memory import in_threads
 from loadstone.tensors.tensor import Tensor, identity, stored_bytes, stream
+
+_CHUNK_BYTES = MIB  # each is passed over several times, so it should stay in the processor's cache
 
 
 @dataclass
@@ -22,7 +25,9 @@ class Statistics:
     max: float | None = None
 
 
-def statistics_of(name: str, tensors: Mapping[str, Tensor], max_extra_bytes: int) -> dict[str, Statistics]:
+def statistics_of(
+    name: str, tensors: Mapping[str, Tensor], max_extra_bytes: int, threads: int | None
+) -> dict[str, Statistics]:
     """By path, for the tensors that have values. Tied ones are read once."""
     paths = {path: identity(tensor) for path, tensor in tensors.items() if tensor.nbytes}
     distinct = {same: _without_repeats(tensors[path]) for path, same in paths.items()}
@@ -33,9 +38,11 @@ def statistics_of(name: str, tensors: Mapping[str, Tensor], max_extra_bytes: int
         )
     sizes = {same: tensors[path].size for path, same in paths.items()}
     with progress("Reading values", total, unit="bytes") as advance:
-        found = {
-            same: _measure(tensor, sizes[same] // tensor.size, advance) for same, tensor in distinct.items()
-        }
+
+        def measure(same: object) -> Statistics:
+            return _measure(distinct[same], sizes[same] // distinct[same].size, advance)
+
+        found = in_threads(measure, {same: tensor.nbytes for same, tensor in distinct.items()}, threads)
     return {path: found[same] for path, same in paths.items()}
 
 
@@ -47,12 +54,15 @@ def _without_repeats(tensor: Tensor) -> Tensor:
 
 def _measure(tensor: Tensor, repeats: int, advance: Advance) -> Statistics:
     found = Statistics()
-    for chunk in stream(tensor):
+    is_narrow = "float" in tensor.dtype.name and tensor.dtype.itemsize < 4
+    values = max(1, _CHUNK_BYTES // tensor.dtype.itemsize)
+    for chunk in stream(tensor, values):
         advance(chunk.nbytes)
         if "complex32" in tensor.dtype_name:
             chunk = chunk["real"].astype(np.float32) + 1j * chunk["imag"].astype(np.float32)
-        elif "float" in chunk.dtype.name and chunk.itemsize < 4:
-            chunk = chunk.astype(np.float32)  # NumPy has no vectorised loops for the narrow ones
+        elif is_narrow:
+            ends = _ends_of(chunk)
+            chunk = ends if np.isfinite(ends).all() else chunk.astype(np.float32)
         if chunk.dtype.kind not in "biufc" or (
             chunk.dtype.kind == "u" and chunk.dtype.name != tensor.dtype_name
         ):
@@ -60,6 +70,16 @@ def _measure(tensor: Tensor, repeats: int, advance: Advance) -> Statistics:
         else:
             _add(found, chunk, repeats)
     return found
+
+
+def _ends_of(floats: Array) -> Array:
+    """A few of the values, with the least and the largest among them, and one that is not finite if any is.
+
+    NumPy has vector loops for integers and none for narrow floats, whose bits are a sign and a magnitude.
+    """
+    signed, unsigned = floats.view(f"i{floats.itemsize}"), floats.view(f"u{floats.itemsize}")
+    ends = np.array([signed.max(), signed.min(), unsigned.max().view(signed.dtype)], signed.dtype)
+    return ends.view(floats.dtype).astype(np.float32)
 
 
 def _add(found: Statistics, values: Array, repeats: int) -> None:

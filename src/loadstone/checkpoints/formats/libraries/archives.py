@@ -3,6 +3,7 @@
 import posixpath
 import re
 from collections.abc import Collection
+from contextlib import suppress
 from itertools import islice
 from typing import Any
 
@@ -11,6 +12,8 @@ from loadstone.checkpoints.formats.base import (
     Archive,
     Container,
     NotACheckpoint,
+    other_format,
+    other_model_among,
     unread_members,
 )
 from loadstone.checkpoints.formats.opener import Opener
@@ -19,8 +22,10 @@ from loadstone.checkpoints.formats.tar_archive import TarArchive
 from loadstone.errors import FormatError
 from loadstone.pickles.context import Context
 
-# torch.export wrote the last of these until version 2.7.
-_WEIGHT_NAMES = (*USUAL_WEIGHTS, "serialized_state_dict.pt")
+# torch.export wrote the last two until version 2.7. Both are files of torch.save.
+_WEIGHT_NAMES = (*USUAL_WEIGHTS, "serialized_state_dict.pt", "serialized_state_dict.json")
+_TORCH_FILE = re.compile(rb"PK\x03\x04.{26}[^/]*/data\.pkl", re.DOTALL)
+_MAX_MEMBERS_SNIFFED = 64
 _ONE_OF_SEVERAL = re.compile(r".*(\.index\.json|\.distcp|-\d{5}-of-\d{5}\.\w+|_rank_\d+[\w/]*\.(pt|ckpt))")
 
 
@@ -54,6 +59,10 @@ class CheckpointArchive(Container):
             blob.name, blob.location = f"{self.archive.name}: {name}", None
             part = self._opener.member_within(blob, context)
         value = self.read_part(context, name, part)
+        # A storage has its member checked when it is read. Without any, the values have been read already.
+        for blob in () if part.storages else part.blobs:
+            if blob.file_checksum:
+                blob.file_checksum.content.verify()
         self.used.add(name)
         return value
 
@@ -79,11 +88,13 @@ class OtherArchive(CheckpointArchive):
             )
         found = {}
         for name in archive.names:
-            if CHECKPOINT_NAME.search(name) and not posixpath.basename(name).startswith("._"):
+            if self._may_be_checkpoint(name):
                 try:
                     found[name] = self.read_checkpoint(context, name)
                 except NotACheckpoint:
                     self.parts.pop(name, None)
+        if not found and (kind := other_model_among([archive.name, *archive.names])):
+            raise other_format(archive.name, kind)
         if not found:
             raise (NotACheckpoint if self.format == "tar" else FormatError)(
                 f"{archive.name}: this is a {self.format} archive (of {_some(archive.names)}) with no "
@@ -94,11 +105,20 @@ class OtherArchive(CheckpointArchive):
             [f"this archive has other members, which were not read: {_some(others)}."] if others else []
         )
         if len(found) == 1:
-            self.header = self.parts[next(iter(found))].header
+            only = self.parts[next(iter(found))]
+            self.header, self.incomplete = only.header, only.incomplete
             return next(iter(found.values()))
         usual = [name for name in found if posixpath.basename(name) in _WEIGHT_NAMES]
         self.weights_path = usual[0] if len(usual) == 1 else None
         return found
+
+    def _may_be_checkpoint(self, name: str) -> bool:
+        if CHECKPOINT_NAME.search(name):
+            return not posixpath.basename(name).startswith("._")
+        with suppress(FormatError):
+            is_small = len(self.archive.names) <= _MAX_MEMBERS_SNIFFED
+            return is_small and _TORCH_FILE.match(self.archive.head(name, 300)) is not None
+        return False
 
 
 def _some(names: Collection[str]) -> str:

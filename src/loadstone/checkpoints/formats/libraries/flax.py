@@ -4,13 +4,15 @@ A msgpack library would copy every array while it parses, and gives no byte rang
 """
 
 import re
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
-from loadstone.checkpoints.formats.base import Container, NotACheckpoint
+from loadstone.checkpoints.formats.base import Container, not_a_checkpoint, other_format
 from loadstone.checkpoints.formats.numpy_files import ArrayLayout, make_array
 from loadstone.checkpoints.formats.opener import File, Opener
+from loadstone.checkpoints.formats.trainers.merged import listed
 from loadstone.errors import FormatError
 from loadstone.io.blob import Blob
 from loadstone.limits import past_limit
@@ -44,6 +46,8 @@ _SHORT = {
 }
 _ARRAY, _COMPLEX, _SCALAR = 1, 2, 3
 _CHUNKED = "__msgpack_chunked_array__"
+_ELSEWHERE = ("PLACEHOLDER://", "//GDAPlaceholder:")
+"""What Orbax and flax.training write in the place of an array that is stored outside the file."""
 _MAX_DEPTH = 100  # this reader recurses
 
 
@@ -63,9 +67,10 @@ class Flax(Container):
                 self._tree = self._value(context, cursor, 0)
             except (FormatError, ValueError) as error:
                 if not self._has_arrays:
-                    raise NotACheckpoint(
-                        f"{self._blob.name}: it starts as a Flax file does, but is damaged, truncated or not "
-                        "a checkpoint at all. Check that it is the file you meant."
+                    raise not_a_checkpoint(
+                        self._blob.name,
+                        "it starts as a Flax file does, but is damaged, truncated or not a checkpoint at "
+                        "all. Check that it is the file you meant.",
                     ) from error
                 if isinstance(error, FormatError):
                     raise
@@ -74,7 +79,24 @@ class Flax(Container):
                     "Download or save it again."
                 ) from error
             self.note_rest(self._blob, cursor.position)
+            self._check_content()
         return self._made(context, self._tree)
+
+    def _check_content(self) -> None:
+        leaves = list(_leaves(self._tree, ""))
+        is_burn = self._tree.keys() == {"metadata", "item"} if type(self._tree) is dict else False
+        if is_burn and not self._has_arrays:
+            raise other_format(self._blob.name, "Burn")
+        if absent := [path for path, leaf in leaves if type(leaf) is str and leaf.startswith(_ELSEWHERE)]:
+            self.incomplete = (
+                f"this part of an Orbax checkpoint lacks the arrays {listed(absent, len(absent))}, "
+                "which lie in the folders beside it. Restore it with Orbax, and save all of it to one file."
+            )
+        elif any(path.endswith(".kvstore.driver") for path, _ in leaves):
+            self.incomplete = (
+                "this is one part of a checkpoint whose large arrays TensorStore keeps beside it. Restore it "
+                "with the library that wrote it, and save all of it to one file."
+            )
 
     def _made(self, context: Context, value: Any) -> Any:
         if type(value) is Tensor:
@@ -141,6 +163,14 @@ class Flax(Container):
         if len(flat) != len(runs):
             raise ValueError("a chunk is missing, or is not a flat array")
         return concatenate(f"{self._blob.name}: a chunked array", checked_shape(lengths), flat)
+
+
+def _leaves(node: Any, path: str) -> Iterator[tuple[str, Any]]:
+    if type(node) not in (dict, list):
+        yield path, node
+        return
+    for key, child in node.items() if type(node) is dict else enumerate(node):
+        yield from _leaves(child, f"{path[-200:]}.{key}" if path else str(key))
 
 
 def _token(cursor: Cursor) -> tuple[str, Any]:

@@ -2,13 +2,12 @@
 
 import math
 import re
-from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from loadstone.checkpoints.formats.base import Code, Container, rest_after
+from loadstone.checkpoints.formats.base import Container, rest_after
 from loadstone.checkpoints.formats.folders import file_inside
 from loadstone.checkpoints.formats.opener import File, Opener
 from loadstone.errors import FormatError, LoadstoneError
@@ -41,8 +40,6 @@ BLOCK_TYPES = {
 """The name of each quantized type, and the values and bytes in one of its blocks."""
 
 _SPLIT_NAME = re.compile(r"(.*-)\d{5}(-of-\d{5}\.gguf)", re.IGNORECASE)
-# Some readers render the chat template outside a sandbox.
-_TEMPLATE_ESCAPE = re.compile(r"__(class|globals|builtins|subclasses|import|mro|bases?|init)__|\\x5f\\x5f")
 
 
 class Gguf(Container):
@@ -78,12 +75,6 @@ class Gguf(Container):
             self._check_splits(len(tensors))
         return tensors
 
-    def code(self) -> Iterator[Code]:
-        for key, value in self.metadata.items():
-            if "chat_template" in key and isinstance(value, str) and _TEMPLATE_ESCAPE.search(value):
-                yield Code(key, "is a template that reaches into the interpreter", "", is_harmful=True)
-        yield from super().code()
-
     def _read_header(self, context: Context) -> dict[str, tuple[int, tuple[int, ...], Tensor]]:
         cursor = self._cursor
         cursor.take(4)
@@ -113,10 +104,13 @@ class Gguf(Container):
             raise ValueError("a tensor's name occurs twice")
         end = start
         for offset, nbytes in sorted((start + at, entries[name][2].nbytes) for name, _, _, at in listed):
-            if offset < end or offset % alignment:
-                raise ValueError("its tensors overlap or are not aligned")
+            if offset != end + -end % alignment:
+                raise ValueError("its tensors overlap, leave a gap or are not aligned")
             end = offset + nbytes
-        self.unread += rest_after(self._blob, min(end + -end % alignment, self._blob.size))
+        # A wrong count of tensors or keys moves the start of the data, and shows only here.
+        if (end := end + -end % alignment) < self._blob.size:
+            self.unread += rest_after(self._blob, end)
+            raise ValueError(f"its tensors and their padding leave {self._blob.size - end:,} bytes unused")
         return entries
 
     def _text(self) -> str:

@@ -7,15 +7,16 @@ from functools import cached_property
 from typing import Any
 
 from loadstone.checkpoints.formats.base import Container
+from loadstone.checkpoints.formats.folders import config_in
 from loadstone.checkpoints.weights.live_keys import is_wrapper_tensor
 from loadstone.checkpoints.weights.paths import TensorGraph
 from loadstone.checkpoints.weights.quantized import groups, schemes
 from loadstone.checkpoints.weights.quantized.groups import Group
 from loadstone.errors import UsageError
-from loadstone.io.text import parse_json
 from loadstone.pickles.stub import Stub, attributes, describe
 from loadstone.tensors.composite import Composite
 from loadstone.tensors.dequantize import scaled
+from loadstone.tensors.dtypes import BY_NAME
 from loadstone.tensors.tensor import Tensor, identity
 
 _TORCHAO_CLASSES = ("Int8Tensor", "IntxUnpackedToInt8Tensor", "Float8Tensor")
@@ -63,12 +64,11 @@ class Quantized:
     def _config(self) -> Mapping[str, Any]:
         """The `quantization_config` beside the weights."""
         for location in self._container.locations[:1]:
-            if (path := location.parent / "config.json").is_file():
-                config = parse_json(path.read(), path)
-                for each in (config, config.get("text_config")) if isinstance(config, dict) else ():
-                    match each:
-                        case {"quantization_config": dict(found)} | {"compression_config": dict(found)}:
-                            return found
+            config = config_in(location.parent)
+            for each in (config, config.get("text_config")):
+                match each:
+                    case {"quantization_config": dict(found)} | {"compression_config": dict(found)}:
+                        return found
         return {}
 
     @cached_property
@@ -100,6 +100,10 @@ class Quantized:
         result = Dequantized()
         dropped: dict[object, str | None] = {}
         for key, value in chosen.items():
+            if type(value) is Tensor and value.dtype_name == "void16":
+                result.weights[key] = self._as_bfloat16(key, value, casts)
+                result.absorbed.append(value)
+                continue
             same = identity(next(iter(value.parts.values())) if isinstance(value, Composite) else value)
             group, whole = self._group_of.get(same) if casts else None, self._objects.get(same)
             if group and self._is_plain(group):
@@ -132,6 +136,15 @@ class Quantized:
             _drop(result, dropped)
         return result
 
+    def _as_bfloat16(self, key: str, tensor: Tensor, casts: bool) -> Tensor:
+        """NumPy's files have no name for bfloat16, so MLX, JAX and ml_dtypes store it as two raw bytes."""
+        if not casts:
+            raise UsageError(
+                f"{self._name}: {key} holds raw values of two bytes, which are likely bfloat16, since "
+                "NumPy's files have no name for that. Pass --dtype bfloat16 to take them so."
+            )
+        return Tensor(tensor._storage, BY_NAME["bfloat16"], tensor.shape, tensor._strides, tensor._offset)
+
     def _cache_scales(self, chosen: Mapping[str, Any]) -> Iterable[object]:
         """Some models have parameters of these names, which are vectors."""
         for key, value in chosen.items():
@@ -155,6 +168,14 @@ class Quantized:
             keeping = "Leave out --dtype" if group else "Use --all without --dtype"
             advice = f"{keeping} to keep it as it is stored, or dequantize it with the library that made it"
         return UsageError(f"{self._name}: {key} is quantized ({kind}), and {problem}. {advice}.")
+
+    def parts_in(self, chosen: Mapping[str, Any]) -> list[str]:
+        """The keys of `chosen` that hold quantized values, or what describes them."""
+        parts = [part for each in self._objects.values() for part in each.parts.values()]
+        for group in self._groups:
+            parts += [group.values, *group.parts.values()] if group.parts else []
+        found = set(map(identity, parts))
+        return [key for key, value in chosen.items() if type(value) is Tensor and identity(value) in found]
 
     def with_parts(self, weights: Mapping[str, Any], excluded: Mapping[str, Any]) -> Mapping[str, Any]:
         """Call this after filters and renames, so that scales and marks go where their weights went."""
