@@ -1,6 +1,6 @@
 """The states in one save, with each tensor whole, however many ranks wrote its pieces."""
 
-import threading
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -16,7 +16,7 @@ from loadstone.io.text import parse_json
 from loadstone.io.versioned import Count
 from loadstone.tensors.pieces import Piece, assemble
 from loadstone.tensors.safetensors import read_header
-from loadstone.tensors.storage import ByteSource
+from loadstone.tensors.storage import FileChecksum, Storage
 from loadstone.tensors.tensor import Tensor, checked_shape
 
 
@@ -38,15 +38,14 @@ def tensor_file(name: str, rank: int | None) -> str:
 
 
 class Contents:
-    """With `verify`, a file's checksum is compared before the first value in it is read."""
+    """With `verify`, a file's checksum is compared when the first value in it is read."""
 
     def __init__(
         self, where: object, manifest: SaveManifest, open_file: Callable[[str], Blob], *, verify: bool
     ) -> None:
         self.blobs: dict[str, Blob] = {}
         self._where, self._manifest, self._open_file = where, manifest, open_file
-        self._unverified = set(manifest.files if verify else ())
-        self._verifying = threading.Lock()
+        self._verify = verify
         self._headers: dict[str, dict[str, Tensor]] = {}
         self._indexes: dict[str, dict[str, StoredTensor]] = {}
         self._tensors: dict[tuple[str, str], tuple[Tensor, list[Piece]]] = {}
@@ -90,28 +89,21 @@ class Contents:
             check_size(blob.name, blob.size, expected)
         return self.blobs[file]
 
-    def _verified(self, file: str) -> Blob:
-        with self._verifying:
-            if file in self._unverified:
-                check_content(self._blob(file), self._manifest.files[file])
-                self._unverified.remove(file)
-        return self._blob(file)
-
     def _json(self, file: str) -> Any:
-        blob = self._verified(file)
+        blob = self._blob(file)
+        if self._verify:
+            check_content(blob, self._manifest.files[file])
         return parse_json(blob.read(0, blob.size), blob.name)
 
     def _header(self, file: str) -> dict[str, Tensor]:
-        def locate(offset: int) -> tuple[ByteSource, int]:
-            return self._verified(file), offset
-
         if file not in self._headers:
-            tensors = self._headers[file] = read_header(self._blob(file)).tensors
-            for storage in (
-                (tensor._storage for tensor in tensors.values()) if file in self._unverified else ()
-            ):
-                if storage:
-                    storage.locate = partial(locate, storage.locate()[1])  # type: ignore[method-assign]
+            blob, expected = self._blob(file), self._manifest.files[file]
+            if self._verify and re.fullmatch("(?!0{8})[0-9a-f]{8}", expected.crc32):
+                content = Storage(blob.size, lambda: (blob, 0), int(expected.crc32, 16), "the file")
+                blob.file_checksum = FileChecksum(blob, content)
+            elif self._verify:  # a storage takes 0 for no checksum
+                check_content(blob, expected)
+            self._headers[file] = read_header(blob).tensors
         return self._headers[file]
 
     def _tensor(self, name: str, key: str) -> tuple[Tensor, list[Piece]]:

@@ -4,13 +4,14 @@ import math
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from itertools import product
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from loadstone.errors import UsageError
-from loadstone.tensors.boxes import Box, as_slice
+from loadstone.tensors.boxes import Box
+from loadstone.tensors.dtensors import is_dtensor as is_dtensor
+from loadstone.tensors.dtensors import local_layout
 from loadstone.tensors.dtypes import BY_NAME, DType, dtype_for
 from loadstone.tensors.frameworks import import_torch
 
@@ -58,10 +59,6 @@ def is_instance(value: object, module: str, name: str) -> bool:
     return isinstance(value, getattr(sys.modules.get(module), name, ()))
 
 
-def is_dtensor(value: object) -> bool:
-    return is_instance(value, "torch.distributed.tensor", "DTensor")
-
-
 def is_sharded_tensor(value: object) -> bool:
     return is_instance(value, "torch.distributed._shard.sharded_tensor", "ShardedTensor")
 
@@ -88,7 +85,7 @@ def shards_of(tensor: Any, path: str) -> Shards | None:
     mesh, local = tensor.device_mesh, tensor._local_tensor.detach()
     if any(placement.is_partial() for placement in tensor.placements):
         raise UsageError(f"{path}: this DTensor is a partial sum on each rank. Redistribute it first.")
-    shape, boxes = _layout(tuple(tensor.shape), mesh, tensor.placements)
+    shape, boxes = local_layout(tuple(tensor.shape), mesh, tensor.placements)
     if boxes and shape != local.shape:
         raise UsageError(
             f"{path}: this DTensor's placements give this rank the shape {shape}, and it holds "
@@ -134,7 +131,7 @@ def _dtensor_share(live: Any, shape: tuple[int, ...]) -> Share:
         else torch.distributed.tensor.Replicate()
         for how in live.placements
     ]
-    local_shape, boxes = _layout(shape, mesh, placements)
+    local_shape, boxes = local_layout(shape, mesh, placements)
 
     def build(parts: list[Part], dtype: DType) -> Any:
         if len(parts) == 1:
@@ -156,42 +153,3 @@ def dtensor_like(live: Any, local: Any, shape: tuple[int, ...], placements: Sequ
     empty = torch.empty(local.shape, dtype=local.dtype, device="meta")
     spec = dtensor.from_local(empty, live.device_mesh, placements, run_check=False, **whole)._spec
     return dtensor(local.to(live._local_tensor.device), spec, requires_grad=False)
-
-
-def _layout(
-    shape: tuple[int, ...], mesh: Any, placements: Sequence[Any]
-) -> tuple[tuple[int, ...], list[tuple[Box, tuple[slice, ...]]]]:
-    """The local shape, and for each of this rank's boxes its place in the whole and in the local tensor."""
-    from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
-
-    if mesh.get_coordinate() is None:
-        return (0,), []
-    if any(hasattr(how, "split_factor") for how in placements):
-        axes = [_strided_runs(shape, axis, mesh, placements) for axis in range(len(shape))]
-    else:  # as torch.distributed.checkpoint plans it
-        lengths, offsets = compute_local_shape_and_global_offset(shape, mesh, placements)
-        axes = [[(range(at, at + n), range(n))] for at, n in zip(offsets, lengths, strict=True)]
-    boxes = [
-        (tuple(whole for whole, _ in runs), tuple(as_slice(local) for _, local in runs))
-        for runs in product(*axes)
-        if all(whole for whole, _ in runs)
-    ]
-    return tuple(sum(len(local) for _, local in runs) for runs in axes), boxes
-
-
-def _strided_runs(
-    shape: tuple[int, ...], axis: int, mesh: Any, placements: Sequence[Any]
-) -> list[tuple[range, range]]:
-    """A strided shard is several runs of an axis. torch shows which, by cutting the indices themselves."""
-    torch = import_torch()
-    dtensor = torch.distributed.tensor
-    along = [how if getattr(how, "dim", None) == axis else dtensor.Replicate() for how in placements]
-    indices = torch.arange(shape[axis]).reshape([-1 if other == axis else 1 for other in range(len(shape))])
-    own = (
-        dtensor.distribute_tensor(indices, mesh, along, src_data_rank=None).to_local().flatten().cpu().numpy()
-    )
-    starts = np.flatnonzero(np.diff(own, prepend=-2) != 1).tolist()
-    return [
-        (range(int(own[start]), int(own[start]) + stop - start), range(start, stop))
-        for start, stop in zip(starts, [*starts[1:], len(own)], strict=False)
-    ]
