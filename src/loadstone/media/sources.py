@@ -1,4 +1,4 @@
-"""Turn the ways to name an image or a video into something readable."""
+"""Turn the ways to name a medium into something readable."""
 
 import base64
 import io
@@ -47,9 +47,8 @@ def resolve_source(source: object, *, allow_urls: bool = False, limits: Limits =
         return EncodedMedia(f"<{len(data):,} bytes>", data=data)
     if hasattr(source, "read"):
         return _from_file(source)
-    raise UsageError(
-        f"A value of type {type(source).__name__} is not an image or a video. Give a path, bytes or a URL."
-    )
+    kind = type(source).__name__
+    raise UsageError(f"The type {kind} is not an image, a video or audio. Give a path, bytes or a URL.")
 
 
 def _from_text(text: str, allow_urls: bool, limits: Limits) -> EncodedMedia:
@@ -73,7 +72,7 @@ def _from_text(text: str, allow_urls: bool, limits: Limits) -> EncodedMedia:
 
 def _from_path(path: str) -> EncodedMedia:
     if not path:
-        raise UsageError("The path of an image or a video is empty. Give a path, bytes or a URL.")
+        raise UsageError("The path of a medium is empty. Give a path, bytes or a URL.")
     if len(path) > _LONGEST_PATH:
         raise UsageError(
             f"{path[:40]}...: {len(path):,} characters are too many for a path. "

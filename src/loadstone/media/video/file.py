@@ -17,6 +17,8 @@ class VideoFile:
     limits: Limits
     deadline: float
     """On the clock of `time.monotonic`."""
+    content: str = "video"
+    """What is read of it, for errors."""
 
     @property
     def name(self) -> str:
@@ -44,10 +46,14 @@ class VideoFile:
             raise past_limit(self.name, what, "max_image_pixels", self.limits.max_image_pixels)
 
     def damaged(self, cause: str) -> FormatError:
-        return FormatError(f"{self.name}: the video is damaged ({cause}). Download or copy it again.")
+        return FormatError(
+            f"{self.name}: the {self.content} is damaged ({cause}). Download or copy it again."
+        )
 
     def cut_off(self, cause: str) -> FormatError:
-        return FormatError(f"{self.name}: the video is cut off ({cause}). Download or copy it again.")
+        return FormatError(
+            f"{self.name}: the {self.content} is cut off ({cause}). Download or copy it again."
+        )
 
     def ends_early(self, size: int, part: str, part_end: int) -> FormatError:
         return self.cut_off(f"the file has {size:,} bytes, but {part} runs to byte {part_end:,}")

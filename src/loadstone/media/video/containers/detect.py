@@ -6,7 +6,9 @@ follow references to other files and to URLs.
 
 import io
 import re
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import BinaryIO
 
 from loadstone.errors import FormatError
 from loadstone.io.sniff import HEAD_BYTES, explain_impostor, sniff
@@ -26,14 +28,16 @@ _OTHER_CONTENT = {
         "this is an image, not a video. Read it as an image, or pass a list of images as frames."
     ),
 }
-_SEQUENTIAL = (
-    (rb"RIFF....AVI ", "avi", sequential.check_avi),
-    (rb"FLV\x01", "flv", sequential.check_flv),
-    (rb"\x30\x26\xb2\x75\x8e\x66\xcf\x11", "asf", sequential.check_asf),
-    (rb"OggS", "ogg", sequential.check_ogg),
-    (rb"\0\0\x01\xba", "mpeg", sequential.check_program_stream),
-    (rb"(G.{187}){3}|(....G.{187}){3}", "mpegts", sequential.check_transport_stream),
-)
+_CONTAINERS: dict[str, tuple[bytes, Callable[[VideoFile, BinaryIO, int], list[Track] | None]]] = {
+    "mov": (b"....(%b)" % b"|".join(sorted(mp4.TOP_LEVEL)), mp4.check),
+    "matroska": (rb"\x1a\x45\xdf\xa3", matroska.check),
+    "avi": (rb"RIFF....AVI ", sequential.check_avi),
+    "flv": (rb"FLV\x01", sequential.check_flv),
+    "asf": (rb"\x30\x26\xb2\x75\x8e\x66\xcf\x11", sequential.check_asf),
+    "ogg": (rb"OggS", sequential.check_ogg),
+    "mpeg": (rb"\0\0\x01\xba", sequential.check_program_stream),
+    "mpegts": (rb"(G.{187}){3}|(....G.{187}){3}", sequential.check_transport_stream),
+}
 
 
 @dataclass(frozen=True)
@@ -62,18 +66,21 @@ def check_container(file: VideoFile) -> Container:
         for pattern, explanation in _OTHER_CONTENT.items():
             if re.match(pattern, head, re.DOTALL):
                 raise FormatError(f"{file.name}: {explanation}")
-        if head[4:8] in mp4.TOP_LEVEL:
-            return Container("mov", tuple(mp4.check(file, raw, size)))
-        if head.startswith(b"\x1a\x45\xdf\xa3"):
-            return Container("matroska", tuple(matroska.check(file, raw, size)))
-        if head.startswith((b"GIF87a", b"GIF89a")):
+        demuxer = demuxer_of(head)
+        if demuxer is None:
+            raise FormatError(f"{file.name}: {_explain(head)}")
+        if demuxer == "gif":
             pictures, mended = gif.check(file, raw, size)
-            return Container("gif", (Track(packets=pictures),), mended)
-        for pattern, demuxer, check_whole in _SEQUENTIAL:
-            if re.match(pattern, head, re.DOTALL):
-                check_whole(file, raw, size)
-                return Container(demuxer)
-    raise FormatError(f"{file.name}: {_explain(head)}")
+            return Container(demuxer, (Track(packets=pictures),), mended)
+        return Container(demuxer, tuple(_CONTAINERS[demuxer][1](file, raw, size) or ()))
+
+
+def demuxer_of(head: bytes) -> str | None:
+    if head.startswith((b"GIF87a", b"GIF89a")):
+        return "gif"
+    return next(
+        (name for name, (pattern, _) in _CONTAINERS.items() if re.match(pattern, head, re.DOTALL)), None
+    )
 
 
 def _explain(head: bytes) -> str:

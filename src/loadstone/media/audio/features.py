@@ -1,0 +1,104 @@
+"""Log-mel features in float32, a block of frames at a time so that the work stays in the cache."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Literal
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+
+from loadstone.tensors.frameworks import Array
+
+_BLOCK = 128
+_BAND = 32
+_LOG_STEP = np.log(6.4) / 27
+
+
+@dataclass(frozen=True, kw_only=True)
+class MelSpectrogram:
+    """Frames under a periodic Hann window, through triangular filters."""
+
+    rate: int
+    window: int
+    hop: int
+    fft: int
+    bins: int
+    low: float = 0.0
+    high: float = 8000.0
+    scale: Literal["slaney", "htk"]
+    """Slaney's filters have equal areas, and take the power. HTK's have equal heights, and the magnitude."""
+
+    def __call__(self, padded: Array, frames: int) -> Array:
+        """(frames, bins), of frames that start at each hop of `padded`."""
+        windows = sliding_window_view(padded, self.window)[:: self.hop][:frames]
+        mel, work = np.empty((frames, self.bins), np.float32), np.zeros((_BLOCK, self.fft), np.float32)
+        spectra: Array = np.empty((_BLOCK, self.fft // 2 + 1), np.complex64)
+        for at in range(0, frames, _BLOCK):
+            count = min(_BLOCK, frames - at)
+            np.multiply(windows[at : at + count], self._hann, out=work[:count, : self.window])
+            # With any other norm, NumPy works in float64.
+            np.fft.rfft(work[:count], norm="forward", out=spectra[:count])
+            if self.scale == "slaney":
+                parts = spectra[:count].view(np.float32)
+                values = np.square(parts, out=parts)
+            else:
+                values = np.abs(spectra[:count])
+            for inputs, outputs, filters in self._bands:
+                np.matmul(values[:, inputs], filters, out=mel[at : at + count, outputs])
+        return mel
+
+    @cached_property
+    def _hann(self) -> Array:
+        """It also undoes the norm of the transform."""
+        return (np.hanning(self.window + 1)[:-1] * self.fft).astype(np.float32)
+
+    @cached_property
+    def _bands(self) -> list[tuple[slice, slice, Array]]:
+        """The filters in groups, each without the frequencies at which all of it is zero."""
+        edges = self._hertz(np.linspace(self._mels(self.low), self._mels(self.high), self.bins + 2))
+        offsets = np.linspace(0, self.rate // 2, self.fft // 2 + 1)[:, None] - edges
+        widths = np.diff(edges)
+        filters = np.minimum(offsets[:, :-2] / widths[:-1], -offsets[:, 2:] / widths[1:]).clip(0)
+        if self.scale == "slaney":
+            # Each row twice, which adds the squares of the real and the imaginary part.
+            filters = (filters * 2 / (edges[2:] - edges[:-2])).repeat(2, 0)
+        bands = []
+        for at in range(0, self.bins, _BAND):
+            used = np.flatnonzero(filters[:, at : at + _BAND].any(1))
+            inputs, outputs = (
+                slice(used.min(initial=len(filters)), used.max(initial=0) + 1),
+                slice(at, at + _BAND),
+            )
+            bands.append((inputs, outputs, filters[inputs, outputs].astype(np.float32)))
+        return bands
+
+    def _mels(self, hertz: float) -> float:
+        if self.scale == "htk":
+            return float(2595 * np.log10(1 + hertz / 700))
+        return float(hertz * 0.015 if hertz < 1000 else 15 + np.log(hertz / 1000) / _LOG_STEP)
+
+    def _hertz(self, mels: Array) -> Array:
+        if self.scale == "htk":
+            return np.asarray(700 * (10 ** (mels / 2595) - 1))
+        return np.where(mels < 15, mels / 0.015, 1000 * np.exp((mels - 15) * _LOG_STEP))
+
+
+def centred_log_mel(spectrogram: MelSpectrogram, samples: Array, padded_to: int, out: Array) -> None:
+    """Whisper's features of a clip with zeros after it up to `padded_to` samples, into (bins, frames).
+
+    Frames that hold only zeros are not computed.
+    """
+    hop, half = spectrogram.hop, spectrogram.window // 2
+    length = min(padded_to, len(samples) + 2 * half + hop)
+    padded = np.zeros(length + 2 * half, np.float32)
+    padded[half : half + len(samples)] = samples
+    padded[:half], padded[-half:] = padded[2 * half : half : -1], padded[-half - 2 : -2 * half - 2 : -1]
+    mel = spectrogram(padded, length // hop)
+    floor = np.float32(max(mel.max() * 1e-8, 1e-10))
+    np.log10(np.maximum(mel, floor, out=mel), out=mel)
+    mel *= np.float32(0.25)
+    real = min(len(mel), out.shape[1])
+    for at in range(0, real, _BLOCK):
+        block = slice(at, min(at + _BLOCK, real))
+        np.add(mel[block].T, np.float32(1), out=out[:, block])
+    out[:, real:] = np.log10(floor) / 4 + 1

@@ -1,0 +1,80 @@
+"""Tell a recording's format from its bytes. As for video, FFmpeg is never left to guess."""
+
+import io
+import re
+import struct
+from dataclasses import dataclass
+
+from loadstone.errors import FormatError
+from loadstone.io.sniff import HEAD_BYTES, explain_impostor, sniff
+from loadstone.media.audio import wav
+from loadstone.media.video.containers.detect import demuxer_of
+from loadstone.media.video.file import VideoFile
+
+_DEMUXERS = {
+    "wav": rb"(RIFF|RF64)....WAVE",
+    "flac": rb"fLaC",
+    "aac": rb"\0*\xff[\xf0\xf1\xf8\xf9]",
+    "mp3": rb"\0*\xff[\xe2-\xe7\xf2-\xf7\xfa-\xfd]",
+    "aiff": rb"FORM....AIF",
+    "caf": rb"caff",
+    "au": rb"\.snd",
+    "amr": rb"#!AMR",
+    "nistsphere": rb"NIST_1A",
+}
+_PATTERNS = {name: re.compile(pattern, re.DOTALL) for name, pattern in _DEMUXERS.items()}
+
+
+@dataclass(frozen=True)
+class Format:
+    demuxer: str
+    is_container: bool = False
+    """Whether the checks of video containers apply."""
+    is_short: bool = False
+    """Whether an MP3 has fewer bytes than its header says."""
+    even_frames: int = 0
+    """The frames of an MP3 with one bit rate, in which a time gives a place."""
+    end: int = 0
+    """The byte at which those end."""
+
+
+def identify(file: VideoFile) -> wav.Pcm | Format:
+    with file.open() as raw:
+        size, start = raw.seek(0, io.SEEK_END), 0
+        raw.seek(0)
+        while (head := raw.read(HEAD_BYTES)).startswith(b"ID3"):
+            start += 10 + sum(byte << 7 * place for place, byte in enumerate(head[9:5:-1]))
+            if start >= size:
+                raise file.ends_early(size, "its tag", start)
+            raw.seek(start)
+        name = next((name for name, pattern in _PATTERNS.items() if pattern.match(head)), None)
+        if name == "wav":
+            return wav.read_header(file, raw, size) or Format(name)
+    if name == "mp3" or (start and not name):
+        return _mp3(head, start, size)
+    if name:
+        return Format(name)
+    if (name := demuxer_of(head)) and name != "gif":
+        return Format(name, is_container=True)
+    raise FormatError(f"{file.name}: {_explain(head)}")
+
+
+def _mp3(head: bytes, start: int, size: int) -> Format:
+    """The first frame may be a Xing header, with the counts of the file's frames and bytes."""
+    found = re.search(rb"(Xing|Info)\0\0\0[\x03\x07\x0b\x0f](.{8})", head[:64], re.DOTALL)
+    if not found:
+        return Format("mp3")
+    frames, stated = struct.unpack(">II", found[2])
+    is_even = found[1] == b"Info" and 0 <= size - start - stated < 256
+    return Format("mp3", is_short=size < start + stated, even_frames=frames * is_even, end=start + stated)
+
+
+def _explain(head: bytes) -> str:
+    if impostor := explain_impostor(head):
+        return impostor
+    if kind := sniff(head):
+        return f"this is {kind} data, not audio. Unpack or load it first."
+    return (
+        f"this is not WAV, FLAC, MP3, Ogg, Opus, AAC, M4A, AIFF or a video (it starts with {head[:12]!r}). "
+        "If it plays, convert it with `ffmpeg -i FILE audio.flac`."
+    )
