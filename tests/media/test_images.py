@@ -149,7 +149,7 @@ def test_kinds_of_jpeg(mode, options):
     assert_reads_as(data.replace(b"\xff\xdb", b"\xff\xff\xff\xdb", 1), expected)  # Fill bytes are legal.
 
 
-@pytest.mark.parametrize("format", ["MPO", "GIF", "PNG", "TIFF", "WEBP"])
+@pytest.mark.parametrize("format", ["MPO", "GIF", "PNG", "WEBP"])
 def test_the_first_of_several_pictures_is_read(format):
     data = encoded(PICTURE, format, save_all=True, append_images=[ImageOps.invert(PICTURE)])
     assert opened(data).n_frames == 2
@@ -307,7 +307,8 @@ def test_the_pixel_limit_is_judged_from_the_header():
 
 @pytest.mark.parametrize("format", ["JPEG", "PNG"])
 def test_probing_decodes_nothing(format):
-    data = encoded(PICTURE, format, exif=exif_of(6))[:-200]
+    data = encoded(PICTURE, format, exif=exif_of(6))
+    data = data[:-200] + bytes(180) + data[-20:]
     for image in (data, opened(data)):
         assert probe_image(image).width == 21
 

@@ -9,6 +9,8 @@ from loadstone.tensors.frameworks import Array
 _WHITE = (255, 255, 255, 255)
 # Resampling and arithmetic leave floats slightly outside 0 to 1.
 _FLOAT_SLACK = 0.01
+_FLAT = 4
+"""Fewer levels than this, of 256, show nothing."""
 _BITS_PER_SAMPLE, _PHOTOMETRIC, _WHITE_IS_ZERO = 258, 262, 0  # in a TIFF
 
 
@@ -20,17 +22,17 @@ def rgb_of_array(array: Array, name: str) -> Array:
         return levels
     if channels == 1:
         return np.broadcast_to(levels, (*levels.shape[:2], 3))
-    return _on_white(Image.fromarray(np.ascontiguousarray(levels)))
+    return blend_on_white(np.array(levels if channels == 4 else levels[..., [0, 0, 0, 1]], order="C"), name)
 
 
 def rgb_of_pillow(image: Image.Image, name: str) -> Array:
     if image.mode.startswith("I") or image.mode == "F":
         return _rgb_of_deep_gray(image, name)
     if image.has_transparency_data:
-        return _on_white(image)
+        return blend_on_white(rgba_of(image), name)
     if image.mode == "L":
         return rgb_of_array(np.asarray(image)[..., None], name)
-    return array_of(image if image.mode == "RGB" else image.convert("RGB"))
+    return array_of(image if image.mode == "RGB" else image.convert("RGB"))[..., :3]
 
 
 def canvas(mode: str, size: tuple[int, int]) -> tuple[Image.Image, Array]:
@@ -42,19 +44,55 @@ def canvas(mode: str, size: tuple[int, int]) -> tuple[Image.Image, Array]:
 
 
 def array_of(image: Image.Image) -> Array:
-    """The first three of four bytes a pixel, in one copy. `np.asarray` repacks them and copies twice."""
+    """Pillow's four bytes a pixel, in one copy. `np.asarray` repacks them and copies twice."""
     image.load()
-    target, pixels = canvas("RGBX", image.size)
-    target.im.paste(image.im, (0, 0, *image.size))
+    memory = np.empty((image.height, image.width, 4), np.uint8)
+    Image.frombuffer("RGBX", image.size, memory, "raw", "RGBX", 0, 1).im.paste(image.im, (0, 0, *image.size))
+    return memory
+
+
+def on_white(rgba: Array) -> Array:
+    """Blend in place. Few pixels of a screenshot need it."""
+    words = rgba.reshape(-1).view("<u4")
+    is_clear = words < 0xFF000000
+    if count := np.count_nonzero(is_clear):
+        places = slice(None) if count > len(words) // 2 else np.flatnonzero(is_clear)
+        clear = Image.fromarray(words[places].view(np.uint8).reshape(1, -1, 4))
+        blended = Image.alpha_composite(Image.new("RGBA", clear.size, _WHITE), clear)
+        words[places] = array_of(blended).reshape(-1).view("<u4")
+    return rgba[..., :3]
+
+
+def blend_on_white(rgba: Array, name: str) -> Array:
+    """As `on_white`, but refusing a picture of which nothing would be left."""
+    has_content, pixels = not is_flat(rgba, 8 * _FLAT), on_white(rgba)
+    if has_content and is_flat(pixels) and pixels.min() > 255 - 2 * _FLAT:
+        raise UsageError(
+            f"{name}: the picture is white or transparent all over, so blending it on white would erase it. "
+            "Save it on a background of another colour, or without its alpha channel."
+        )
     return pixels
 
 
-def _on_white(image: Image.Image) -> Array:
+def rgba_of(image: Image.Image) -> Array:
     if image.mode == "La":
         image = image.convert("LA")
-    if image.mode != "RGBA":
-        image = image.convert("RGBA")
-    return array_of(Image.alpha_composite(Image.new("RGBA", image.size, _WHITE), image))
+    return array_of(image if image.mode == "RGBA" else image.convert("RGBA"))
+
+
+def is_flat(pixels: Array, levels: int = _FLAT) -> bool:
+    """Whether each channel spans fewer than `levels`. A few pixels show that most pictures do not."""
+    parts = pixels[::32, ::32], pixels
+    return all((part.max(0).max(0) - part.min(0).min(0)).max() < levels for part in parts)
+
+
+def check_levels(values: Array, levels: Array, name: str) -> None:
+    """Refuse a picture whose `values` use so little of their range that its 8-bit `levels` show nothing."""
+    if is_flat(levels) and len(np.unique(values)) >= 2 * len(np.unique(levels)):
+        raise UsageError(
+            f"{name}: its {values.dtype} values run from {values.min():g} to {values.max():g}, so scaling "
+            "them to 8 bits would erase the picture. Stretch them to the full range, or save them as 8 bits."
+        )
 
 
 def _rgb_of_deep_gray(image: Image.Image, name: str) -> Array:
@@ -80,7 +118,9 @@ def _to_8_bits(array: Array, name: str) -> Array:
         return array
     if kind == "u" and array.itemsize == 2:
         # The high byte, which is also all that Pillow keeps of a 16-bit colour file.
-        return (array >> 8).astype(np.uint8)
+        high = (array >> 8).astype(np.uint8)
+        check_levels(array, high, name)
+        return high
     if kind == "b":
         return array.astype(np.uint8) * np.uint8(255)
     if kind in "iu":

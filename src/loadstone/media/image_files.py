@@ -2,21 +2,22 @@
 
 import io
 import os
+import re
 import struct
 import threading
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from typing import BinaryIO, cast
+from typing import Any, BinaryIO, cast
 
-from PIL import Image
+import numpy as np
+from PIL import Image, ImageSequence
 
 from loadstone.errors import FormatError, LimitError, LoadstoneError, UsageError
 from loadstone.extras import require
 from loadstone.io.sniff import HEAD_BYTES, explain_impostor, sniff
-from loadstone.media import jpeg
-from loadstone.media.colors import rgb_of_pillow
-from loadstone.media.integrity import check_pixel_data
+from loadstone.media import jpeg, png
+from loadstone.media.colors import blend_on_white, check_levels, is_flat, rgb_of_array, rgb_of_pillow
 from loadstone.media.orientation import TAG, checked_orientation, find_orientation, turned_size
 from loadstone.media.sources import EncodedMedia
 from loadstone.media.steps import Size
@@ -29,35 +30,132 @@ IMAGE_SUFFIXES = (
     *(".webp", ".tif", ".tiff", ".avif", ".jp2", ".heic", ".heif"),
 )
 _HEIF_BRANDS = (b"hei", b"hev", b"mif", b"msf")
+_SUBFILE_TYPE, _NOT_A_PAGE = 254, 0b101
+_DEEP_COLOUR = re.compile("RGB[AX]?;16[BLN]")
+_STRIPS = (273, 279), (324, 325)
+"""The tags with the offsets and lengths of a TIFF's strips, and of its tiles."""
+_ENDINGS = {"JPEG": jpeg.END, "MPO": jpeg.END, "JPEG2000": jpeg.END, "PNG": png.END, "GIF": b"\0;"}
 _PNG_TAIL_BYTES = 1 << 16
 
 # Pillow loads lazily and without a lock, and callers share one image among threads.
 _locks: dict[tuple[int, int], threading.Lock] = {}
 
 
-def probe(source: EncodedMedia) -> tuple[Size, int]:
-    """The stored size and the orientation."""
+def probe(source: EncodedMedia, page: int | None, most_pixels: int) -> tuple[Size, int]:
+    """The stored size and the orientation. A file that is cut off is refused already."""
     with source.open() as file, pillow_errors(source.name):
-        if header := jpeg.read_header(file):
+        if page is None and (header := jpeg.read_header(file)):
+            _check_end(file, None)
             return header.size, header.orientation
-        image = open_image(file, source.name)
-        return _loaded_size(image), _orientation(image)
+        image = _open_page(file, source.name, page)
+        found = _loaded_size(image), _orientation(image)
+        if image.width * image.height <= most_pixels:  # It may decode, and the caller refuses the others.
+            _check_end(file, image)
+        return found
 
 
-def decode(source: EncodedMedia, size: Size, at_least: Size | None) -> Array:
-    """The first picture as RGB, not yet turned. `size` is what `probe` found."""
-    data = source.read()
-    with pillow_errors(source.name):
-        check_pixel_data(data)
+def decode(source: EncodedMedia, size: Size, at_least: Size | None, page: int | None = None) -> Array:
+    """The picture as RGB, not yet turned. `size` is what `probe` found."""
+    data, name = source.read(), source.name
+    with pillow_errors(name):
         file = io.BytesIO(data)
         if header := jpeg.read_header(file):
             _check_unchanged(source, size, header.size)
             return jpeg.decode(data, header, at_least)
-        image = open_image(file, source.name)
+        image = _open_page(file, name, page)
         _check_unchanged(source, size, _loaded_size(image))
+        tiles = getattr(image, "tile", [])
+        is_deep = image.mode in ("RGB", "RGBA") and bool(_DEEP_COLOUR.search(str(tiles)))
+        if image.format != "PNG":
+            _check_pixels(image, data)
+        elif (rows := png.read_rows(data)) is not None:
+            if tiles[0].args in ("L", "RGB", "RGBA") and "transparency" not in image.info:
+                pixels = rows.reshape(size[1], size[0], -1)
+                return blend_on_white(pixels, name) if image.mode == "RGBA" else rgb_of_array(pixels, name)
+            image = png.with_rows(image, rows)
         image.load()
         _check_unchanged(source, size, image.size)
-        return rgb_of_pillow(image, source.name)
+        if is_deep and is_flat(high := np.asarray(image)[..., :3]):
+            low = _low_bytes(_open_page(file, name, page))
+            check_levels(high.astype(np.uint16) << 8 | low, high, name)
+        return rgb_of_pillow(image, name)
+
+
+def _check_pixels(image: Image.Image, data: bytes) -> None:
+    if image.format == "PNG":
+        png.check(data)
+    elif image.format in ("JPEG", "MPO"):
+        jpeg.check(data)
+
+
+def _check_end(file: BinaryIO, image: Any) -> None:
+    """`image` is None for an ordinary JPEG. A file that ends as it should costs one short read."""
+    size, kind = file.seek(0, io.SEEK_END), image.format if image else "JPEG"
+    file.seek(max(size - len(png.END), 0))
+    if kind in _ENDINGS and file.read().endswith(_ENDINGS[kind]):
+        return
+    if kind in ("JPEG", "MPO"):
+        file.seek(0)
+        jpeg.split(file.read())
+    elif kind == "PNG":
+        png.check_end(file, size)
+    elif kind in _ENDINGS or size < _least_bytes(image, file, size):
+        image.load()  # The decoder tells a cut from a harmless oddity.
+
+
+def _least_bytes(image: Any, file: BinaryIO, size: int) -> int:
+    """Where the pixels end, in a file that says so or does not compress them."""
+    if image.format == "TIFF":
+        spans = (zip(*(image.tag_v2.get(tag, ()) for tag in tags), strict=False) for tags in _STRIPS)
+        return int(max((start + length for own in spans for start, length in own), default=0))
+    if image.format in ("AVIF", "HEIF"):
+        end = 0
+        while file.seek(end) < size and (length := int.from_bytes(file.read(4))) >= 8:
+            end += length
+        return end
+    if image.format not in ("BMP", "PPM"):
+        return 0
+    tile = image.tile[0]
+    is_padded = image.format == "BMP" and tile.codec_name == "raw"
+    row = tile.args[1] if is_padded else image.width * len(image.getbands())
+    return int(tile.offset + image.height * row)
+
+
+def _open_page(file: BinaryIO, name: str, page: int | None) -> Image.Image:
+    """A TIFF may have several pages, and beside them thumbnails and masks, which are marked."""
+    image, pages = open_image(file, name), [0]
+    if _has_pages(image):
+        kinds = (getattr(own, "tag_v2", {}).get(_SUBFILE_TYPE, 0) for own in ImageSequence.Iterator(image))
+        pages = [at for at, kind in enumerate(kinds) if not kind & _NOT_A_PAGE] or pages
+    if page is None and len(pages) > 1:
+        raise UsageError(
+            f"{name}: this TIFF has {len(pages)} pages, and an image is one. Give a part for each, with "
+            f'"tiff_page" from 0 to {len(pages) - 1}, or save each page as a file.'
+        )
+    if (page or 0) >= len(pages):
+        raise UsageError(f"{name}: tiff_page is {page}, but its last page is {len(pages) - 1}. Count from 0.")
+    if image.format == "TIFF":
+        image.seek(pages[page or 0])
+    return image
+
+
+def _has_pages(image: Image.Image) -> bool:
+    return image.format == "TIFF" and getattr(image, "is_animated", False)
+
+
+def _low_bytes(image: Any) -> Array:
+    """Pillow keeps the high bytes of 16-bit colour. Told the other byte order, it keeps the low ones."""
+
+    def swapped(mode: str) -> str:
+        return mode[:-1] + ("L" if mode.endswith("B") else "B")
+
+    image.tile = [
+        tile._replace(
+            args=swapped(tile.args) if isinstance(tile.args, str) else (swapped(tile.args[0]), *tile.args[1:])
+        )
+        for tile in image.tile
+    ]
+    return np.asarray(image)[..., :3]
 
 
 def _loaded_size(image: Image.Image) -> Size:
@@ -67,8 +165,13 @@ def _loaded_size(image: Image.Image) -> Size:
     return image.size
 
 
-def probe_shared(image: Image.Image) -> tuple[Size, int]:
+def probe_shared(image: Image.Image, name: str) -> tuple[Size, int]:
     """The size and orientation of a caller's PIL image, without decoding it."""
+    if _has_pages(image) and not image.tell():
+        raise UsageError(
+            f"{name}: this TIFF has several pages, and an image is one. Give each, as "
+            "[page.copy() for page in PIL.ImageSequence.Iterator(image)] does."
+        )
     with _lock_of(image):
         # Only an edit through getexif() fills this cache, and such an edit overrides the stored tag.
         if getattr(image, "_exif", None) and image.format != "TIFF":
@@ -83,12 +186,12 @@ def load_shared(image: Image.Image, name: str) -> None:
                 f"{name}: its file was closed before it was read. Give the path, or call load()."
             )
         if (
-            image.format in ("PNG", "JPEG")
+            image.format in ("PNG", "JPEG", "MPO")
             and getattr(image, "tile", None)
             and (file := getattr(image, "fp", None))
         ):
             file.seek(0)
-            check_pixel_data(file.read())
+            _check_pixels(image, file.read())
         image.load()
 
 
@@ -99,7 +202,7 @@ def pillow_errors(name: str) -> Iterator[None]:
     except (LoadstoneError, MemoryError):
         raise
     except Image.DecompressionBombError as error:
-        raise LimitError(f"{name}: {error} If it is honest, raise PIL.Image.MAX_IMAGE_PIXELS.") from error
+        raise LimitError(f"{name}: {error} To read it, raise PIL.Image.MAX_IMAGE_PIXELS.") from error
     except Exception as error:  # Pillow's readers fail with a dozen unrelated types.
         raise FormatError(
             f"{name}: the image is damaged or cut off ({error or type(error).__name__}). "

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from loadstone.arguments import check_limits
+from loadstone.arguments import check_limits, whole_number
 from loadstone.errors import UsageError
 from loadstone.limits import Limits, past_limit
 from loadstone.media import image_files
@@ -28,6 +28,7 @@ class ImageInfo:
     orientation: int
     content: Any = field(compare=False, repr=False)
     """An `EncodedMedia`, a PIL image, or an array or tensor of (height, width, channels)."""
+    page: int | None = None
 
 
 def read_image(image: object, *, allow_urls: bool = False, limits: Limits = Limits()) -> Array:
@@ -37,16 +38,19 @@ def read_image(image: object, *, allow_urls: bool = False, limits: Limits = Limi
     `allow_urls` is set. EXIF orientation is applied, alpha is blended on white, and 16-bit values are scaled
     to 8 bits.
 
-    Raises `FormatError` if it is damaged or no image, `LimitError` if it is past `limits`, and `FileError` or
-    `DownloadError` if it cannot be read or fetched.
+    Raises `FormatError` if it is damaged or no image, `UsageError` if pages or the whole picture would be
+    lost, `LimitError` if it is past `limits`, and `FileError` or `DownloadError` if it cannot be read or
+    fetched.
     """
     check_limits(limits)
     return np.array(decode_image(probe_image(image, allow_urls=allow_urls, limits=limits)), order="C")
 
 
-def probe_image(image: object, *, allow_urls: bool = False, limits: Limits = Limits()) -> ImageInfo:
+def probe_image(
+    image: object, *, page: int | None = None, allow_urls: bool = False, limits: Limits = Limits()
+) -> ImageInfo:
     """Find an image's size from its header, and hold it to the limits."""
-    info = image if isinstance(image, ImageInfo) else _describe(image, allow_urls, limits)
+    info = image if isinstance(image, ImageInfo) else _describe(image, page, allow_urls, limits)
     if info.width < 1 or info.height < 1:
         raise UsageError(f"{info.name}: the image is {info.width}x{info.height}. Give one that has pixels.")
     if info.width * info.height > limits.max_image_pixels:
@@ -64,7 +68,7 @@ def decode_image(info: ImageInfo, *, at_least: Size | None = None) -> Array:
     if isinstance(content, EncodedMedia):
         size = turned_size((info.width, info.height), info.orientation)
         needed = turned_size(at_least, info.orientation) if at_least else None
-        pixels = image_files.decode(content, size, needed)
+        pixels = image_files.decode(content, size, needed, info.page)
     elif isinstance(content, Image.Image):
         with image_files.pillow_errors(info.name):
             image_files.load_shared(content, info.name)
@@ -74,19 +78,25 @@ def decode_image(info: ImageInfo, *, at_least: Size | None = None) -> Array:
     return turn_upright(pixels, info.orientation)
 
 
-def _describe(image: Any, allow_urls: bool, limits: Limits) -> ImageInfo:
+def _describe(image: Any, page: int | None, allow_urls: bool, limits: Limits) -> ImageInfo:
+    if page is not None:
+        page = whole_number("tiff_page", page, least=0)
+        if isinstance(image, np.ndarray | Image.Image) or is_torch_tensor(image):
+            raise UsageError(
+                "tiff_page needs the file. Give its path or bytes, or seek to the page yourself."
+            )
     if isinstance(image, np.ndarray) or is_torch_tensor(image):
         return _describe_array(image)
     if isinstance(image, Image.Image):
         name = str(getattr(image, "filename", "") or f"<PIL image {image.width}x{image.height}>")
         with image_files.pillow_errors(name):
-            size, orientation = image_files.probe_shared(image)
+            size, orientation = image_files.probe_shared(image, name)
         return ImageInfo(*turned_size(size, orientation), name, orientation, image)
     if isinstance(image, Mapping) and ("bytes" in image or "path" in image):
         image = image.get("bytes") or image.get("path")  # How Hugging Face datasets store an image.
     source = resolve_source(image, allow_urls=allow_urls, limits=limits)
-    size, orientation = image_files.probe(source)
-    return ImageInfo(*turned_size(size, orientation), source.name, orientation, source)
+    size, orientation = image_files.probe(source, page, limits.max_image_pixels)
+    return ImageInfo(*turned_size(size, orientation), source.name, orientation, source, page)
 
 
 def _describe_array(array: Any) -> ImageInfo:

@@ -49,6 +49,11 @@ def run(image: Array, passes: Sequence[Pass], sinks: Sequence[Sink], constants: 
     run_parts(lambda part: _native.run(*arguments, part, parts), parts)
 
 
+def unfilter(rows: bytes, out: Array, step: int) -> None:
+    """Undo PNG's row filters. `out` starts with the row above. The "numpy" path does not have this."""
+    _native.unfilter(rows, out, out.shape[1], step)
+
+
 def _native_pass(step: Pass) -> tuple[object, ...]:
     """The vector loops multiply 16 bits, so wider weights go in two parts."""
     if step.weights.dtype != np.int32:

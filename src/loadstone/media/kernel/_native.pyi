@@ -1,6 +1,7 @@
 from loadstone.tensors.frameworks import Array
 
 def paths() -> tuple[str, ...]: ...
+def unfilter(rows: bytes, out: Array, row_bytes: int, step: int, /) -> None: ...
 def run(
     path: str,
     image: Array,

@@ -7,19 +7,21 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate
 
-from loadstone.media import image_files
-from loadstone.media.colors import rgb_of_pillow
-from loadstone.media.integrity import PNG_SIGNATURE, png_chunks
+from PIL import Image
+
+from loadstone.media import image_files, png
+from loadstone.media.colors import on_white, rgb_of_pillow, rgba_of
 from loadstone.media.orientation import turn_upright, turned_size
 from loadstone.media.video.file import VideoFile
 from loadstone.media.video.values import Deliver, Video
+from loadstone.tensors.frameworks import Array
 
 _USUAL_DELAY = 0.1
 """What browsers make of a delay of zero, as in a GIF."""
 
 
 def _png_delays(data: bytes) -> Iterator[float]:
-    for kind, content in png_chunks(data):
+    for kind, content in png.chunks(data):
         if kind == b"fcTL":
             numerator, denominator = struct.unpack_from(">HH", content, 20)
             yield numerator / (denominator or 100)
@@ -54,14 +56,19 @@ class _AnimationReader:
                 image.seek(index + poster)
                 image.load()
             if index in wanted:
-                deliver(index, turn_upright(rgb_of_pillow(image, file.name), self.orientation))
+                deliver(index, turn_upright(_rgb(image, file.name), self.orientation))
+
+
+def _rgb(frame: Image.Image, name: str) -> Array:
+    """Unlike a still, one frame may be blank."""
+    return on_white(rgba_of(frame)) if frame.has_transparency_data else rgb_of_pillow(frame, name)
 
 
 def probe_animation(file: VideoFile) -> Video | None:
     """None unless the file is an animated PNG or WebP."""
     with file.open() as raw:
         head = raw.read(12)
-        is_png = head.startswith(PNG_SIGNATURE)
+        is_png = head.startswith(png.SIGNATURE)
         if not (is_png or (head.startswith(b"RIFF") and head.endswith(b"WEBP"))):
             return None
         data = head + raw.read()

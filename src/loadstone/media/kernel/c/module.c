@@ -197,6 +197,26 @@ static PyObject *run(PyObject *module, PyObject *arguments) {
     return done ? Py_NewRef(Py_None) : NULL;
 }
 
+static PyObject *unfilter(PyObject *module, PyObject *arguments) {
+    (void)module;
+    Py_buffer from, out;
+    Py_ssize_t bytes, step;
+    if (!PyArg_ParseTuple(arguments, "y*w*nn", &from, &out, &bytes, &step)) return NULL;
+    int done = 0;
+    if (step < 1 || step > 8 || step == 5 || step == 7 || bytes < step || bytes % step || bytes > out.len ||
+        from.len % (bytes + 1) || from.len / (bytes + 1) >= out.len / bytes) {
+        refuse("the rows do not fit their array");
+    } else {
+        Py_BEGIN_ALLOW_THREADS
+        done = unfilter_rows(from.buf, out.buf, from.len / (bytes + 1), bytes, step);
+        Py_END_ALLOW_THREADS
+        if (!done) refuse("a row names an unknown filter");
+    }
+    PyBuffer_Release(&from);
+    PyBuffer_Release(&out);
+    return done ? Py_NewRef(Py_None) : NULL;
+}
+
 static PyObject *paths(PyObject *module, PyObject *unused) {
     (void)module, (void)unused;
     PyObject *names = PyTuple_New(usable_count);
@@ -210,6 +230,8 @@ static PyObject *paths(PyObject *module, PyObject *unused) {
 static PyMethodDef methods[] = {
     {"run", run, METH_VARARGS,
      "run(path, image, passes, sinks, constants, part, parts): fill a share of the sinks."},
+    {"unfilter", unfilter, METH_VARARGS,
+     "unfilter(rows, out, bytes, step): undo PNG's filters, into the rows of out after its first."},
     {"paths", paths, METH_NOARGS, "The paths that this processor can run, best first."},
     {NULL, NULL, 0, NULL},
 };

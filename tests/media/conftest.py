@@ -1,0 +1,1 @@
+from tests.chat.conftest import small, small_folder  # noqa: F401
