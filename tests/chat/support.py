@@ -73,6 +73,10 @@ def video(source, **options):
     return {"type": "video", "video": source, **options}
 
 
+def audio(source, **options):
+    return {"type": "audio", "audio": source, **options}
+
+
 def turn(role, *parts, **keys):
     content = [{"type": "text", "text": part} if isinstance(part, str) else part for part in parts]
     return {"role": role, "content": content, **keys}

@@ -1,4 +1,4 @@
-"""What a conversation will become, known before any pixel is decoded."""
+"""What a conversation will become, known before any medium is decoded."""
 
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
@@ -11,6 +11,7 @@ from loadstone.chat.families.values import Layout, ResizedShape
 from loadstone.chat.modalities import Kind
 from loadstone.chat.text.prompt import IGNORED
 from loadstone.errors import UsageError
+from loadstone.media.audio import Recording
 from loadstone.media.images import ImageInfo
 from loadstone.media.steps import Crop, Resize, Size, Step, size_after
 from loadstone.media.video import Video, sample
@@ -41,6 +42,10 @@ class SampledVideo:
     """Whether the frames are arrays already, so that holding them all at once costs nothing."""
     sampled: bool = False
     """Whether the frames were spread evenly for the caller, so that others between them would do too."""
+    start: float = 0.0
+    """When those `seconds` begin."""
+    sound: Recording | None = None
+    """Its track over that time, where the model is to hear it."""
 
     def fewer(self, most: int) -> "SampledVideo":
         """At most so many of the frames, spread over the same time."""
@@ -50,15 +55,21 @@ class SampledVideo:
         return replace(self, indices=tuple(pool[place] for place in sample(range(len(pool)), most)))
 
 
-Probed = ImageInfo | SampledVideo
+Probed = ImageInfo | SampledVideo | Recording
+
+
+def sound_of(source: Probed) -> Recording | None:
+    if isinstance(source, SampledVideo):
+        return source.sound
+    return source if isinstance(source, Recording) else None
 
 
 @dataclass(frozen=True, kw_only=True)
 class MediumPlan:
-    """One image or video. Sizes are (width, height)."""
+    """One image, video or clip of audio. Sizes are (width, height), and (0, 0) for audio."""
 
     kind: Kind
-    """"image" or "video"."""
+    """"image", "video" or "audio"."""
     where: str
     """Its place in the conversation, such as "messages[0].content[1]"."""
     source_size: Size
@@ -82,7 +93,21 @@ class MediumPlan:
     @property
     def steps(self) -> tuple[Step, ...]:
         """Every resize, crop and pad that leads from `source_size` to `size`."""
-        return self._layout.views[self._layout.main].steps
+        return self._layout.views[self._layout.main].steps if self._layout.views else ()
+
+    @property
+    def audio_tokens(self) -> int:
+        """How many of the `tokens` stand for sound."""
+        return self._layout.audio_tokens
+
+    @property
+    def audio_seconds(self) -> float:
+        """The length of a clip, or of the sound that goes with a video."""
+        return self._sound.seconds if self._sound else 0.0
+
+    @property
+    def _sound(self) -> Recording | None:
+        return sound_of(self._source)
 
     @property
     def frames(self) -> int:
@@ -121,6 +146,8 @@ class MediumPlan:
         ]
 
     def _mapping(self) -> tuple[Array, Array]:
+        if not self._layout.views:
+            raise UsageError(f"{self.where} is audio, which has no pixels. Take an image's plan.")
         scale, shift, size = np.ones(2), np.zeros(2), self.source_size
         for step in self.steps:
             if isinstance(step, Resize):
@@ -154,12 +181,17 @@ class Plan:
     @property
     def vision_tokens(self) -> int:
         """How many tokens stand for images and videos."""
-        return sum(medium.tokens for medium in self.media)
+        return sum(medium.tokens for medium in self.media) - self.audio_tokens
+
+    @property
+    def audio_tokens(self) -> int:
+        """How many stand for sound."""
+        return sum(medium.audio_tokens for medium in self.media)
 
     @property
     def text_tokens(self) -> int:
-        """How many do not."""
-        return self.length - self.vision_tokens
+        """How many stand for no medium."""
+        return self.length - self.vision_tokens - self.audio_tokens
 
     @property
     def supervised_tokens(self) -> int:

@@ -24,6 +24,7 @@ class Generated:
     """The tokens that the tokenizer names, such as "image_token"."""
     settings: Mapping = field(default_factory=dict)
     """By section, as `Row.edits`: those that a model of this type cannot do without."""
+    audio: str = ""
 
     def write(self, folder):
         alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
@@ -31,15 +32,17 @@ class Generated:
         tokenizer = Tokenizer(models.BPE(words, [("Ċ", "Ċ")]))
         tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
         tokenizer.decoder = decoders.ByteLevel()
-        special = re.findall(r"<[^<>]+>|\[[^][]+]", self.image + self.video + self.tokens)
+        special = re.findall(r"<[^<>]+>|\[[^][]+]", self.image + self.video + self.audio + self.tokens)
         tokenizer.add_special_tokens([*_TURNS, *special, *self.named.values()])
         named = {
             "eos_token": "<|im_end|>",
             "pad_token": "<|endoftext|>",
             "extra_special_tokens": dict(self.named),
         }
-        media = "{{ " + f"{json.dumps(self.image)} if p.type == 'image' else {json.dumps(self.video)}" + " }}"
-        stems = ["preprocessor_config"] * bool(self.image) + ["video_preprocessor_config"] * bool(self.video)
+        written = {"image": self.image, "video": self.video, "audio": self.audio}
+        media = "{{ " + json.dumps(written) + "[p.type] }}"
+        stems = ["preprocessor_config"] * bool(self.image or self.audio)
+        stems += ["video_preprocessor_config"] * bool(self.video)
         folders.write(
             folder,
             tokenizer=json.loads(tokenizer.to_str()),

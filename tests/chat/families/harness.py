@@ -79,6 +79,10 @@ class Row:
     """True where the template prints an answer that is a list of parts as a Python list."""
     mixes_media: bool = True
     """False where the model takes no batch that has both images and video."""
+    hears: bool = False
+    is_told_fps: bool = False
+    """True where transformers takes the frames' rate from a keyword, and not from their metadata."""
+    model_class: str = "AutoModelForImageTextToText"
     variant: bool = False
     """True where only the model's class differs from another row's. Only the model is then tested."""
 
@@ -162,8 +166,10 @@ def small_folder_of(row):
     named.pop("added_tokens_decoder", None)
     _replace(folder / "tokenizer_config.json", named)
     config = _read(folder / "config.json")
-    ids = {key: value for key, value in config.items() if "_token_i" in key and isinstance(value, int)}
-    _replace(folder / "config.json", config | {key: new.get(value, 0) for key, value in ids.items()})
+    inner = config.get("thinker_config", config)
+    ids = {key: value for key, value in inner.items() if "_token_i" in key and isinstance(value, int)}
+    inner |= {key: new.get(value, 0) for key, value in ids.items()}
+    _replace(folder / "config.json", config)
     return folder
 
 
@@ -185,6 +191,7 @@ def tiny_model(row):
 
     folder = small_folder_of(row)
     saved, tokenizer = _read(folder / "config.json"), _read(folder / "tokenizer.json")
+    saved = saved.get("thinker_config", saved)
     words = 1 + max(
         *tokenizer["model"]["vocab"].values(), *(token["id"] for token in tokenizer["added_tokens"])
     )
@@ -200,12 +207,12 @@ def tiny_model(row):
             value = kind | (text if key == "text_config" else {}) | value
         config[key] = value
     torch.manual_seed(0)
-    if not row.takes:
+    if not (row.takes or row.hears):
         return transformers.AutoModelForCausalLM.from_config(
             transformers.AutoConfig.for_model(saved["model_type"], **text | config)
         ).eval()
     config = transformers.AutoConfig.for_model(saved["model_type"], **config)
-    return transformers.AutoModelForImageTextToText.from_config(config).eval()
+    return getattr(transformers, row.model_class).from_config(config).eval()
 
 
 @cache
@@ -255,6 +262,7 @@ def their_batch(row, theirs, ours, chats):
             for c, own in zip(clips, taken, strict=True)
         ]
         options |= {} if row.same_frames else {"do_sample_frames": False}
+        options |= {"fps": len(taken[0]) / clips[0].duration} if row.is_told_fps else {}
     batch = theirs(text=texts, **options, **row.call)
     return {key: np.asarray(value) for key, value in batch.items() if key != "video_metadata"}
 

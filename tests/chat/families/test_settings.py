@@ -26,6 +26,10 @@ VALUES = {
     "max_frames": 2,
 }
 _NO_SETTINGS = ("_processor_type", "return_metadata", "data_format", "default_to_square", "processor_class")
+# Older folders keep these in one file with the image settings. test_audio.py tries them.
+_NO_SETTINGS += ("feature_extractor_type", "feature_size", "sampling_rate", "hop_length", "n_fft", "dither")
+_NO_SETTINGS += ("chunk_length", "n_samples", "nb_max_frames", "padding_side", "padding_value")
+_NO_SETTINGS += ("return_attention_mask",)
 _UNIT = 224 * 3  # a multiple of every patch, for do_resize
 
 

@@ -40,7 +40,7 @@ def allocate_pixels(
             {
                 at: _place_pictures(family, medium, dtype)
                 for at, medium in enumerate(own)
-                if family.input_of(medium.modality).key == key
+                if medium.tiles and family.input_of(medium.modality).key == key
             }
             for own in samples
         ]
@@ -63,7 +63,7 @@ def allocate_pixels(
                 targets[row, at] = [whole[in_batch][index][picture] for picture in pictures]
         for part, indices in parts if is_padded else ():
             zero_around(part, indices)
-    return arrays, [targets[place] for place in sorted(targets)]
+    return arrays, [targets.get((row, at), []) for row, own in enumerate(samples) for at in range(len(own))]
 
 
 def _place_pictures(
@@ -83,7 +83,7 @@ def media_fields(family: Family, media: Sequence[ResizedShape]) -> Sample:
     """The arrays of a sample that follow from the shapes of its media."""
     rows: dict[str, list[Array]] = {}
     outputs, fields = family.all_outputs, {}
-    for medium in media:
+    for medium in (medium for medium in media if medium.tiles):
         for key, value in family.medium_fields(medium).items():
             rows.setdefault(key, []).append(np.asarray(value, outputs[key].dtype))
     for key, arrays in rows.items():

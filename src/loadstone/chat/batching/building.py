@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import accumulate, chain
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -13,10 +13,11 @@ from loadstone.chat.errors import locate
 from loadstone.chat.families.protocol import ConvertingFamily, Family, Sample, TokenIds
 from loadstone.chat.families.settings import HALVES
 from loadstone.chat.families.values import ResizedShape
-from loadstone.chat.plan import MediumPlan, Plan, SampledVideo
-from loadstone.chat.resized import Pictures, Resized, describe_media, read_media
+from loadstone.chat.plan import MediumPlan, Plan, Probed, SampledVideo
+from loadstone.chat.resized import Pictures, Resized, describe_media, read_media, sound_bytes
 from loadstone.errors import FormatError, LoadstoneError
 from loadstone.media.arrangement import RGB
+from loadstone.media.audio import Recording, as_float, decode_audio
 from loadstone.media.images import ImageInfo, decode_image
 from loadstone.media.pixels import write_views
 from loadstone.media.steps import View, needed_size
@@ -37,12 +38,19 @@ class SampleBuilder:
         shapes = [medium._shape for medium in plan.media]
         pixels, targets = allocate_pixels(self.family, [shapes], self.dtype, as_batch=False)
         for medium, own in zip(plan.media, targets, strict=True):
-            self._fill(medium, own)
-        return _tokens(plan) | self._fields(plan.input_ids, shapes) | pixels
+            if own:
+                self._fill(medium, own)
+        sounds = [_decode_sound(medium) for medium in plan.media if medium._shape.samples]
+        return _tokens(plan) | self._fields(plan.input_ids, shapes) | pixels | self._heard(sounds)
 
     def resize(self, plan: Plan) -> Resized:
-        pictures = tuple(chain.from_iterable(map(self._resize, plan.media)))
-        return Resized(plan.input_ids, plan.labels, pictures, describe_media([m._shape for m in plan.media]))
+        pictures: Pictures = []
+        for medium in plan.media:
+            pictures += self._resize(medium) if medium._shape.tiles else []
+            pictures += [sound_bytes(_decode_sound(medium))] if medium._shape.samples else []
+        return Resized(
+            plan.input_ids, plan.labels, tuple(pictures), describe_media([m._shape for m in plan.media])
+        )
 
     def finish(self, resized: Resized) -> Sample:
         [sample], pixels = self.finish_together([resized], as_batch=False)
@@ -65,10 +73,17 @@ class SampleBuilder:
             # One by one, so that the error tells a foreign sample from samples that do not join.
             return list(map(self.finish, items)), {}
         for shape, own, target in zip(chain(*shapes), chain(*pictures), targets, strict=True):
-            self._write_pictures(shape, own, target)
-        return [
-            row | self._fields(row["input_ids"], own) for row, own in zip(rows, shapes, strict=True)
-        ], pixels
+            if target:
+                self._write_pictures(shape, own[: len(shape.tiles)], target)
+        for row, media, decoded in zip(rows, shapes, pictures, strict=True):
+            sounds = [own[-1] for shape, own in zip(media, decoded, strict=True) if shape.samples]
+            row |= self._fields(row["input_ids"], media) | self._heard(sounds)
+        return rows, pixels
+
+    def _heard(self, sounds: Sequence[Array]) -> Sample:
+        if sounds and not self.family.audio:
+            raise FormatError("The resized sample is not one of this processor, which takes no audio.")
+        return self.family.audio_fields(list(map(as_float, sounds))) if sounds else {}
 
     def _fields(self, input_ids: Array, shapes: Sequence[ResizedShape]) -> Sample:
         return token_fields(self.family, input_ids, self.token_ids) | media_fields(self.family, shapes)
@@ -130,16 +145,21 @@ class SampleBuilder:
                 shrink(self._decode(source, views), 0, self.threads)
         return [own.reshape(-1, *own.shape[2:]) for own in pictures]
 
-    def _decode(self, image: ImageInfo, views: Sequence[View]) -> Array:
+    def _decode(self, image: Probed, views: Sequence[View]) -> Array:
         needed = [needed_size(view.steps) if self.fast_jpeg else None for view in views]
         sizes = [size for size in needed if size]
         least = (max(w for w, _ in sizes), max(h for _, h in sizes)) if len(sizes) == len(needed) else None
-        return decode_image(image, at_least=least)
+        return decode_image(cast(ImageInfo, image), at_least=least)
 
 
 def token_fields(family: Family, input_ids: Array, token_ids: TokenIds) -> Sample:
     fields = family.token_fields(input_ids, token_ids)
     return {key: np.asarray(value, family.outputs[key].dtype) for key, value in fields.items()}
+
+
+def _decode_sound(medium: MediumPlan) -> Array:
+    with _located(medium):
+        return decode_audio(cast(Recording, medium._sound))
 
 
 def _tokens(source: Plan | Resized) -> Sample:

@@ -43,6 +43,8 @@ class Family:
     image: VisionInput | None = None
     video: VisionInput | None = None
     audio: AudioInput | None = None
+    audio_refusal: str = ""
+    """Why a model of a kind that hears has no `audio`."""
     outputs: Mapping[str, Output] = field(default_factory=dict)
     """The arrays that `token_fields` and `sample_fields` give."""
     position_rule: PerToken = field(default=PerToken())

@@ -21,7 +21,8 @@ _FILTERS: dict[int, Filter] = {1: "lanczos", 2: "bilinear", 3: "bicubic"}
 # These name classes and files, or say where and in what container transformers works.
 _WITHOUT_EFFECT = {
     *("processor_class", "image_processor_type", "video_processor_type", "feature_extractor_type"),
-    *("image_processor", "video_processor", "chat_template", "auto_map", "transformers_version"),
+    *("image_processor", "video_processor", "feature_extractor", "audio_processor"),
+    *("chat_template", "auto_map", "transformers_version"),
     *("device", "data_format", "input_data_format", "return_tensors", "return_metadata", "video_metadata"),
     *("disable_grouping", "default_to_square", "model_valid_processing_keys", "_valid_kwargs_names"),
     *("_processor_class", "vision_token_id"),

@@ -161,6 +161,10 @@ class Layout:
     audio_tokens: int = 0
     """How many of the `tokens` stand for sound."""
 
+    @classmethod
+    def of_audio(cls, text: str, tokens: int) -> "Layout":
+        return cls((), text, (tokens,), audio_tokens=tokens)
+
     @property
     def tokens(self) -> int:
         return sum(self.runs)

@@ -39,7 +39,7 @@ _SPAN = _own("start", "end") | {"start_time": "start", "end_time": "end"}
 IMAGE = Modality(
     "image",
     "jpe?g|jfif|png|webp|bmp|tiff?|gif|avif|hei[cf]|jp2|p[bgp]m",
-    _SHAPE | _own("video_frame", "page"),
+    _SHAPE | _own("video_frame", "tiff_page"),
 )
 VIDEO = Modality(
     "video",

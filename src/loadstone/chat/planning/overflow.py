@@ -10,7 +10,7 @@ import numpy as np
 from loadstone.chat.errors import TooLongError
 from loadstone.chat.messages.conversation import Message, media_of
 from loadstone.chat.messages.objects import without_cut_tag
-from loadstone.chat.modalities import VIDEO
+from loadstone.chat.modalities import AUDIO, VIDEO
 from loadstone.chat.plan import Plan
 from loadstone.chat.planning.planner import Draft, Planner
 from loadstone.chat.text.prompt import IGNORED, Prompt, learnt_messages
@@ -38,16 +38,23 @@ def fit(planner: Planner, chat: Chat) -> Plan:
 
 def _too_long(planner: Planner, whole: Draft, limit: int) -> TooLongError:
     kept = "any of an answer" if planner.train else "the media and the generation prompt"
-    shrink = ', or pass overflow="shrink"' if whole.media else ""
+    shrink = ', or pass overflow="shrink"' if _has_pictures(whole) else ""
     advice = {
         "error": 'Raise max_length, or pass overflow="shrink", "truncate" or "drop_turns".',
         "truncate": f"No cut keeps {kept}. Raise max_length{shrink}.",
         "shrink": 'Smaller media do not help enough. Raise max_length, or pass overflow="truncate".',
         "drop_turns": f"The last exchange alone is too long. Raise max_length{shrink}.",
     }[planner.options.overflow]
-    vision = sum(medium.tokens for medium in whole.media.values())
-    size = f"The conversation has {whole.length:,} tokens, {vision:,} of them for images and video"
+    plan = whole.to_plan()
+    size = (
+        f"The conversation has {whole.length:,} tokens, {plan.vision_tokens:,} of them for images and video"
+    )
+    size += f" and {plan.audio_tokens:,} for audio" if plan.audio_tokens else ""
     return TooLongError(f"{size}, but max_length is {limit:,}. {advice}", whole.length, limit)
+
+
+def _has_pictures(draft: Draft) -> bool:
+    return any(medium.modality is not AUDIO for medium in draft.media)
 
 
 def _largest(low: int, high: int, limit: int, draft_at: Callable[[int], Draft]) -> tuple[int, Draft] | None:
@@ -65,7 +72,7 @@ def _largest(low: int, high: int, limit: int, draft_at: Callable[[int], Draft]) 
 
 def _shrink(planner: Planner, chat: Chat, whole: Draft, limit: int) -> Plan | None:
     """One ceiling on area serves all media, so the largest give way first."""
-    if not whole.media:
+    if not _has_pictures(whole):
         return None
 
     def draft(side: int, frames: int | None) -> Draft:

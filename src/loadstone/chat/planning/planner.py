@@ -6,19 +6,20 @@ from dataclasses import dataclass, replace
 from itertools import groupby
 from typing import Any
 
-from loadstone.chat.errors import locate
+from loadstone.chat.errors import TooLongError, locate
 from loadstone.chat.families.grounding import required
 from loadstone.chat.families.protocol import Family
 from loadstone.chat.families.values import Bounds, Layout, MediumShape, ResizedShape, Tiles
 from loadstone.chat.messages.conversation import Medium, Region, media_of
-from loadstone.chat.modalities import IMAGE, VIDEO, Modality
+from loadstone.chat.modalities import AUDIO, IMAGE, VIDEO, Modality
 from loadstone.chat.options import Options, pixel_range
-from loadstone.chat.plan import MediumPlan, Plan, Probed, SampledVideo
+from loadstone.chat.plan import MediumPlan, Plan, Probed, SampledVideo, sound_of
 from loadstone.chat.planning.boxes import BoxWriter, box_of
 from loadstone.chat.text.prompt import Prompt, Prompter
 from loadstone.chat.text.renderer import Chat
-from loadstone.errors import LoadstoneError
+from loadstone.errors import LoadstoneError, UsageError
 from loadstone.limits import Limits, past_limit
+from loadstone.media.audio import Recording
 from loadstone.media.images import ImageInfo
 from loadstone.media.steps import (
     Resize,
@@ -72,17 +73,26 @@ class Planner:
         budget = max(self.options.pixel_budget // frames, 1) if self.options.pixel_budget and frames else None
         counts, seen, shapes, first = Counter(medium.kind for medium in sources), Counter[str](), [], {}
         for medium, source in sources.items():
-            first[medium] = self._reshape(_size_of(source), medium.options)
-            size, bounds = (
-                size_after(_size_of(source), first[medium]),
-                self._bounds(medium, budget, most_pixels),
-            )
-            times, duration, fps = None, 0.0, 0.0
-            if medium.kind == "video" and isinstance(source, SampledVideo):
+            sound, size = sound_of(source), _size_of(source)
+            first[medium] = [] if medium.modality is AUDIO else self._reshape(size, medium.options)
+            timing = dict[str, Any]()
+            if medium.modality is VIDEO and isinstance(source, SampledVideo):
                 times = [source.video.times[index] for index in source.indices for _ in range(self._copies)]
-                duration, fps = source.duration, source.video.fps
+                timing = {
+                    "times": times,
+                    "duration": source.duration,
+                    "fps": source.video.fps,
+                    "seconds": source.seconds,
+                }
             shapes.append(
-                MediumShape(size, bounds, times, duration, seen[medium.kind], counts[medium.kind], fps)
+                MediumShape(
+                    size_after(size, first[medium]),
+                    self._bounds(medium, budget, most_pixels),
+                    number=seen[medium.kind],
+                    count=counts[medium.kind],
+                    samples=len(sound.span) if sound else 0,
+                    **timing,
+                )
             )
             seen[medium.kind] += 1
         laid_out, media = self.family.lay_out_all(shapes), {}
@@ -129,7 +139,7 @@ class Planner:
     def _counted_frames(self, medium: Medium, source: Probed) -> int:
         if medium.kind == "video" and isinstance(source, SampledVideo):
             return len(source.indices) * self._copies
-        return self.frames_a_step(IMAGE)
+        return 0 if medium.modality is AUDIO else self.frames_a_step(IMAGE)
 
     def _bounds(self, medium: Medium, budget: int | None, shrink_to: int | None) -> Bounds:
         own = medium.options
@@ -151,7 +161,9 @@ class Planner:
     def _plan_medium(
         self, medium: Medium, source: Probed, first: Sequence[Step], layout: Layout
     ) -> MediumPlan:
-        size = _size_of(source)
+        size, sound = _size_of(source), sound_of(source)
+        if sound:
+            self._check_length(sound, layout)
         if first:
             layout = replace(layout, views=tuple(_after(first, view, medium) for view in layout.views))
         for step in (step for view in layout.views for step in view.steps):
@@ -160,7 +172,7 @@ class Planner:
                 raise past_limit("", what, "max_image_pixels", self.limits.max_image_pixels)
         runs = groupby((view.pictures(size) for view in layout.views), lambda pictures: pictures[1])
         tiles = tuple(Tiles(sum(number for number, _ in run), tile) for tile, run in runs)
-        shape, timing = ResizedShape(IMAGE, tiles, notes=layout.notes), dict[str, Any]()
+        shape, timing = ResizedShape(IMAGE if tiles else AUDIO, tiles, notes=layout.notes), dict[str, Any]()
         if isinstance(source, SampledVideo):
             timing = {
                 "indices": source.indices,
@@ -174,14 +186,27 @@ class Planner:
             kind=medium.kind,
             where=medium.where,
             source_size=size,
-            size=size_after(size, layout.views[layout.main].steps),
+            size=size_after(size, layout.views[layout.main].steps) if layout.views else size,
             tokens=layout.tokens,
             _box_format=self.family.box_format or self.family.name,
             _layout=layout,
             _source=source,
-            _shape=shape,
+            _shape=replace(shape, samples=len(sound.span)) if sound else shape,
             **timing,
         )
+
+    def _check_length(self, sound: Recording, layout: Layout) -> None:
+        """No kind of overflow cuts a clip, since the text would still speak of all of it."""
+        most = self.family.audio and self.family.audio.most_samples
+        if most and len(sound.span) > most:
+            raise TooLongError(
+                f"the audio has {sound.seconds:,.2f} seconds, and this model hears {most / sound.rate:g} at "
+                'most. Choose a span with "start" and "end", or give several clips, with text to match.',
+                layout.audio_tokens,
+                self.family.lay_out_audio(most).tokens,
+            )
+        if not layout.audio_tokens:
+            raise UsageError(f"{sound.seconds:g} seconds of audio are too short for one token. Give more.")
 
 
 def _after(first: Sequence[Step], view: View, medium: Medium) -> View:
@@ -193,10 +218,10 @@ def _after(first: Sequence[Step], view: View, medium: Medium) -> View:
 
 def _size_of(source: Probed) -> Size:
     header = _header(source)
-    return header.width, header.height
+    return (0, 0) if isinstance(header, Recording) else (header.width, header.height)
 
 
-def _header(source: Probed) -> ImageInfo | Video:
+def _header(source: Probed) -> ImageInfo | Video | Recording:
     return source.video if isinstance(source, SampledVideo) else source
 
 

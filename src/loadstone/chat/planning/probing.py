@@ -1,18 +1,21 @@
 """Probe the media of a conversation, and choose the frames of its videos."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
+from loadstone.arguments import flag
 from loadstone.chat.errors import locate
 from loadstone.chat.families.protocol import Family
 from loadstone.chat.families.values import Sampling
 from loadstone.chat.messages.conversation import Medium
-from loadstone.chat.modalities import AUDIO, VIDEO
+from loadstone.chat.modalities import AUDIO, IMAGE, VIDEO, Modality
 from loadstone.chat.plan import Probed, SampledVideo
 from loadstone.errors import LoadstoneError, UsageError, warn
 from loadstone.limits import Limits
+from loadstone.media.audio import Recording, probe_audio
 from loadstone.media.images import probe_image
+from loadstone.media.sources import resolve_source
 from loadstone.media.video import (
     Clip,
     Video,
@@ -26,43 +29,84 @@ from loadstone.media.video import (
 def probe_media(
     media: Sequence[Medium], family: Family, allow_urls: bool, limits: Limits
 ) -> dict[Medium, Probed]:
-    videos = sum(medium.kind == "video" for medium in media)
+    if not media:
+        return {}
+    context = _Context(family, sum(medium.modality is VIDEO for medium in media), allow_urls, limits)
     found: dict[Medium, Probed] = {}
     for medium, options in zip(media, family.part_options(media), strict=True):
         try:
-            if not family.placeholders.image:
+            if not family.placeholders.by_kind:
                 raise UsageError(f"this model reads text alone, and takes no {medium.kind}. Leave it out.")
-            if medium.modality is AUDIO or options.get("audio"):
-                raise UsageError(f"this {family.name} model takes no audio. Leave it out.")
-            if medium.modality is VIDEO:
-                found[medium] = _sample_video(
-                    replace(medium, options=options), family, videos, allow_urls, limits
-                )
-            elif options.get("page"):
-                raise UsageError("only the first page can be read.")
-            elif "video_frame" in medium.options:
-                found[medium] = _one_frame(medium, allow_urls, limits)
-            else:
-                found[medium] = probe_image(medium.source, allow_urls=allow_urls, limits=limits)
+            found[medium] = _PROBES[medium.modality](medium, options, context)
         except LoadstoneError as error:
             locate(error, medium.where)
             raise
     return found
 
 
-def _one_frame(medium: Medium, allow_urls: bool, limits: Limits) -> SampledVideo:
-    """An image that is a frame of a video."""
+class _Context(NamedTuple):
+    family: Family
+    videos: int
+    allow_urls: bool
+    limits: Limits
+
+
+def _probe_image(medium: Medium, options: Mapping[str, Any], context: _Context) -> Probed:
+    family, _, allow_urls, limits = context
+    if not family.placeholders.image:
+        raise UsageError(f"this {family.name} model takes no images. Leave it out.")
+    if "video_frame" not in options:
+        return probe_image(medium.source, page=options.get("tiff_page"), allow_urls=allow_urls, limits=limits)
     video = probe_video(medium.source, allow_urls=allow_urls, limits=limits)
-    indices = choose_frames(video, indices=[medium.options["video_frame"]])
+    indices = choose_frames(video, indices=[options["video_frame"]])
     return SampledVideo(video, tuple(indices), 0.0, video.duration, in_memory=False)
 
 
-def _sample_video(
-    medium: Medium, family: Family, videos: int, allow_urls: bool, limits: Limits
-) -> SampledVideo:
-    source, options = medium.source, dict(medium.options)
+def _probe_audio(medium: Medium, options: Mapping[str, Any], context: _Context) -> Recording:
+    family, _, allow_urls, limits = context
+    if not family.audio:
+        raise UsageError(
+            f"this {family.name} model takes no audio. {family.audio_refusal or 'Use one that hears.'}"
+        )
+    given = {name: options.get(name) for name in ("start", "end", "sampling_rate")}
+    return probe_audio(
+        medium.source, family.audio.sampling_rate, **given, allow_urls=allow_urls, limits=limits
+    )
+
+
+def _probe_video(medium: Medium, options: Mapping[str, Any], context: _Context) -> SampledVideo:
+    family, _, allow_urls, limits = context
+    if not flag("audio", options.get("audio", False)):
+        return _sample_video(medium, options, context)
+    if not (family.audio and family.audio.in_video):
+        advice = 'give the same file again as {"type": "audio"}' if family.audio else "go without it"
+        raise UsageError(
+            f'this {family.name} model takes no audio within a video. Take out "audio", and {advice}.'
+        )
+    if is_frame_list(medium.source):
+        raise UsageError('a list of frames has no sound track. Give the video\'s file, or take out "audio".')
+    medium = replace(medium, source=resolve_source(medium.source, allow_urls=allow_urls, limits=limits))
+    sampled = _sample_video(medium, options, context)
+    video, start = sampled.video, sampled.start
+    # The sound is that of the time which the frames stand for, and goes on after the last of them.
+    is_open = start + sampled.seconds >= video.duration - 0.5 / video.fps and "end" not in options
+    span = {"start": start, "end": None if is_open else start + sampled.seconds}
+    return replace(sampled, sound=_probe_audio(medium, span, context))
+
+
+_PROBES: dict[Modality, Callable[[Medium, Mapping[str, Any], _Context], Probed]] = {
+    IMAGE: _probe_image,
+    VIDEO: _probe_video,
+    AUDIO: _probe_audio,
+}
+
+
+def _sample_video(medium: Medium, given: Mapping[str, Any], context: _Context) -> SampledVideo:
+    family, videos, allow_urls, limits = context
+    source, options = medium.source, dict(given)
     if family.placeholders.videos is None:
-        raise UsageError(f"this {family.name} model takes no video. Give some of its frames as images.")
+        advice = "some of its frames as images" if family.placeholders.image else 'its sound as "audio"'
+        raise UsageError(f"this {family.name} model takes no video. Give {advice}.")
     timing, assumed = {}, None
     if is_frame_list(source):
         timing = {name: options.pop(name) for name in ("fps", "times") if name in options}
@@ -83,13 +127,12 @@ def _sample_video(
         return SampledVideo(video, tuple(indices), seconds, source.duration, in_memory=True)
     picked = "indices" in options or "times" in options or options.get("keyframes") or video.given
     if picked and (video.given or not _spreads_over(indices, window)):
-        seconds = _seconds_between(video, indices)
+        seconds, first = _seconds_between(video, indices), min(indices)
     else:
-        seconds = _seconds_of(video, window)
+        seconds, first = _seconds_of(video, window), window.start
     in_memory = video.given and all(hasattr(frame, "shape") for frame in source)
-    return SampledVideo(
-        video, tuple(indices), seconds, video.duration, in_memory, not picked and "sampler" not in options
-    )
+    sampled, start = not picked and "sampler" not in options, video.times[first] if first else 0.0
+    return SampledVideo(video, tuple(indices), seconds, video.duration, in_memory, sampled, start)
 
 
 def _window(video: Video, options: Mapping[str, Any], family: Family) -> range:

@@ -50,13 +50,14 @@ _GEMMA4 = Row(
         "<|video|>",
         named={"boi_token": "<|image>", "eoi_token": "<image|>", "image_token": "<|image|>"}
         | {"audio_token": "<|audio|>", "boa_token": "<|audio>", "eoa_token": "<audio|>"},
-        settings={"video": {"num_frames": 3}},
+        settings={"video": {"num_frames": 3}, "config": {"audio_config": {"model_type": "gemma4_audio"}}},
+        audio="<|audio|>",
     ),
     model={
         "text_config": _GEMMA4_TEXT,
         "vision_config": TOWER
         | {"num_key_value_heads": 2, "head_dim": 8, "pooling_kernel_size": 2, "position_embedding_size": 256},
-        "audio_config": None,
+        "audio_config": TOWER | {"num_hidden_layers": 1, "output_proj_dims": 16, "initializer_range": 0.2},
     },
     small={
         "image": {"max_soft_tokens": 140, "pooling_kernel_size": 2},
@@ -72,6 +73,7 @@ _GEMMA4 = Row(
         "processor.image_seq_length": 7,
     },
     refused=("video.fps",),
+    hears=True,
 )
 
 ROWS = [

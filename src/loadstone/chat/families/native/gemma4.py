@@ -1,27 +1,40 @@
-"""Gemma 4: every picture is scaled to one area, and its patches are padded to one length."""
+"""Gemma 4: every picture is scaled to one area, and its patches are padded to one length.
+
+The small models also hear clips of up to 30 seconds.
+"""
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from loadstone.chat.families import geometry, grids, settings
+from loadstone.chat.families.audio import FEATURES, audio_settings
 from loadstone.chat.families.frames import FrameSettings
 from loadstone.chat.families.grounding import BoxFormat
 from loadstone.chat.families.native.gemma3 import positions_for_blocks
-from loadstone.chat.families.outputs import Output, Shape
+from loadstone.chat.families.outputs import Concatenate, Output, Shape
 from loadstone.chat.families.packing import BY_POSITIONS
-from loadstone.chat.families.protocol import Family, Registration, TokenIds
+from loadstone.chat.families.protocol import Family, Registration, Sample, TokenIds
 from loadstone.chat.families.spellings import Spellings
-from loadstone.chat.families.values import Layout, MediumShape, Overrides, ResizedShape, Sampling, VisionInput
+from loadstone.chat.families.values import (
+    AudioInput,
+    Layout,
+    MediumShape,
+    Overrides,
+    ResizedShape,
+    Sampling,
+    VisionInput,
+)
 from loadstone.chat.modalities import AUDIO, IMAGE, VIDEO, Modality
 from loadstone.chat.modalities.tokens import MediaTokens
 from loadstone.chat.model.pretrained import Pretrained, Section
-from loadstone.errors import UsageError
+from loadstone.errors import FormatError, UsageError
 from loadstone.media.arrangement import Arrangement
+from loadstone.media.audio.features import MelSpectrogram
 from loadstone.media.pixels import Normalization
 from loadstone.media.steps import Resize, Size, View
 from loadstone.tensors.frameworks import Array
@@ -29,6 +42,10 @@ from loadstone.tensors.frameworks import Array
 _POSITIONS = {"pixel_values": "image_position_ids", "pixel_values_videos": "video_position_ids"}
 _FRAMES = "num_frames_per_video"
 _VIDEO_TOKEN = "<|video|>"
+_MASK = "input_features_mask"
+_MOST_SAMPLES = 480_000
+_SPECTROGRAM = MelSpectrogram(rate=16_000, window=320, hop=160, fft=512, bins=128, scale="htk")
+_MEL_FLOOR = 0.001
 _TOKEN_BUDGETS = (70, 140, 280, 560, 1120)
 
 
@@ -39,6 +56,7 @@ class Gemma4(Family):
     frames: FrameSettings
     has_blocks: bool
     """Whether the tokens of an image attend both ways."""
+    audio_marks: tuple[str, ...] = ()
 
     def lay_out(self, medium: MediumShape) -> Layout:
         vision = self.input_of(medium.modality)
@@ -59,6 +77,18 @@ class Gemma4(Family):
         text = " ".join(f"{int(at // 60):02d}:{int(at % 60):02d} {block}" for at in medium.times)
         return Layout(views, text, (tokens,) * len(medium.times))
 
+    def lay_out_audio(self, samples: int) -> Layout:
+        return Layout.of_audio(self.placeholders.audio.join(self.audio_marks), -(-_frames_of(samples) // 4))
+
+    def audio_fields(self, clips: Sequence[Array]) -> Sample:
+        frames = np.array([_frames_of(len(clip)) for clip in clips])
+        features = np.zeros((len(clips), frames.max(), _SPECTROGRAM.bins), np.float32)
+        for clip, count, out in zip(clips, frames, features, strict=True):
+            mel = _SPECTROGRAM(np.concatenate([np.zeros(_SPECTROGRAM.window // 2, np.float32), clip]), count)
+            mel += np.float32(_MEL_FLOOR)
+            np.log(mel, out=out[:count])
+        return {FEATURES: features, _MASK: np.arange(frames.max()) < frames[:, None]}
+
     def choose_frames(self, sampling: Sampling) -> Sequence[int]:
         return self.frames.choose(sampling)
 
@@ -75,17 +105,24 @@ class Gemma4(Family):
 
     def token_fields(self, input_ids: Array, ids: TokenIds) -> Mapping[str, ArrayLike]:
         image, video = (input_ids == ids[vision.token] for vision in self.inputs)
-        return dict.fromkeys(grids.TOKEN_TYPES, image + 2 * video)
+        audio = input_ids == ids[self.audio.token] if self.audio else 0
+        return dict.fromkeys(grids.TOKEN_TYPES, image + 2 * video + 3 * audio)
 
     def row_positions(self, row: Mapping[str, Array], boundaries: Array) -> Array:
-        blocks = (row["mm_token_type_ids"] > 0) & self.has_blocks
+        blocks = np.isin(row["mm_token_type_ids"], (1, 2)) & self.has_blocks
         return positions_for_blocks(row["position_ids"], blocks, boundaries)
 
     def pixel_extents(self, key: str, batch: Mapping[str, Any]) -> Sequence[Shape] | None:
         return [(patches,) for patches in (batch[_POSITIONS[key]][..., 0] >= 0).sum(-1).tolist()]
 
     def settings(self) -> dict[str, Any]:
+        """The audio settings have one value each, and so are no part of the fingerprint."""
         return {"start": self.start, "end": self.end, "frames": self.frames.describe()}
+
+
+def _frames_of(samples: int) -> int:
+    """Those that end before the last sample does."""
+    return max((samples - _SPECTROGRAM.window // 2 - 1) // _SPECTROGRAM.hop + 1, 0)
 
 
 def _fill(size: Size, unit: int, area: int) -> Size:
@@ -101,10 +138,10 @@ def _fill(size: Size, unit: int, area: int) -> Size:
 def load_gemma4(model: Pretrained, overrides: Overrides) -> Gemma4:
     start, end = model.token("boi_token") or "<|image>", model.token("eoi_token") or "<image|>"
     token, text = model.token("image_token") or "<|image|>", model.config.section("text_config")
-    # The number of tokens follows from max_soft_tokens. A part with audio is refused where it is read.
+    # The number of tokens follows from max_soft_tokens.
     unused = "image_seq_length", "audio_seq_length", "audio_ms_per_token", "feature_extractor"
     settings.without_effect(model.processor, *unused)
-    return Gemma4(
+    family = Gemma4(
         name="gemma4",
         box_format=BoxFormat(scale=1000, y_first=True, json_keys=("box_2d", "point")),
         placeholders=MediaTokens(image=token, video=_VIDEO_TOKEN, control=(start, end), videos="video"),
@@ -117,6 +154,42 @@ def load_gemma4(model: Pretrained, overrides: Overrides) -> Gemma4:
         end=end,
         frames=FrameSettings.read(model.video, num_frames=32),
         has_blocks=not text or text.get("use_bidirectional_attention") == "vision",
+    )
+    return _with_audio(family, model)
+
+
+def _with_audio(family: Gemma4, model: Pretrained) -> Gemma4:
+    token, *marks = (model.token(f"{role}_token") for role in ("audio", "boa", "eoa"))
+    if not all((token, *marks)) or (model.config and not model.config.section("audio_config")):
+        return replace(family, audio_refusal="It has no audio tower.")
+    try:
+        settings.require(
+            audio_settings(model),
+            sampling_rate=16_000,
+            feature_size=128,
+            frame_length_ms=20,
+            hop_length_ms=10,
+            min_frequency=0,
+            max_frequency=8000,
+            mel_floor=_MEL_FLOOR,
+            input_scale_factor=1,
+            **dict.fromkeys(("preemphasis", "dither", "fft_overdrive", "padding_value"), 0),
+            **dict.fromkeys(("per_bin_mean", "per_bin_stddev")),
+            padding_side="right",
+        )
+    except FormatError as error:  # Images and text still work.
+        return replace(family, audio_refusal=str(error))
+    fields = {
+        FEATURES: Output(np.float32, Concatenate(pad=True)),
+        _MASK: Output(np.bool_, Concatenate(pad=True)),
+    }
+    return replace(
+        family,
+        placeholders=replace(
+            family.placeholders, audio=token, control=(*family.placeholders.control, *marks)
+        ),
+        audio=AudioInput(token=token, fields=fields, most_samples=_MOST_SAMPLES),
+        audio_marks=tuple(marks),
     )
 
 

@@ -197,7 +197,9 @@ def read_range(section: Section, default: tuple[int, int]) -> tuple[int, int]:
     )
 
 
-def _read(model: Pretrained, overrides: Overrides) -> dict[str, Any]:
+def read_settings(
+    model: Pretrained, overrides: Overrides, normalization: Normalization = CLIP, patch: int = 14
+) -> dict[str, Any]:
     video, asked = model.video, FrameSettings.read(model.video, samples=False)
     as_transformers = asked.samples
     if as_transformers:
@@ -207,7 +209,7 @@ def _read(model: Pretrained, overrides: Overrides) -> dict[str, Any]:
         asked = FrameSettings(True, asked.fps or 2.0, asked.num_frames)
     without_effect(video, "max_video_tokens")
     capped = video.flag("cap_pixels_per_frame", True)
-    return read_inputs(model, overrides, CLIP, 14) | {
+    return read_inputs(model, overrides, normalization, patch) | {
         "packing": BY_POSITIONS,
         "image_range": read_range(model.image, IMAGE_RANGE),
         "video_range": read_range(video, _VIDEO_RANGE),
@@ -219,11 +221,11 @@ def _read(model: Pretrained, overrides: Overrides) -> dict[str, Any]:
 
 
 def load_qwen2(model: Pretrained, overrides: Overrides) -> Qwen2:
-    return Qwen2(name="qwen2-vl", box_format=_BOXES, **_read(model, overrides))
+    return Qwen2(name="qwen2-vl", box_format=_BOXES, **read_settings(model, overrides))
 
 
 def load_qwen2_5(model: Pretrained, overrides: Overrides) -> Qwen2:
-    shared = _read(model, overrides)
+    shared = read_settings(model, overrides)
     video = shared.pop("video")
     return Qwen2_5(
         name="qwen2.5-vl",
