@@ -55,7 +55,7 @@ def test_a_plan_is_exact_and_needs_only_the_header(small, tmp_path):
     Image.fromarray(noise(640, 480)).save(tmp_path / "a.jpg")
     chat = [user(image(tmp_path / "a.jpg"), "What?"), assistant("A van.")]
     sample = small(chat, train=True)
-    (tmp_path / "a.jpg").write_bytes((tmp_path / "a.jpg").read_bytes()[:2000])
+    (tmp_path / "a.jpg").write_bytes((tmp_path / "a.jpg").read_bytes()[:2000] + b"\xff\xd9")
     plan = small.plan(chat, train=True)
     [medium] = plan.media
     assert (medium.source_size, medium.size, medium.tokens, medium.frames) == ((640, 480), (644, 476), 391, 1)

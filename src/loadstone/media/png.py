@@ -1,4 +1,4 @@
-"""The pixels of a PNG file, several times sooner than Pillow has them. Damage raises ValueError.
+"""The pixels of a PNG file, several times sooner than Pillow has them. Damage raises an error.
 
 isal inflates them and the kernel undoes their filters. Both release the GIL, so that a loader's threads work.
 """
@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import Any, BinaryIO
 
 import numpy as np
-from isal.igzip_lib import DECOMP_ZLIB, IgzipDecompressor, IsalError
+from isal.igzip_lib import DECOMP_ZLIB, IgzipDecompressor
 from isal.isal_zlib import crc32
 from PIL import Image
 
@@ -91,14 +91,11 @@ def _inflate(data: bytes, total: int, band: int) -> Iterator[bytes]:
     """The first `total` bytes, in bands that stay in the cache."""
     stream = b"".join(content for kind, content in chunks(data) if kind == b"IDAT")
     inflater = IgzipDecompressor(DECOMP_ZLIB)
-    try:
-        for done in range(0, total, band):
-            wanted = min(band, total - done)
-            piece = b"" if inflater.eof else inflater.decompress(b"" if done else stream, wanted)
-            if len(piece) < wanted:
-                raise ValueError(f"its pixels end after {done + len(piece):,} of {total:,} bytes")
-            yield piece
-        if not inflater.eof:
-            inflater.decompress(b"", 1)  # It reaches the checksum.
-    except IsalError as error:
-        raise ValueError(f"its pixels do not inflate: {error}") from error
+    for done in range(0, total, band):
+        wanted = min(band, total - done)
+        piece = b"" if inflater.eof else inflater.decompress(b"" if done else stream, wanted)
+        if len(piece) < wanted:
+            raise ValueError(f"its pixels end after {done + len(piece):,} of {total:,} bytes")
+        yield piece
+    if not inflater.eof:
+        inflater.decompress(b"", 1)  # It reaches the checksum.

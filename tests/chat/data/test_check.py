@@ -29,7 +29,7 @@ CAUSES = [
 def mixed(tmp_path):
     """A good row, a row for each of `CAUSES`, and an image that only decoding finds cut off."""
     whole = write_image(tmp_path / "a.jpg").read_bytes()
-    (tmp_path / "cut.jpg").write_bytes(whole[: len(whole) // 2])
+    (tmp_path / "cut.jpg").write_bytes(whole[: len(whole) // 2] + b"\xff\xd9")
     (tmp_path / "page.jpg").write_text("<html>Not found</html>")
     write_image(tmp_path / "strip.png", (2010, 10))
     rows = [

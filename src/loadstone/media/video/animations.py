@@ -76,7 +76,7 @@ def probe_animation(file: VideoFile) -> Video | None:
         delays = [delay or _USUAL_DELAY for delay in (_png_delays if is_png else _webp_delays)(data)]
         if not delays:
             return None
-        size, orientation = image_files.probe(file.source)
+        size, orientation = image_files.probe(file.source, None, file.limits.max_image_pixels)
         file.check_size(*size)
         image = image_files.open_image(io.BytesIO(data), file.name)
     listed = getattr(image, "n_frames", 1) - bool(image.info.get("default_image"))

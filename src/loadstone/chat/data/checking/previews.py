@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from PIL import Image
 
 from loadstone.chat.plan import MediumPlan, SampledVideo
+from loadstone.media.audio import Recording
 from loadstone.media.images import decode_image
 from loadstone.media.pixels import transform
 from loadstone.media.video import sample
@@ -31,6 +32,8 @@ def previews_of(medium: MediumPlan) -> list[Preview]:
         return file.getvalue()
 
     source = medium._source
+    if isinstance(source, Recording):
+        return []
     if not isinstance(source, SampledVideo):
         return [Preview(encoded(decode_image(source), _IMAGE_SIDE))]
     shown = [source.indices[at] for at in sample(range(medium.frames), min(medium.frames, _MOST_FRAMES))]
