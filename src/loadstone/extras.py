@@ -8,6 +8,7 @@ from loadstone.errors import MissingDependencyError
 _EXTRA_OF = {
     "av": "video",
     "fsspec": "chat",
+    "gigatoken": "chat",
     "huggingface_hub": "chat",
     "jinja2": "chat",
     "loky": "chat",

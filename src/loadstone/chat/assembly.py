@@ -35,9 +35,9 @@ class Components:
         return self.prompter.renderer.tokenizer
 
     def fingerprint(self, options: Options, fast_jpeg: bool) -> str:
-        vocabulary, template = self.tokenizer.vocabulary, self.prompter.renderer.template
+        vocabulary, templates = self.tokenizer.vocabulary, [each.source for each in self.prompter.templates]
         family = stored_description(self.family)
-        return fingerprint_of(family, options.describe(), fast_jpeg, vocabulary, template.source)
+        return fingerprint_of(family, options.describe(), fast_jpeg, vocabulary, templates)
 
 
 def assemble(

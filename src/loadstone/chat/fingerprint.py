@@ -15,7 +15,11 @@ _VERSION = 1
 
 
 def fingerprint_of(
-    family: dict[str, Any], options: dict[str, Any], fast_jpeg: bool, vocabulary: Vocabulary, template: str
+    family: dict[str, Any],
+    options: dict[str, Any],
+    fast_jpeg: bool,
+    vocabulary: Vocabulary,
+    templates: list[str],
 ) -> str:
     """`family` and `options` are the results of their `describe` methods."""
     description = [
@@ -24,7 +28,7 @@ def fingerprint_of(
         options,
         fast_jpeg,
         vocabulary.described_names,
-        template,
+        *templates,
         *vocabulary.allowed,
     ]
     text = json.dumps(description, sort_keys=True, default=_template_variable)

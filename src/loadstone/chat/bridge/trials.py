@@ -53,7 +53,7 @@ def try_question(bridge: Bridge, prompter: Prompter, name: str, what: str, *part
     )
     chat, runner = Chat([Message("user", tuple(shown), what)]), bridge.runner
     try:
-        text = marks.ANY.sub("", prompter.renderer.render(chat, {}, add_generation_prompt=True))
+        text = marks.ANY.sub("", prompter.render(chat, add_generation_prompt=True))
     except UsageError as error:
         cause = f"its chat template does not write {what} as its processor expects"
         raise unbridgeable(name, cause, f"The attempt ended so: {error}", NotTakenError) from error

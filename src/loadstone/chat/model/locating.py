@@ -17,6 +17,8 @@ MODEL_FILES = ("config.json", "generation_config.json")
 """Those that the model saves, and not its processor."""
 _SETTINGS = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
 _TEMPLATES = ("chat_template.json", "chat_template.jinja")
+NAMED_TEMPLATES = "additional_chat_templates"
+"""The folder of all templates but the default."""
 _TOKENIZER = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json")
 _SLOW_TOKENIZER = ("vocab.json", "merges.txt", "added_tokens.json")
 _GROUPS = (MODEL_FILES, _SETTINGS, _TEMPLATES, (*_TOKENIZER, *_SLOW_TOKENIZER))
@@ -43,6 +45,10 @@ def locate_files(
     except OSError as error:
         raise file_error(folder, error) from error
     files = {name: folder / name for group in _GROUPS for name in group if name in present}
+    if NAMED_TEMPLATES in present:
+        files |= {
+            f"{NAMED_TEMPLATES}/{p.name}": p for p in sorted((folder / NAMED_TEMPLATES).glob("*.jinja"))
+        }
     if "config.json" in files or _ADAPTER not in present:
         return folder, files
     try:
@@ -52,6 +58,8 @@ def locate_files(
             raise type(error)(f"{folder} holds an adapter, and its base model is needed. {error}") from error
         warn(f"{folder} holds an adapter, and the model's type is guessed without its base model. {error}")
         return folder, files
+    if files.keys().isdisjoint(_TEMPLATES):
+        files = {name: path for name, path in base.items() if name.startswith(NAMED_TEMPLATES)} | files
     for group in _GROUPS:
         if group is MODEL_FILES or files.keys().isdisjoint(group):
             files |= {name: base[name] for name in group if name in base}
@@ -106,7 +114,9 @@ def _download(name: str, options: HubOptions) -> Path:
         return Path(download(allow_patterns=[str(PurePosixPath(options.subfolder, name)) for name in names]))
 
     try:
-        root = fetch("config.json", _ADAPTER, *_SETTINGS, *_TEMPLATES, *_TOKENIZER)
+        root = fetch(
+            "config.json", _ADAPTER, *_SETTINGS, *_TEMPLATES, f"{NAMED_TEMPLATES}/*.jinja", *_TOKENIZER
+        )
         if not (root / options.subfolder / "tokenizer.json").exists():
             fetch(*_SLOW_TOKENIZER)
     except Exception as error:  # The classes depend on the hub's version and on its HTTP library.

@@ -5,17 +5,19 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Annotated, Any, TypeVar
 
 import msgspec
 
 from loadstone.arguments import flag
-from loadstone.chat.model.locating import MODEL_FILES, HubOptions, locate_files
+from loadstone.chat.model.locating import MODEL_FILES, NAMED_TEMPLATES, HubOptions, locate_files
 from loadstone.errors import FormatError, UsageError, file_error
 from loadstone.io.atomic import atomic_files
 from loadstone.io.text import parse_json, read_json, read_text
 
+DEFAULT_TEMPLATE, TOOL_TEMPLATE = "default", "tool_use"
+"""The names of chat templates. The second serves for conversations with tools."""
 _JSON_OBJECT = re.compile(r'\s*{\s*["}]')
 
 Default = TypeVar("Default")
@@ -110,13 +112,21 @@ class Pretrained:
         """One of the model's JSON files."""
         return _read_section(self.folder, self.files, stem)
 
+    def chat_templates(self) -> dict[str, str]:
+        """By name, as transformers would choose them. The tokenizer's come last: they may lack images."""
+        named = {
+            PurePosixPath(name).stem: read_text(path)
+            for name, path in self.files.items()
+            if name.startswith(f"{NAMED_TEMPLATES}/")
+        }
+        own = _templates_in(self.processor) or _templates_in(self.section("chat_template"))
+        if not own and "chat_template.jinja" in self.files:
+            own = {DEFAULT_TEMPLATE: read_text(self.files["chat_template.jinja"])}
+        return (own or _templates_in(self.tokenizer)) | named
+
     def chat_template(self) -> str:
-        """The template that transformers would choose. The tokenizer's comes last: it may lack images."""
-        if template := _template_in(self.processor) or _template_in(self.section("chat_template")):
-            return template
-        if "chat_template.jinja" in self.files:
-            return read_text(self.files["chat_template.jinja"])
-        if template := _template_in(self.tokenizer):
+        """The default one."""
+        if template := self.chat_templates().get(DEFAULT_TEMPLATE):
             return template
         raise FormatError(f"{self.name}: the model has no chat template. Pass one as chat_template=.")
 
@@ -172,13 +182,13 @@ def copy_files(files: Mapping[str, Path], folder: Path) -> None:
                 file.write(content)
 
 
-def read_template(path: Path) -> str:
-    """The template in a file of Jinja text, or in JSON such as chat_template.json."""
+def read_templates(path: Path) -> dict[str, str]:
+    """The templates in a file of Jinja text, or in JSON such as chat_template.json."""
     text = read_text(path)
     if not _JSON_OBJECT.match(text):
-        return text
-    if template := _template_in(_section_of(path, parse_json(text, path))):
-        return template
+        return {DEFAULT_TEMPLATE: text}
+    if templates := _templates_in(_section_of(path, parse_json(text, path))):
+        return templates
     raise FormatError(f"{path}: this JSON has no chat_template. Give a file that has, or one of Jinja text.")
 
 
@@ -193,12 +203,11 @@ def _section_of(path: Path, values: Any) -> Section:
     return Section(str(path), values)
 
 
-def _template_in(section: Section) -> str:
+def _templates_in(section: Section) -> dict[str, str]:
     found = section.get("chat_template")
     if isinstance(found, list):
         found = {entry.get("name"): entry.get("template") for entry in found if isinstance(entry, dict)}
-    if isinstance(found, dict):
-        found = found.get("default")
-    if found is not None and not isinstance(found, str):
+    named = found if isinstance(found, dict) else {DEFAULT_TEMPLATE: found}
+    if not all(isinstance(text, str | None) for text in named.values()):
         raise section.wrong("chat_template", "a string")
-    return found or ""
+    return {str(name): text for name, text in named.items() if text}

@@ -1,187 +1,228 @@
-"""Find what the model itself writes of a rendered conversation, as ranges of characters."""
+"""Find what the model itself writes of a rendered conversation, as ranges of characters.
 
-from bisect import bisect_left
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+An answer starts where the generation prompt for it ends, and runs through the token at which the model stops.
+"""
+
+from bisect import bisect_left, bisect_right
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import pairwise
+from typing import NamedTuple
 
 from loadstone.chat.messages.conversation import Message
-from loadstone.chat.text import marks
+from loadstone.chat.text.form_choice import FormChooser
+from loadstone.chat.text.forms import Form
 from loadstone.chat.text.marks import Mark
-from loadstone.chat.text.renderer import Chat, Renderer, sample_chat
+from loadstone.chat.text.renderer import remembered
 from loadstone.chat.text.tokenizer import Span, Unmarked
+from loadstone.chat.text.tracing import Chat, Outline, Traced, trace
+from loadstone.chat.text.turn_format import TurnFormat, learn_turn_format
+from loadstone.chat.text.turns import Prefixes, Render, shared_length, turns_by_loop
 from loadstone.errors import UsageError
 
 
+class Block(NamedTuple):
+    """What a template does with one kind of block, and how it opens the answer after it."""
+
+    is_in_loop: bool
+    """Whether each pass of the template's loop for an answer writes that answer, and no other message."""
+    prompt: str | None = None
+    """How the generation prompt ends, if the text of the earlier messages stays as it was in that."""
+    early: str = ""
+    """The start of `prompt`'s place that lies before the answer's turn."""
+    header: str = ""
+    """What stands before an earlier answer that has only text."""
+
+
+@dataclass
+class _Known:
+    """For conversations that start alike, and have the same variables and form."""
+
+    turn_format: TurnFormat
+    blocks: dict[object, Block] = field(default_factory=dict)
+    last_blocks: dict[object, Block] = field(default_factory=dict)
+
+
 @dataclass(frozen=True)
-class TurnFormat:
-    """How a template without generation markers starts and ends an assistant turn."""
+class AnswerFinder:
+    chooser: FormChooser
+    _turn_formats: dict[object, TurnFormat] = field(default_factory=dict)
+    _known: dict[object, _Known] = field(default_factory=dict)
 
-    generation_prompt: str
-    header: str
-    """What comes before an earlier answer. A reasoning model's generation prompt is longer than this."""
-    eos: str | None
-    stop: str = ""
-    """Where a template ends no answer: the token that opens the next question. The model stops there."""
-    stop_after_call: str = ""
-    """The same for a tool's turn."""
-    results: tuple[str, str] | None = None
-    """The tokens around tool results, where the template writes those inside the turn that called."""
-    prompt_after_result: str = ""
+    def find(
+        self, outline: Outline, form: Form, whole: Unmarked, render: Render, wanted: Sequence[int]
+    ) -> tuple[list[list[Span]], list[str]]:
+        """The spans of the `wanted` answers, counted from 0, and for each a token to add after it, or ""."""
+        messages, text, key = outline.chat.messages, whole.text, (outline.setting, form)
+        known = self._known.get(key) or remembered(self._known, key, partial(self._learn, outline), most=256)
+        blocks = [known.blocks.get(shape) for shape in outline.blocks[:-1]]
+        blocks.append(known.last_blocks.get(outline.blocks[-1]))
+        found = [block or self._block(known, outline, form, at) for at, block in enumerate(blocks)]
+        turn_format, turns = known.turn_format, turns_by_loop(whole)
+        is_in_loop = len(turns) == len(outline.answers) and all([block.is_in_loop for block in found])
+        is_usual = not turn_format.prompt_varies and not (
+            turn_format.switches and _has_any(messages, turn_format.switches)
+        )
+        prefixes = None if is_in_loop and is_usual else Prefixes(outline.chat, whole, render)
+        marked = _marked_spans(whole) if self.chooser.renderer.template.marks_answers else []
+        spans, added = [], []
+        for number in wanted:
+            index, block = outline.answers[number], found[number]
+            turn = turns[number] if is_in_loop or not prefixes else prefixes.turn(index)
+            if prefixes and index:
+                start = _after_prompt(text, *prefixes.tail(index, True))
+            elif block.prompt is not None and text.endswith(block.early, 0, turn[0]):
+                start = _after_prompt(text, turn[0] - len(block.early), block.prompt)
+            else:
+                start = None
+            own = marked[bisect_left(marked, turn[:1]) : bisect_left(marked, turn[1:])] if marked else ()
+            if start is None or start > turn[1]:
+                start = turn[0] + shared_length(block.header, text, turn[0])
+            end, token = self._end(turn_format, text, start, turn[1], messages, index)
+            if own and not token and text[end : own[-1][1]].isspace():
+                end = own[-1][1]
+            spans.append(
+                _without_results(turn_format, text, start, end) if turn_format.results else [(start, end)]
+            )
+            added.append(token)
+        return spans, added
 
-    def answer_in(self, text: str, turn: Span, message: Message) -> list[Span]:
-        """What the model itself writes of a turn: all after the prompt, up to the token at which it stops."""
-        start, end = self._start(text, *turn), turn[1]
-        following = end
+    def _end(
+        self,
+        turn_format: TurnFormat,
+        text: str,
+        start: int,
+        end: int,
+        messages: Sequence[Message],
+        index: int,
+    ) -> tuple[int, str]:
+        """Where the model stops, and the token that is missing there."""
+        tokenizer, stop, following = self.chooser.renderer.tokenizer, turn_format.end, end
+        eos = tokenizer.vocabulary.named.get("eos_token")
         while text[following : following + 1].isspace():
             following += 1
         # Some templates write the token only when they reach the next message, or the end.
-        stop = self.stop_for(message)
-        last = text.rfind(self.eos, start, following + len(self.eos)) if self.eos else -1
-        if self.eos and last >= 0:
-            end = last + len(self.eos)
-        elif stop and text.startswith(stop, following):
-            end = following + len(stop)
-        else:
-            end = start + len(text[start:end].rstrip())
-        if self.results:
-            opening, closing = self.results
-            opened, closed = text.find(opening, start, end), text.rfind(closing, start, end)
-            if 0 <= opened < closed:
-                spans = [(start, opened + len(opening)), (closed + len(closing), end)]
-                return [span for span in spans if span[0] < span[1]]
+        if eos and (last := text.rfind(eos, start, following + len(eos))) >= 0:
+            return last + len(eos), ""
+        written = end
+        while written > start and text[written - 1].isspace():
+            written -= 1
+        if turn_format.ends_turns and written > start:
+            if text.endswith(stop, 0, written) or tokenizer.final_token(text, written):
+                return written, ""
+        if messages[index].tool_calls:
+            stop = turn_format.end_after_call or stop
+        if index + 1 == len(messages):
+            if not stop:
+                raise UsageError(
+                    f"{self.chooser.renderer.template.name}: the chat template ends no answer with a token, and "
+                    "the tokenizer has no eos_token, so the model could not learn to stop. Name one."
+                )
+            if text.startswith(stop, following):
+                return following + len(stop), ""
+            return len(text) if following == len(text) else end, stop
+        if messages[index + 1].role != "assistant" and (token := tokenizer.control.match(text, following)):
+            return token.end(), ""
+        return (end, stop) if turn_format.is_missing else (written, "")
+
+    def _learn(self, outline: Outline) -> _Known:
+        chat = outline.chat
+        key = repr(chat.variables), bool(chat.tools), chat.messages[0].role == "system"
+        return _Known(remembered(self._turn_formats, key, lambda: learn_turn_format(self.chooser, chat)))
+
+    def _block(self, known: _Known, outline: Outline, form: Form, at: int) -> Block:
+        is_last = at == len(outline.answers)
+        return remembered(
+            known.last_blocks if is_last else known.blocks,
+            outline.blocks[at],
+            lambda: self._try_block(outline.sample(at), form, known.turn_format, is_last),
+        )
+
+    def _try_block(self, sample: Chat, form: Form, turn_format: TurnFormat, is_last: bool) -> Block:
+        renderer = self.chooser.renderer
+
+        def render(chat: Chat, prompt: bool) -> Unmarked:
+            return renderer.tokenizer.unmark(renderer.render(chat, form, add_generation_prompt=prompt))
+
+        found = Block(is_in_loop=False)
+        with suppress(UsageError):  # The real conversation then decides, by its prefixes.
+            sample, traced = trace(sample)
+            whole, last = render(sample, False), len(sample.messages) - 1
+            found = Block(_is_in_loop(sample, traced, whole, turn_format))
+            if is_last:
+                return found
+            prefixes = Prefixes(sample, whole, render)
+            start = (turns_by_loop(whole)[-1] if found.is_in_loop else prefixes.turn(last))[0]
+            found = found._replace(header=_header(sample, traced, whole, start, render))
+            if last:
+                at, tail = prefixes.tail(last, True)
+                # White space alone does not part a prompt from what follows.
+                shared = shared_length(tail, whole.text, at)
+                if at + shared >= start or not tail[shared:].strip():
+                    place = min(at + shared, start)
+                    found = found._replace(prompt=tail[place - at :], early=whole.text[place:start])
+                    return found if at <= start else Block(False, header=found.header)
+        return found
+
+
+def _after_prompt(text: str, at: int, prompt: str) -> int | None:
+    if text.startswith(prompt, at):
+        return at + len(prompt)
+    return at + len(prompt.rstrip()) if text.startswith(prompt.rstrip(), at) else None
+
+
+def _has_any(messages: Sequence[Message], texts: Sequence[str]) -> bool:
+    said = (text for message in messages if message.role != "assistant" for text in message.texts)
+    return any(wanted in text for text in said for wanted in texts)
+
+
+def _without_results(turn_format: TurnFormat, text: str, start: int, end: int) -> list[Span]:
+    opening, closing = turn_format.results or ("", "")
+    opened, closed = text.find(opening, start, end), text.rfind(closing, start, end)
+    if not opening or not 0 <= opened < closed:
         return [(start, end)]
-
-    def stop_for(self, message: Message) -> str:
-        return (self.stop_after_call if message.tool_calls else "") or self.stop
-
-    def _start(self, text: str, start: int, end: int) -> int:
-        goes_on = self.results and text.endswith(self.results[1], 0, start)
-        if goes_on and not text.startswith(self.header, start):  # This is still the turn that called.
-            return start + len(self.prompt_after_result) * text.startswith(self.prompt_after_result, start)
-        # A template may write more ahead of a turn, such as a default system message before the first.
-        found = (
-            text.find(opening, start, end) for opening in (self.generation_prompt, self.header) if opening
-        )
-        start = min((at for at in found if at >= 0), default=start)
-        if self.generation_prompt and text.startswith(self.generation_prompt, start):
-            return start + len(self.generation_prompt)
-        return start + next(
-            n for n in range(len(self.header), -1, -1) if text.startswith(self.header[:n], start)
-        )
+    spans = [(start, opened + len(opening)), (closed + len(closing), end)]
+    return [span for span in spans if span[0] < span[1]]
 
 
-def learn_turn_format(renderer: Renderer, chat: Chat) -> TurnFormat:
-    """Read the turn format off small conversations."""
-    sample = sample_chat(chat.variables)
-    sample = replace(sample, messages=[*sample.messages] * 2)
-    whole, turns = rendered_turns(renderer, sample)
-    start, end = turns[1]
-    answer = next((at for kind, number, at in whole.marks if (kind, number) == (Mark.PLACE, 0)), -1)
-    if not start <= answer < end:
-        raise hidden_answer(renderer.template.name)
-    prompt = _prompt_after(renderer, sample, 1)
-    # A space before an answer joins its first token.
-    header = whole.text[start:answer].rstrip(" ")
-    eos = renderer.tokenizer.name_of(renderer.tokenizer.vocabulary.named.get("eos_token", ""))
-    # White space before a header only parts it from an earlier turn, so the first turn may lack it.
-    found = TurnFormat(
-        prompt.lstrip() or prompt, header.lstrip() or header, eos, _stop_after(whole.text, end)
-    )
-    try:
-        return _with_tools(found, renderer, sample_chat(chat.variables, calls_tool=True))
-    except UsageError:  # The template takes no tools.
-        return found
-
-
-def _with_tools(found: TurnFormat, renderer: Renderer, sample: Chat) -> TurnFormat:
-    whole, turns = rendered_turns(renderer, sample)
-    start, end = turns[1]
-    result = next(at for kind, number, at in whole.marks if (kind, number) == (Mark.PLACE, 2))
-    if not start <= result < end:
-        return replace(found, stop_after_call=found.stop and _first_token(whole.text, end))
-    opening, closing = final_token(_first_messages(renderer, sample, 2)), final_token(whole.text[:end])
-    if not opening or not closing:
-        return found
-    return replace(found, results=(opening, closing), prompt_after_result=_prompt_after(renderer, sample, 3))
-
-
-def _first_messages(renderer: Renderer, chat: Chat, count: int, prompt: bool = False) -> str:
-    first = replace(chat, messages=chat.messages[:count])
-    return renderer.tokenizer.unmark(renderer.render(first, {}, add_generation_prompt=prompt)).text
-
-
-def _prompt_after(renderer: Renderer, chat: Chat, count: int) -> str:
-    closed, prompted = (_first_messages(renderer, chat, count, prompt) for prompt in (False, True))
-    return prompted[len(closed) :] if prompted.startswith(closed) else ""
-
-
-def rendered_turns(renderer: Renderer, chat: Chat) -> tuple[Unmarked, dict[int, Span]]:
-    whole = renderer.tokenizer.unmark(renderer.render(chat, {}))
-    return whole, turn_spans(whole, chat.messages, lambda count: _first_messages(renderer, chat, count))
-
-
-def _stop_after(text: str, end: int) -> str:
-    return "" if final_token(text[:end]) else _first_token(text, end)
-
-
-def _first_token(text: str, start: int) -> str:
-    found = marks.CONTROL_NAME.match(text[start:].lstrip())
-    return found[0] if found else ""
-
-
-def final_token(text: str) -> str:
-    """The name of the control token that `text` ends with, white space aside, or ""."""
-    text = text.rstrip()
-    found = marks.CONTROL_NAME.fullmatch(text, max(text.rfind("~", 0, -1), 0))
-    return found[0] if found else ""
-
-
-def turn_spans(
-    whole: Unmarked, messages: Sequence[Message], text_of_first: Callable[[int], str]
-) -> dict[int, Span]:
-    """Where each assistant message lies, with its header and ending, by its index."""
-    found = {
-        index: (start, end)
-        for (kind, index, start), (_, _, end) in pairwise(_turn_marks(whole))
-        if kind == Mark.TURN and end > start
-    }
-    return {
-        index: found.get(index) or _span_by_prefixes(whole.text, index, message, text_of_first)
-        for index, message in enumerate(messages)
-        if message.role == "assistant"
-    }
-
-
-def _turn_marks(whole: Unmarked) -> list[tuple[int, int, int]]:
-    kinds = (Mark.TURN, Mark.TURNS_END)
-    return [mark for mark in whole.marks if mark[0] in kinds]
-
-
-def _span_by_prefixes(text: str, index: int, message: Message, text_of_first: Callable[[int], str]) -> Span:
-    """For a template with no plain loop over the messages: see how the text grows with this one."""
-    before, after = text_of_first(index) if index else "", text_of_first(index + 1)
-    if not (text.startswith(after) and after.startswith(before)):
-        raise hidden_answer(message.where)
-    return len(before), len(after)
-
-
-def hidden_answer(where: str) -> UsageError:
-    return UsageError(
-        f"{where}: the chat template does not show where an answer lies. "
-        "Pass a chat_template that has {% generation %} markers inside a loop over the messages."
-    )
-
-
-def marked_spans(whole: Unmarked) -> list[Span]:
-    """What lies between the template's generation markers, with an end-of-turn token that they leave out."""
+def _marked_spans(whole: Unmarked) -> list[Span]:
+    """What lies between the template's generation markers."""
     edges = [(kind, at) for kind, _, at in whole.marks if kind in (Mark.ANSWER, Mark.ANSWER_END)]
-    turn_ends, text, spans = [at for _, _, at in _turn_marks(whole)], whole.text, []
-    for (kind, start), (_, end) in pairwise(edges):
-        if kind != Mark.ANSWER:
-            continue
-        turn = bisect_left(turn_ends, end)
-        rest = text[end : turn_ends[turn]].rstrip() if turn < len(turn_ends) else ""
-        is_left_out = marks.CONTROL_NAME.fullmatch(rest.lstrip()) and not final_token(text[start:end])
-        spans.append((start, end + len(rest) if is_left_out else end))
-    return spans
+    return [(start, end) for (kind, start), (_, end) in pairwise(edges) if kind == Mark.ANSWER]
+
+
+def _is_in_loop(sample: Chat, traced: dict[int, Traced], whole: Unmarked, turn_format: TurnFormat) -> bool:
+    answers, turns = Outline(sample).answers, turns_by_loop(whole)
+    if len(turns) != len(answers):
+        return False
+    spans = [
+        (*span, index)
+        for index, turn in zip(answers, turns, strict=True)
+        for span in _without_results(turn_format, whole.text, *turn)
+    ]
+    owners: dict[int, set[int]] = {}
+    for kind, number, at in whole.marks:
+        if kind == Mark.PLACE and number in traced:
+            before = bisect_right(spans, at, key=lambda span: span[0])
+            owners.setdefault(number, set()).update(
+                own for _, end, own in spans[before - 1 : before] if at < end
+            )
+    return all(found == {traced[number].message} & set(answers) for number, found in owners.items())
+
+
+def _header(sample: Chat, traced: dict[int, Traced], whole: Unmarked, start: int, render: Render) -> str:
+    """What stands between `start` and the sample's last answer, once more turns follow that."""
+    *earlier, answer = sample.messages
+    number = next(number for number, item in traced.items() if item.message == len(earlier))
+    more = [replace(answer, role="user", parts=("Why?",)), replace(answer, parts=("So.",))]
+    with suppress(UsageError):
+        longer = render(replace(sample, messages=[*sample.messages, *more]), False)
+        turns, own = turns_by_loop(longer), turns_by_loop(whole)
+        if len(turns) > 1 and own and own[-1][0] == start:
+            whole, start = longer, turns[-2][0]
+        elif longer.text.startswith(whole.text[:start]):
+            whole = longer
+    at = next((at for kind, own, at in whole.marks if (kind, own) == (Mark.PLACE, number)), start)
+    return whole.text[start:at].rstrip(" ")  # A space before an answer joins its first token.

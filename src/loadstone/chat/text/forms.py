@@ -3,9 +3,9 @@
 import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import count, groupby, product
-from typing import Any, Literal, get_args
+from typing import Any, Literal, NamedTuple, get_args
 
 from loadstone.chat.messages.conversation import Medium, Message
 from loadstone.errors import UsageError
@@ -19,8 +19,7 @@ THINK, THINK_END = "<think>", "</think>"
 _INLINE_REASONING = re.compile(rf"\s*{THINK}\n*(.*?)\n*{THINK_END}\s*", re.DOTALL)
 
 
-@dataclass(frozen=True)
-class Form:
+class Form(NamedTuple):
     content: ContentForm = "as given"
     arguments: ArgumentsForm = "as given"
     nests_functions: bool = False
@@ -37,7 +36,7 @@ class Form:
         switches = ((False, False), (True, False), (True, True)) if has_tools else ((False, False),)
         kinds = get_args(ArgumentsForm) if has_tools else ("as given",)
         for (nests, names), arguments, content in product(switches, kinds, get_args(ContentForm)):
-            yield replace(self, content=content, arguments=arguments, nests_functions=nests, names_ids=names)
+            yield self._replace(content=content, arguments=arguments, nests_functions=nests, names_ids=names)
 
     def reasoning_and_parts(self, message: Message) -> tuple[str, Sequence[str | Medium]]:
         reasoning, parts = message.reasoning, message.parts
@@ -57,6 +56,8 @@ class Form:
         return {**outer, "type": "function", "function": inner}
 
     def call(self, call: Mapping[str, Any], where: str) -> Mapping[str, Any]:
+        if self.arguments == "as given":
+            return self.tool(call)
         arguments = function_of(call).get("arguments")
         if self.arguments == "objects" and not isinstance(arguments, Mapping):
             call = with_function(call, arguments=_parsed(arguments, where))
@@ -87,11 +88,12 @@ def with_named_ids(messages: Sequence[Message]) -> Iterator[Message]:
 
 
 def has_named_id(call: Mapping[str, Any]) -> bool:
-    return str(call.get("id")).rpartition(":")[0].removeprefix("functions.") == function_of(call).get("name")
+    name, colon, _ = str(call.get("id")).rpartition(":")
+    return bool(colon) and name.removeprefix("functions.") == function_of(call).get("name")
 
 
 def is_nested(tool: Mapping[str, Any]) -> bool:
-    return isinstance(tool.get("function"), Mapping)
+    return isinstance(tool.get("function"), (dict, Mapping))
 
 
 def function_of(tool: Mapping[str, Any]) -> Mapping[str, Any]:

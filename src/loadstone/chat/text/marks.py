@@ -8,19 +8,16 @@ import re
 import secrets
 from enum import IntEnum
 
-_START = f"~{10**15 + secrets.randbelow(9 * 10**15)}"
+START, ESCAPE = (f"~{digit}{secrets.randbelow(10**15):015}" for digit in "12")
 
-PATTERN = rf"{_START}(\d)(\d+)~"
+PATTERN = rf"{START}(\d)(\d+)~"
 ANY = re.compile(PATTERN)
-CONTROL_NAME = re.compile(rf"{_START}8\d+~")
+_ESCAPED = re.compile(rf"{ESCAPE}(\d+)~")
 
 
 class Mark(IntEnum):
-    CHARACTER = 0
-    """A character of a message, by code point, which could have started a control token."""
     TURN = 1
-    """The template turns to the message with this index."""
-    TURNS_END = 2
+    """A loop turns to a message. The number is 1 for an answer. Its end is marked as another message."""
     ANSWER = 3
     """A `{% generation %}` block starts."""
     ANSWER_END = 4
@@ -29,7 +26,16 @@ class Mark(IntEnum):
     PLACE = 7
     """Something to find again in the output."""
     CONTROL = 8
-    """The name under which the tokenizer knows the control token with this id."""
+    """The control token with this id."""
 
     def __call__(self, number: int = 0) -> str:
-        return f"{_START}{self._value_}{number}~"
+        return f"{START}{self._value_}{number}~"
+
+
+def escaped(character: str) -> str:
+    """Stands for a character of a message that could start a control token."""
+    return f"{ESCAPE}{ord(character)}~"
+
+
+def unescaped(text: str) -> str:
+    return _ESCAPED.sub(lambda found: chr(int(found[1])), text)

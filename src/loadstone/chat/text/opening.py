@@ -7,13 +7,13 @@ from dataclasses import replace
 from pathlib import Path
 
 from loadstone.chat.modalities.tokens import MediaTokens
-from loadstone.chat.model.pretrained import Pretrained, read_template
+from loadstone.chat.model.pretrained import DEFAULT_TEMPLATE, TOOL_TEMPLATE, Pretrained, read_templates
 from loadstone.chat.model.vocabulary import read_vocabulary
 from loadstone.chat.text.prompt import Prompter
 from loadstone.chat.text.renderer import Renderer
 from loadstone.chat.text.template import Template
 from loadstone.chat.text.tokenizer import Tokenizer
-from loadstone.errors import MismatchError, UsageError
+from loadstone.errors import FormatError, MismatchError, UsageError
 
 _MARKUP = re.compile(r"(?<![a-z])(b?box|ref|quad|point|polygon|det|loc|seg|doctag)(?![a-z])", re.IGNORECASE)
 """In the name of a special token that a model writes in its answers, to point at things in a picture."""
@@ -27,8 +27,8 @@ def open_prompter(
 ) -> Prompter:
     """`control_tokens` are the special tokens that messages may hold."""
     reserved = [*tokens.needed, *tokens.wrappers, tokens.stock_image]
-    vocabulary, backend = read_vocabulary(model, list(filter(None, reserved)), tokens.tokenizer)
-    special = [token.content for token in backend.get_added_tokens_decoder().values() if token.special]
+    vocabulary = read_vocabulary(model, list(filter(None, reserved)), tokens.tokenizer)
+    special = [token.content for token in vocabulary.added if token.special]
     for token in control_tokens:
         if token in reserved or token not in special:
             raise UsageError(
@@ -42,21 +42,38 @@ def open_prompter(
                 "Check family and image_token."
             )
     chat_template = tokens.template or None if chat_template is None else chat_template
-    template = Template(_template_source(model, chat_template), model.name)
+    templates = [Template(source, model.name) for source in _template_sources(model, chat_template)]
     taken = {*reserved, *control_tokens, *vocabulary.named.values()}
     vocabulary = replace(
         vocabulary,
         allowed=tuple(control_tokens),
-        other_named={name: text for name, text in vocabulary.other_named.items() if template.reads(name)},
+        other_named={
+            n: text for n, text in vocabulary.other_named.items() if any(t.reads(n) for t in templates)
+        },
         markup=frozenset(token for token in special if token not in taken and _MARKUP.search(token)),
     )
-    return Prompter(Renderer(template, Tokenizer(vocabulary, backend), tokens))
+    tokenizer = Tokenizer(vocabulary)
+    default, *for_tools = (Renderer(template, tokenizer, tokens) for template in templates)
+    return Prompter(default, *map(Prompter, for_tools))
 
 
-def _template_source(model: Pretrained, given: str | os.PathLike[str] | None) -> str:
-    if given is None:
-        return model.chat_template()
-    if not isinstance(given, str | os.PathLike):
+def _template_sources(model: Pretrained, given: str | os.PathLike[str] | None) -> list[str]:
+    """The default template, then any for conversations with tools."""
+    if not isinstance(given, str | os.PathLike | None):
         raise UsageError(f"chat_template must be Jinja text or the path of a file of it, not {given!r:.80}.")
-    is_text = isinstance(given, str) and ("{{" in given or "{%" in given)
-    return str(given) if is_text else read_template(Path(given))
+    if isinstance(given, str) and ("{{" in given or "{%" in given):
+        return [given]
+    is_name = isinstance(given, str) and not os.path.isfile(given)
+    named = model.chat_templates() if given is None or is_name else {}
+    if given in named:
+        return [named[str(given)]]
+    if given is not None:
+        named = read_templates(Path(given))
+    if not named:
+        raise FormatError(f"{model.name}: the model has no chat template. Pass one as chat_template=.")
+    if DEFAULT_TEMPLATE not in named:
+        raise UsageError(
+            f"{given or model.name}: none of the chat templates {', '.join(named)} is the default. "
+            "Pass the name or the text of one as chat_template=."
+        )
+    return list(dict.fromkeys(named[name] for name in (DEFAULT_TEMPLATE, TOOL_TEMPLATE) if name in named))

@@ -6,30 +6,34 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import accumulate, chain, pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from loadstone.chat.errors import NothingToLearnError
 from loadstone.chat.messages.conversation import Medium, Message, media_of
 from loadstone.chat.modalities.tokens import MediumText
-from loadstone.chat.text import answers
-from loadstone.chat.text.answers import TurnFormat
+from loadstone.chat.text import coverage
+from loadstone.chat.text.answers import AnswerFinder
+from loadstone.chat.text.form_choice import FormChooser, dropped, has_reasoning, last_spoken
+from loadstone.chat.text.forms import Form
 from loadstone.chat.text.marks import Mark
-from loadstone.chat.text.renderer import Chat, Renderer, remembered
+from loadstone.chat.text.renderer import Chat, Renderer, remembered, tools_key
+from loadstone.chat.text.template import Template
 from loadstone.chat.text.tokenizer import Span, Unmarked
-from loadstone.chat.text.tracing import trace
+from loadstone.chat.text.tracing import Outline
 from loadstone.errors import UsageError, warn
 from loadstone.tensors.frameworks import Array
 
 IGNORED = -100
 _REMEMBERED_LAYOUTS = 128
+_BY_ANSWER = "The view dataset.by_answer() gives a sample for each answer, with its reasoning."
 
 Layouts = Mapping[Medium, MediumText]
+"""Of all the media in a conversation."""
 
 
-@dataclass(frozen=True)
-class Prompt:
+class Prompt(NamedTuple):
     ids: Array
     labels: Array | None
     media: dict[Medium, Span]
@@ -41,57 +45,94 @@ class Prompt:
 @dataclass(frozen=True)
 class Prompter:
     renderer: Renderer
-    _turn_formats: dict[str, TurnFormat] = field(default_factory=dict)
-    _checked_shapes: dict[object, bool] = field(default_factory=dict)
+    for_tools: "Prompter | None" = None
+    """Where the model has a template of its own for conversations with tools."""
+    _checked_tools: dict[object, bool] = field(default_factory=dict)
     _condensed_layouts: dict[str, tuple[str, Array, Array]] = field(default_factory=dict)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        # The turn formats hold marks, which mean nothing in another process.
-        return Prompter, (self.renderer,)
+        return Prompter, (self.renderer, self.for_tools)
+
+    @property
+    def templates(self) -> list[Template]:
+        """The default, then any that serves for tools."""
+        return [self.renderer.template, *(self.for_tools.templates if self.for_tools else ())]
+
+    @cached_property
+    def _chooser(self) -> FormChooser:
+        return FormChooser(self.renderer)
+
+    @cached_property
+    def _finder(self) -> AnswerFinder:
+        return AnswerFinder(self._chooser)
+
+    def render(self, chat: Chat, **switches: bool) -> str:
+        """The marked text, with a placeholder for each medium."""
+        return self.renderer.render(chat, self._chooser.form_for(Outline(chat)), {}, **switches)
 
     def for_generation(self, chat: Chat, layouts: Layouts) -> Prompt:
         """End with the generation prompt, or inside a final assistant turn."""
+        if chat.tools and self.for_tools:
+            return self.for_tools.for_generation(chat, layouts)
         if chat.plain:
             return self._encode(chat, self._compose_plain(chat)[0], layouts, None)
         *earlier, last = chat.messages
-        if last.role != "assistant":
-            text = self._compose(chat, layouts, add_generation_prompt=True)
-        elif earlier and not any(last.parts) and not last.tool_calls and not last.reasoning:
-            chat = replace(chat, messages=earlier)
-            text = self._compose(chat, layouts, add_generation_prompt=True)
+        is_empty = not any(last.parts) and not last.tool_calls and not last.reasoning
+        if last.role != "assistant" or (earlier and is_empty):
+            chat = replace(chat, messages=earlier) if last.role == "assistant" else chat
+            text = self._checked(Outline(chat), layouts, add_generation_prompt=True)[1]
         elif self.renderer.template.leaves_turn_open:
-            text = self._compose(chat, layouts, strip_final_eos=True)
+            text = self._checked(Outline(chat), layouts, strip_final_eos=True)[1]
         else:
-            text = self._compose_open(chat, layouts)
+            text = self._compose_open(Outline(chat), layouts)
         return self._encode(chat, text, layouts, None)
 
     def for_training(self, chat: Chat, layouts: Layouts, last_turn_only: bool) -> Prompt:
+        if chat.tools and self.for_tools:
+            return self.for_tools.for_training(chat, layouts, last_turn_only)
         learnt = learnt_messages(chat.messages, last_turn_only)
         if chat.plain:
             text, texts = self._compose_plain(chat, ended=True)
             spans = [texts[index] for index in learnt]
         else:
-            text, spans = self._answers(chat, layouts, learnt)
-        if spans and not answers.final_token(text.text[slice(*spans[-1])]):
-            warn(
-                f"The chat template of {self.renderer.template.name} ends an answer without an end-of-turn "
-                "token, so the model will not learn to stop. Pass a chat_template that writes one."
-            )
+            text, spans = self._answers(Outline(chat), layouts, learnt)
         prompt = self._encode(chat, text, layouts, spans)
-        if prompt.labels is None or prompt.labels.max() == IGNORED:
+        if not any([start < end for start, end in prompt.answers]):
             raise NothingToLearnError(
-                "There is nothing to learn: the chat template marks no token of the answers. Check the "
-                "assistant messages, and the template's generation markers."
+                "There is nothing to learn: the answers have no tokens. Give one some text."
             )
         return prompt
 
-    def _compose(self, chat: Chat, layouts: Layouts, **switches: bool) -> Unmarked:
+    def _checked(self, outline: Outline, layouts: Layouts, **switches: bool) -> tuple[Form, Unmarked]:
+        """The text of the conversation in a form in which the template drops nothing, and that form."""
+        chat, template, form = outline.chat, self.renderer.template, self._chooser.form_for(outline)
+        text = self._compose(chat, form, layouts, **switches)
+        if not coverage.are_written(chat.messages, text.text):
+            if (other := self._chooser.form_for_whole(outline)) != form:
+                form, text = other, self._compose(chat, other, layouts, **switches)
+        if chat.tools:
+            key = form, outline.setting, tools_key(chat.tools)
+            remembered(
+                self._checked_tools,
+                key,
+                lambda: coverage.check_tools(self.renderer, chat, form, text.text),
+                64,
+            )
+        for name in chat.variables or ():
+            if not template.reads(name):
+                warn(
+                    f"The chat template of {template.name} does not read the variable {name!r}, which so has "
+                    "no effect. Check its spelling, or leave it out."
+                )
+        return form, text
+
+    def _compose(self, chat: Chat, form: Form, layouts: Layouts, **switches: bool) -> Unmarked:
         """Render the chat, and write each medium's own text in place of its placeholder."""
-        renderer, media = self.renderer, media_of(chat.messages)
+        renderer, media = self.renderer, media_of(chat.messages) if layouts else []
+        if not media:
+            return renderer.tokenizer.unmark(renderer.render(chat, form, {}, **switches))
         counts = {medium: sum(layouts[medium].runs) for medium in media}
-        text = renderer.render(chat, counts, **switches)
-        for note in renderer.choice_for(chat).notes:
-            warn(note)
+        text = renderer.render(chat, form, counts, **switches)
         places, searched = [], dict[str, int]()
         for number, medium in enumerate(media):
             token, layout = renderer.placeholder(medium, number), layouts[medium]
@@ -116,19 +157,19 @@ class Prompter:
             done = end
         return renderer.tokenizer.unmark("".join(pieces) + text[done:])
 
-    def _compose_open(self, chat: Chat, layouts: Layouts) -> Unmarked:
+    def _compose_open(self, outline: Outline, layouts: Layouts) -> Unmarked:
+        chat, (form, closed) = outline.chat, self._checked(outline, layouts)
         *earlier, last = chat.messages
         *parts, final = last.parts
         if last.tool_calls or not isinstance(final, str):
-            closed = self._compose(chat, layouts)
-            token = answers.final_token(closed.text)
+            token = self.renderer.tokenizer.final_token(closed.text)
             end = closed.text.rfind(token)
             media_end = max((at for kind, _, at in closed.marks if kind == Mark.MEDIUM_END), default=0)
             return closed if not token or end < media_end else replace(closed, text=closed.text[:end])
         # The space after the mark shows whether the template trims what the message ends with.
         mark = len(layouts)
         last = replace(last, parts=(*parts, final + Mark.PLACE(mark) + " "))
-        marked = self._compose(replace(chat, messages=[*earlier, last]), layouts)
+        marked = self._compose(replace(chat, messages=[*earlier, last]), form, layouts)
         ends = [at for kind, number, at in marked.marks if (kind, number) == (Mark.PLACE, mark)]
         if not ends:
             raise UsageError(f"{last.where}: the chat template drops the end of this message. Rewrite it.")
@@ -152,56 +193,45 @@ class Prompter:
             texts[-1] = texts[-1].removesuffix(eos)  # TRL adds the token only where it is missing.
         texts = [tokenizer.unmark(tokenizer.escape(text)).text for text in texts]
         if ended:
-            texts[-1] += tokenizer.unmark(eos or "").text
+            texts[-1] += eos or ""
         return Unmarked("".join(texts), []), list(pairwise(accumulate(map(len, texts), initial=0)))
 
-    def _answers(self, chat: Chat, layouts: Layouts, learnt: Sequence[int]) -> tuple[Unmarked, list[Span]]:
-        def text_of_first(count: int) -> str:
-            return self._compose(replace(chat, messages=chat.messages[:count]), layouts).text
+    def _answers(
+        self, outline: Outline, layouts: Layouts, learnt: Sequence[int]
+    ) -> tuple[Unmarked, list[Span]]:
+        """The text with any end tokens that it lacks, and the stretches of it that are learnt."""
+        messages, name = outline.chat.messages, self.renderer.template.name
+        form, text = self._checked(outline, layouts)
 
-        text = self._compose(chat, layouts)
-        if not self.renderer.template.marks_answers:
-            remembered(self._checked_shapes, chat.shape, lambda: self._check_answers(chat))
-            turns, turn_format = (
-                answers.turn_spans(text, chat.messages, text_of_first),
-                self._turn_format(chat),
-            )
-            last = len(chat.messages) - 1
-            if last in turns and turn_format.stop and not text.text[turns[last][1] :].strip():
-                text = replace(text, text=text.text + turn_format.stop_for(chat.messages[last]))
-            spans = (turn_format.answer_in(text.text, turns[index], chat.messages[index]) for index in learnt)
-            return text, list(chain.from_iterable(spans))
-        marked = answers.marked_spans(text)
-        if len(learnt) == sum(message.role == "assistant" for message in chat.messages):
-            return text, marked
-        turns = answers.turn_spans(text, chat.messages, text_of_first)
-        starts, indices, chosen = [start for start, _ in turns.values()], list(turns), set(learnt)
-        return text, [span for span in marked if indices[max(bisect_right(starts, span[0]) - 1, 0)] in chosen]
+        def render(chat: Chat, prompt: bool) -> Unmarked:
+            return self._compose(chat, form, layouts, add_generation_prompt=prompt)
 
-    def _check_answers(self, chat: Chat) -> bool:
-        """Make sure that, in conversations of this shape, labels cover each answer and no other message."""
-        marked, traced = trace(chat)
-        turn_format, (whole, turns) = self._turn_format(chat), answers.rendered_turns(self.renderer, marked)
-        spans = sorted(
-            (*span, index)
-            for index, turn in turns.items()
-            for span in turn_format.answer_in(whole.text, turn, chat.messages[index])
-        )
-        learnt_in: dict[int, set[int]] = {}
-        for kind, number, at in whole.marks:
-            if kind == Mark.PLACE and number in traced:
-                before = bisect_right(spans, at, key=lambda span: span[0])
-                owners = learnt_in.setdefault(number, set())
-                owners.update(index for _, end, index in spans[before - 1 : before] if at < end)
-        for number, owners in learnt_in.items():
-            index = traced[number].message
-            if owners != ({index} if index in turns else set()):
-                raise answers.hidden_answer(chat.messages[min(owners, default=index or 0)].where)
-        return True
-
-    def _turn_format(self, chat: Chat) -> TurnFormat:
-        key = repr(chat.variables)
-        return remembered(self._turn_formats, key, lambda: answers.learn_turn_format(self.renderer, chat))
+        is_all = len(learnt) == len(outline.answers)
+        wanted = range(len(learnt)) if is_all else [bisect_left(outline.answers, index) for index in learnt]
+        spans, insertions, added, left_out = list[Span](), list[tuple[int, str]](), 0, ""
+        for index, own, token in zip(
+            learnt, *self._finder.find(outline, form, text, render, wanted), strict=True
+        ):
+            message = messages[index]
+            if word := coverage.lost_word(message, text.text, own):
+                if index == last_spoken(messages) or not has_reasoning(message):
+                    what = f"the word {word!r:.80} of {message.where}, which is an answer"
+                    advice = (
+                        "Give it one thought at its start" if has_reasoning(message) else "Change its text"
+                    )
+                    raise dropped(name, what, advice)
+                left_out = f"The chat template of {name} leaves out the reasoning of earlier answers"
+                continue
+            spans += [(start + added, end + added) for start, end in own] if added else own
+            if token:
+                insertions.append((own[-1][1], token))
+                added += len(token)
+                spans[-1] = spans[-1][0], own[-1][1] + added
+        if left_out and not spans:
+            raise NothingToLearnError(f"There is nothing to learn. {left_out}. {_BY_ANSWER}")
+        if left_out:
+            warn(f"{left_out}, so those answers are not learnt. {_BY_ANSWER}")
+        return _with_insertions(text, insertions) if insertions else text, spans
 
     @cached_property
     def _slot_ids(self) -> list[int]:
@@ -222,7 +252,7 @@ class Prompter:
             tokenizer = self.renderer.tokenizer
             slots = list(re.finditer("|".join(map(re.escape, self.renderer.tokens.repeated)), text))
             start, end = slots[0].start(), slots[-1].end()
-            ids = tokenizer.encode(tokenizer.unmark(text[start:end]).text).ids
+            ids = tokenizer.encode(tokenizer.unmark(text[start:end]).text)[0]
             if len(self._condensed_layouts) >= _REMEMBERED_LAYOUTS:
                 self._condensed_layouts.clear()
             found = text[:start] + slots[0][0] + text[end:], ids, self._slots_in(ids)
@@ -241,45 +271,58 @@ class Prompter:
         tokenizer = self.renderer.tokenizer
         if not self.renderer.tokens.by_kind and not chat.plain:
             return [], []
-        bos = tokenizer.name_of(tokenizer.vocabulary.named.get("bos_token", ""))
+        bos = tokenizer.vocabulary.named.get("bos_token")
         return [] if bos and text.startswith(bos) else tokenizer.prefix, tokenizer.suffix if train else []
 
     def _encode(self, chat: Chat, text: Unmarked, layouts: Layouts, spans: list[Span] | None) -> Prompt:
         """Tokenise with one token for each medium, then put its own ids in that token's place."""
-        encoded, media = self.renderer.tokenizer.encode(text.text), media_of(chat.messages)
-        ids, kinds = encoded.ids, (Mark.MEDIUM, Mark.MEDIUM_END)
-        edges = [(media[n], at) for kind, n, at in text.marks if kind in kinds] if media else []
-        covered = {medium: (a, b) for (medium, a), (_, b) in zip(edges[::2], edges[1::2], strict=True)}
-        slots = self._slots_in(ids).tolist() if self._slot_ids else []
+        covered: dict[Medium, Span] = {}
+        if layouts:
+            media, kinds = media_of(chat.messages), (Mark.MEDIUM, Mark.MEDIUM_END)
+            edges = [(media[n], at) for kind, n, at in text.marks if kind in kinds]
+            covered = {medium: (a, b) for (medium, a), (_, b) in zip(edges[::2], edges[1::2], strict=True)}
+        ids, ranges = self.renderer.tokenizer.encode(text.text, [*covered.values(), *(spans or ())])
+        has_slots = covered or any([token in text.text for token in self.renderer.tokens.repeated])
+        slots = self._slots_in(ids).tolist() if has_slots else []
         if len(slots) != len(covered):
             raise UsageError(
                 f"The chat template of {self.renderer.template.name} writes image or video tokens that do "
                 "not match the media of this conversation. Pass another chat_template."
             )
         prefix, suffix = self._added_around(chat, text.text, spans is not None)
-        blocks = [self._expanded(layouts[medium]) for medium in covered]
-        if blocks or prefix or suffix:
+        if covered or prefix or suffix:
+            blocks = [self._expanded(layouts[medium]) for medium in covered]
             texts = [ids[start + 1 : end] for start, end in pairwise([-1, *slots, len(ids)])]
             pieces = [prefix, texts[0], *chain(*zip(blocks, texts[1:], strict=True)), suffix]
             ids = np.concatenate([np.asarray(piece, np.int64) for piece in pieces])
+            gained = list(accumulate((len(block) - 1 for block in blocks), initial=len(prefix)))
+            ranges = [
+                (a + gained[bisect_left(slots, a)], b + gained[bisect_left(slots, b)]) for a, b in ranges
+            ]
         if not len(ids):
             raise UsageError(f"{chat.messages[0].where}: the prompt has no tokens. Give it some text.")
-        gained = list(accumulate((len(block) - 1 for block in blocks), initial=len(prefix)))
-
-        def tokens_of(span: Span) -> Span:
-            first, last = encoded.tokens_over(span)
-            return first + gained[bisect_left(slots, first)], last + gained[bisect_left(slots, last)]
-
-        placed = {medium: tokens_of(span) for medium, span in covered.items()}
+        placed, learnt = dict(zip(covered, ranges, strict=False)), ranges[len(covered) :]
         if spans is None:
             return Prompt(ids, None, placed, [])
-        learnt = [tokens_of(span) for span in spans]
-        labels = np.full(len(ids), IGNORED, np.int64)
+        labels = np.empty_like(ids)
+        labels.fill(IGNORED)
         for start, end in learnt:
             labels[start:end] = ids[start:end]
         for start, end in placed.values():
             labels[start:end] = IGNORED
         return Prompt(ids, labels, placed, learnt)
+
+
+def _with_insertions(text: Unmarked, insertions: list[tuple[int, str]]) -> Unmarked:
+    places, tokens = [at for at, _ in insertions], [token for _, token in insertions]
+    pieces = [text.text[start:end] for start, end in pairwise([0, *places, None])]
+    added = list(accumulate(map(len, tokens), initial=0))
+    # A medium that starts at such a place follows the token, and one that ends there precedes it.
+    moved = [
+        (kind, number, at + added[(bisect_left if kind == Mark.MEDIUM_END else bisect_right)(places, at)])
+        for kind, number, at in text.marks
+    ]
+    return Unmarked("".join(chain(*zip(pieces, [*tokens, ""], strict=True))), moved)
 
 
 def learnt_messages(messages: Sequence[Message], last_turn_only: bool) -> list[int]:

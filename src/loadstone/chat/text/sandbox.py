@@ -7,18 +7,14 @@ from functools import cache
 from types import BuiltinMethodType
 from typing import Any, NoReturn
 
+from loadstone.chat.text import compiler
+from loadstone.chat.text.compiler import Namespace
 from loadstone.chat.text.marks import Mark
 
-DEADLINE = "<deadline>"
-"""The key of a render's `Deadline` among its variables. No template can spell this name."""
-
 _LONGEST_VALUE = 2**28
-_DICT_ATTRIBUTES = frozenset(dir(dict))
-_JINJAS_OWN_OPTIONS = frozenset(("_loop_vars", "_block_vars"))
-_LOOP_ATTRIBUTES = frozenset(("index", "index0", "first", "last", "length", "previtem", "nextitem"))
-_PLAIN_METHODS = frozenset(
-    ("get", "items", "startswith", "endswith", "split", "strip", "lstrip", "rstrip", "lower", "upper")
-)
+_UNTIMED_SECONDS = 0.05
+_ANSWER_TURN, _OTHER_TURN = Mark.TURN(1), Mark.TURN(0)
+_JSON = json.JSONEncoder(ensure_ascii=False)
 
 
 class RunawayError(Exception):
@@ -26,40 +22,32 @@ class RunawayError(Exception):
 
 
 class Deadline:
+    """Only this thread's own time counts, so that a busy or suspended machine refuses nothing."""
+
+    __slots__ = ("_cpu_start", "next_check", "seconds")
+
     def __init__(self, seconds: float) -> None:
-        self.seconds, self._cpu_start = seconds, time.thread_time()
-        self.next_check = time.monotonic() + seconds
+        self.seconds, self.next_check = seconds, time.monotonic() + _UNTIMED_SECONDS
+        self._cpu_start: float | None = None  # That clock is slow to read, and most renders are short.
 
     def check(self) -> None:
-        """Only this thread's own time counts, so that a busy or suspended machine refuses nothing."""
+        if self._cpu_start is None:
+            self._cpu_start = time.thread_time()
         left = self.seconds - (time.thread_time() - self._cpu_start)
         if left <= 0:
             raise RunawayError(f"was stopped after {self.seconds:.0f} seconds on one conversation")
         self.next_check = time.monotonic() + left
 
 
-class Turn(dict[str, Any]):
-    """A message as a template sees it. The sandbox hides the attribute, for its underscore."""
-
-    _mark = ""
-
-    @classmethod
-    def at(cls, index: int, keys: Mapping[str, Any]) -> "Turn":
-        turn = cls(keys)
-        turn._mark = Mark.TURN(index)
-        return turn
-
-
 def bound(tree: Any, nodes: Any) -> None:
     """Make each pass of a loop and each macro check the deadline, and each assignment its value's size."""
     for node in list(tree.find_all((nodes.For, nodes.Macro))):
-        if _is_short_loop(node, nodes):
-            continue
-        check = filtered(nodes.ContextReference(), "_in_time", nodes)
-        node.body.insert(0, nodes.ExprStmt(check).set_lineno(node.lineno))
+        if not _is_short_loop(node, nodes):
+            check = compiler.filtered(nodes.ContextReference(), compiler.IN_TIME, nodes)
+            node.body.insert(0, nodes.ExprStmt(check).set_lineno(node.lineno))
     for node in list(tree.find_all(nodes.Assign)):
         if isinstance(node.node, nodes.Add | nodes.Concat):
-            node.node = filtered(node.node, "_not_huge", nodes).set_lineno(node.lineno)
+            node.node = compiler.filtered(node.node, "_not_huge", nodes).set_lineno(node.lineno)
 
 
 def _is_short_loop(node: Any, nodes: Any) -> bool:
@@ -70,10 +58,6 @@ def _is_short_loop(node: Any, nodes: Any) -> bool:
     return over_range and not any(child.find(costly) or isinstance(child, costly) for child in node.body)
 
 
-def filtered(value: Any, name: str, nodes: Any) -> Any:
-    return nodes.Filter(value, name, [], [], None, None)
-
-
 def writes(text: str, nodes: Any, line: int) -> Any:
     return nodes.Output([nodes.TemplateData(text)]).set_lineno(line)
 
@@ -81,7 +65,7 @@ def writes(text: str, nodes: Any, line: int) -> Any:
 @cache
 def environment() -> Any:
     """It has no loader, so a template cannot read files."""
-    from jinja2 import ext, nodes, runtime, sandbox, utils
+    from jinja2 import ext, nodes, runtime, sandbox
 
     class Generation(ext.Extension):
         tags = {"generation"}  # noqa: RUF012
@@ -93,26 +77,23 @@ def environment() -> Any:
 
     class Sandbox(sandbox.ImmutableSandboxedEnvironment):
         intercepted_binops = frozenset(("*", "**"))
+        code_generator_class = compiler.code_generator()
 
         def getattr(self, obj: Any, attribute: str) -> Any:
-            """The sandbox's own checks take most of a render, and these lookups always pass them."""
-            kind = type(obj)
-            if kind is Turn or kind is dict:
-                if attribute not in _DICT_ATTRIBUTES:
-                    return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
-                plain = attribute in _PLAIN_METHODS
-            elif kind is utils.Namespace:
-                plain = attribute[0] != "_" and hasattr(obj, attribute)
-            elif kind is runtime.LoopContext:
-                plain = attribute in _LOOP_ATTRIBUTES
-            else:
-                plain = kind is str and attribute in _PLAIN_METHODS and hasattr(obj, attribute)
-            return getattr(obj, attribute) if plain else super().getattr(obj, attribute)
+            return self.getitem(obj, attribute) if type(obj) is Namespace else super().getattr(obj, attribute)
+
+        def getitem(self, obj: Any, argument: Any) -> Any:
+            if type(obj) is Namespace and argument in obj._values:
+                return obj._values[argument]
+            return super().getitem(obj, argument)
 
         def call(self, context: Any, function: Any, /, *arguments: Any, **options: Any) -> Any:
-            """A method of a string or a dict has passed `getattr`, and wants nothing of Jinja's context."""
-            if type(function) is BuiltinMethodType and options.keys() <= _JINJAS_OWN_OPTIONS:
-                return function(*arguments)
+            """Most of what a template calls has passed `getattr`, and wants nothing of Jinja's context."""
+            kind = type(function)
+            if kind is runtime.Macro or kind is BuiltinMethodType or function in plain_globals:
+                options.pop("_loop_vars", None)
+                options.pop("_block_vars", None)
+                return function(*arguments, **options)
             return super().call(context, function, *arguments, **options)
 
         def call_binop(self, context: Any, operator: str, left: Any, right: Any) -> Any:
@@ -120,9 +101,11 @@ def environment() -> Any:
                 raise RunawayError(f"computes a huge value with {operator}")
             return super().call_binop(context, operator, left, right)
 
+    plain_globals = (Namespace, sandbox.safe_range)
     made = Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[Generation, ext.loopcontrols])
-    made.filters.update(tojson=_to_json, _turn=_mark_of, _in_time=_in_time, _not_huge=_not_huge)
-    made.globals.update(raise_exception=_refuse)
+    made.filters.update(compiler.FILTERS, tojson=to_json, _turn=_turn_mark, _not_huge=_not_huge)
+    made.tests.update(mapping=lambda value: type(value) is dict or isinstance(value, Mapping))
+    made.globals.update(raise_exception=_refuse, namespace=Namespace)
     return made
 
 
@@ -135,26 +118,26 @@ def _size_of_result(operator: str, left: Any, right: Any) -> int:
     return len(repeated) * times if isinstance(repeated, str | list | tuple) and isinstance(times, int) else 0
 
 
-def _in_time(context: Any) -> None:
-    deadline = context.parent[DEADLINE]
-    if time.monotonic() > deadline.next_check:
-        deadline.check()
-
-
 def _not_huge(value: Any) -> Any:
-    if isinstance(value, str | list | tuple) and len(value) > _LONGEST_VALUE // (
+    if isinstance(value, (str, list, tuple)) and len(value) > _LONGEST_VALUE // (
         1 if type(value) is str else 16
     ):
         raise RunawayError(f"builds a value of {len(value):,} items")
     return value
 
 
-def _mark_of(value: object) -> str:
-    return value._mark if isinstance(value, Turn) else ""
+def _turn_mark(item: object) -> str:
+    """A message is known by its role, which a copy of it has too."""
+    if type(item) is not dict or "role" not in item:
+        return ""
+    return _ANSWER_TURN if item["role"] == "assistant" else _OTHER_TURN
 
 
-def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:
-    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+def to_json(value: object, ensure_ascii: bool = False, *others: Any, **options: Any) -> str:
+    if not (ensure_ascii or others or options):
+        return _JSON.encode(value)
+    in_order = dict(zip(("indent", "separators", "sort_keys"), others, strict=False))
+    return json.dumps(value, ensure_ascii=ensure_ascii, **in_order, **options)
 
 
 def _refuse(message: str) -> NoReturn:

@@ -1,11 +1,11 @@
 """A chat template, which also reports where each message and answer lies."""
 
 import re
-from collections.abc import Mapping
 from datetime import datetime
+from functools import cached_property
 from typing import Any
 
-from loadstone.chat.text import sandbox
+from loadstone.chat.text import compiler, sandbox
 from loadstone.chat.text.marks import Mark
 from loadstone.errors import FormatError, LimitError, UsageError
 from loadstone.extras import require
@@ -29,35 +29,48 @@ class Template:
         self.marks_answers = bool(_GENERATION_TAG.search(source))
         self.repeats_image_token = "num_vision_tokens" in source
         self.leaves_turn_open = "strip_final_eos" in source
+        self.prints_date = "strftime_now" in self.words
         jinja2 = require("jinja2", "Processing chats")
         environment = sandbox.environment()
         try:
             tree = environment.parse(self.source)
+            self.searched_texts = _searched_texts(tree, jinja2.nodes)
+            """What the template looks for in values, such as "/no_think"."""
             _mark_turns(tree, jinja2.nodes)
             sandbox.bound(tree, jinja2.nodes)
-            self._compiled = environment.from_string(tree.set_environment(environment))
+            self._compiled = compiler.compiled(tree, environment, jinja2.nodes)
         except (jinja2.TemplateError, SyntaxError, RecursionError) as error:
             line = f"line {error.lineno}: " if hasattr(error, "lineno") else ""
-            raise FormatError(f"{name}: the chat template is not valid ({line}{error}). Mend it.") from error
-        # Jinja copies the globals for each render, which is slow from the ChainMap that it keeps them in.
-        self._compiled.globals = dict(self._compiled.globals)
+            raise FormatError(f"{name}: the chat template is not valid ({line}{error}). Fix it.") from error
+        self._globals = dict(environment.globals)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Template, (self.source, self.name)
 
-    def reads(self, variable: str) -> bool:
-        return variable in self.words or (variable == NOW and "strftime_now" in self.words)
+    @cached_property
+    def variables(self) -> frozenset[str]:
+        """The names that the template takes from outside."""
+        from jinja2 import meta
 
-    def render(self, variables: Mapping[str, Any]) -> str:
+        names = meta.find_undeclared_variables(sandbox.environment().parse(self.source))
+        return frozenset(names - {"strftime_now"} | ({NOW} if self.prints_date else set()))
+
+    def reads(self, variable: str) -> bool:
+        return variable in self.words or (variable == NOW and self.prints_date)
+
+    def render(self, variables: dict[str, Any]) -> str:
+        variables = self._globals | variables
         seconds = _SECONDS + _SECONDS_PER_PAIR * len(variables["messages"]) ** 2
-        own: dict[str, Any] = {sandbox.DEADLINE: sandbox.Deadline(seconds)}
-        if "strftime_now" in self.words:
-            own["strftime_now"] = _date_of(variables.get(NOW)).strftime
+        variables[compiler.DEADLINE] = sandbox.Deadline(seconds)
+        if self.prints_date:
+            variables["strftime_now"] = date_of(variables.get(NOW)).strftime
         try:
-            return str(self._compiled.render(variables, **own))
+            environment = self._compiled.environment
+            context = environment.context_class(environment, variables, None, self._compiled.blocks)
+            return "".join(self._compiled.root_render_func(context))
         except sandbox.RunawayError as error:
             raise LimitError(
-                f"The chat template of {self.name} {error}. Mend it, or pass another chat_template."
+                f"The chat template of {self.name} {error}. Fix it, or pass another chat_template."
             ) from None
         except Exception as error:  # A template can raise whatever its expressions can.
             raise UsageError(
@@ -66,13 +79,30 @@ class Template:
             ) from error
 
 
-def _date_of(given: Any) -> datetime:
+def date_of(given: Any) -> datetime:
+    """The date that the variable `NOW` stands for."""
     try:
         return _FIXED_NOW if given is None else datetime.fromisoformat(given)
     except (TypeError, ValueError) as error:
         raise UsageError(
             f'The template variable {NOW!r} is {given!r:.80}. Give a date such as "2026-07-01".'
         ) from error
+
+
+def _searched_texts(tree: Any, nodes: Any) -> list[str]:
+    """Names are left out: a template compares those with roles and keys."""
+    calls = (call for call in tree.find_all(nodes.Call) if isinstance(call.node, nodes.Getattr))
+    tests = [*tree.find_all(nodes.Compare), *calls]
+    tested = {name.name for test in tests for name in test.find_all(nodes.Name)}
+    tests += [
+        node
+        for node in tree.find_all(nodes.Assign)
+        if isinstance(node.node, nodes.Const) and getattr(node.target, "name", None) in tested
+    ]
+    values = {constant.value for test in tests for constant in test.find_all(nodes.Const)}
+    return sorted(
+        text for text in values if isinstance(text, str) and text.strip() and not text.isidentifier()
+    )
 
 
 def _mark_turns(node: Any, nodes: Any) -> None:
@@ -86,13 +116,15 @@ def _mark_turns(node: Any, nodes: Any) -> None:
             marked.append(child)
             if isinstance(child, nodes.If | nodes.With | nodes.Scope):
                 _mark_turns(child, nodes)
-            elif (
-                isinstance(child, nodes.For)
-                and isinstance(child.target, nodes.Name)
-                and child.find(nodes.Output)
-            ):
-                turn = sandbox.filtered(nodes.Name(child.target.name, "load"), "_turn", nodes)
-                child.body.insert(0, nodes.Output([turn]).set_lineno(child.lineno))
-                marked.append(sandbox.writes(Mark.TURNS_END(), nodes, child.lineno))
+            elif isinstance(child, nodes.For) and child.find(nodes.Output):
+                # A loop over indices starts by taking its message.
+                first = child.body[0] if child.body else None
+                takes = isinstance(first, nodes.Assign) and isinstance(first.node, nodes.Getitem)
+                counts = getattr(getattr(child.iter, "node", None), "name", None) == "range"
+                at, item = (1, child.body[0].target) if takes and counts else (0, child.target)
+                if isinstance(item, nodes.Name):
+                    turn = compiler.filtered(nodes.Name(item.name, "load"), "_turn", nodes)
+                    child.body.insert(at, nodes.Output([turn]).set_lineno(child.lineno))
+                    marked.append(sandbox.writes(Mark.TURN(0), nodes, child.lineno))
         if marked:
             setattr(node, name, marked)

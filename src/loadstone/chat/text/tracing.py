@@ -3,15 +3,17 @@
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import Any, Literal
 
 from loadstone.chat.messages.conversation import Medium, Message, media_of
 from loadstone.chat.text.forms import THINK, THINK_END, function_of, has_named_id, is_nested, with_function
 from loadstone.chat.text.marks import Mark
 
+ANSWER, QUESTION, RESULT = map(Mark.PLACE, range(3))
+"""The marks in the texts of `sample_chat`."""
 
-@dataclass(frozen=True)
+
+@dataclass(slots=True)
 class Chat:
     """All that a template is given."""
 
@@ -21,20 +23,45 @@ class Chat:
     plain: bool = False
     """Whether the texts are joined with no template, and end with the end token, as TRL's plain rows do."""
 
-    @cached_property
-    def shape(self) -> object:
-        """What decides how a template treats the conversation, leaving out what the messages say."""
-        messages = tuple(
-            (
-                message.role,
-                message.is_string,
-                tuple([_shape_of_part(part, message.role) for part in message.parts]),
-                bool(message.reasoning),
-                (*dict(message.others), *map(_shape_of_call, message.tool_calls)) if message.others else (),
+
+class Outline:
+    """What decides how a template treats a conversation, leaving out what the messages say.
+
+    It is cut into blocks: the messages before the first answer, then each answer with those up to the next.
+    Long logs have few kinds of block, so what a template does with one kind is found out once.
+    """
+
+    __slots__ = ("answers", "blocks", "chat", "setting")
+
+    def __init__(self, chat: Chat) -> None:
+        answers, blocks, block = list[int](), list[object](), list[object]()
+        for at, message in enumerate(chat.messages):
+            role, parts = message.role, message.parts
+            is_plain = message.is_string and parts[0] and not message.others
+            if role == "assistant":
+                answers.append(at)
+                blocks.append(tuple(block))
+                block = []
+                is_plain = is_plain and not message.reasoning and THINK_END not in parts[0]  # type: ignore[operator]
+            block.append(role if is_plain else _shape_of(message))
+        self.chat, self.answers, self.blocks = chat, answers, [*blocks, tuple(block)]
+        tools = frozenset(map(is_nested, chat.tools)) if chat.tools else None
+        self.setting = self.blocks[0], self._answers_are_strings, tools, repr(chat.variables)
+        """What the sample of every block has in common."""
+
+    @property
+    def _answers_are_strings(self) -> bool:
+        return not self.answers or self.chat.messages[self.answers[0]].is_string
+
+    def sample(self, block: int) -> Chat:
+        """A short conversation with the first block and this one, and an answer after it unless it is last."""
+        messages, edges = self.chat.messages, [0, *self.answers, len(self.chat.messages)]
+        kept = [*messages[: edges[1]], *messages[edges[block] : edges[block + 1] if block else 0]]
+        if block < len(self.answers):
+            kept.append(
+                Message("assistant", ("So.",), messages[edges[block + 1]].where, self._answers_are_strings)
             )
-            for message in self.messages
-        )
-        return messages, tuple(map(is_nested, self.tools)), repr(self.variables)
+        return replace(self.chat, messages=kept)
 
 
 @dataclass(frozen=True)
@@ -44,6 +71,28 @@ class Traced:
     kind: Literal["text", "reasoning", "call", "arguments", "tool"]
     message: int | None
     what: str
+
+
+def sample_chat(like: Chat, *, calls_tool: bool = False) -> Chat:
+    """A question and its answer, with or without a tool call between them, to try a template on.
+
+    It has a system message and a tool where `like` does, since some templates need them.
+    """
+    system = [Message("system", ("Be brief.",), "a system message", True)] * (
+        like.messages[0].role == "system"
+    )
+    question = Message("user", (f"Why{QUESTION}?",), "a question", True)
+    answer = Message("assistant", (f"{ANSWER}So.",), "an answer", True)
+    parameters = {"type": "object", "properties": {"a": {"type": "string", "description": "A."}}}
+    function = {"name": "f", "description": "F.", "parameters": {**parameters, "required": ["a"]}}
+    tools = [{"type": "function", "function": function}] * (calls_tool or bool(like.tools))
+    if not calls_tool:
+        return Chat([*system, question, answer], tools, like.variables)
+    call = {"id": "call00001", "type": "function", "function": {"name": "f", "arguments": {"a": "b"}}}
+    calling = Message("assistant", ("",), "a call", True, others=(("tool_calls", [call]),))
+    keys = (("tool_call_id", call["id"]), ("name", "f"))
+    result = Message("tool", (f"{RESULT}Done.",), "a result", True, others=keys)
+    return Chat([*system, question, calling, result, answer], tools, like.variables)
 
 
 def trace(chat: Chat) -> tuple[Chat, dict[int, Traced]]:
@@ -89,6 +138,14 @@ def trace(chat: Chat) -> tuple[Chat, dict[int, Traced]]:
         )
     tools = [with_function(tool, name=mark("tool", None, "the tools")) for tool in chat.tools]
     return Chat(messages, tools, chat.variables), traced
+
+
+def _shape_of(message: Message) -> object:
+    others = [
+        tuple(map(_shape_of_call, value)) if key == "tool_calls" else key for key, value in message.others
+    ]
+    parts = [_shape_of_part(part, message.role) for part in message.parts]
+    return message.role, message.is_string, bool(message.reasoning), *parts, None, *others
 
 
 def _shape_of_part(part: str | Medium, role: str) -> object:

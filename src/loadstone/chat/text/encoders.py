@@ -1,0 +1,157 @@
+"""Turn text into ids: with gigatoken where tests show that it gives the ids of `tokenizers`, else with that."""
+
+import re
+import unicodedata
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from loadstone.chat.model.vocabulary import AddedToken, Vocabulary
+from loadstone.chat.text import marks
+from loadstone.chat.text.marks import Mark
+from loadstone.errors import UsageError
+from loadstone.extras import require
+from loadstone.tensors.frameworks import Array
+
+_TOKENS_PER_CACHE = 2**23
+"""gigatoken keeps every word that it has met, so it is replaced after so many tokens."""
+_SPACE_TO_BAR = {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}
+
+
+class Encoder:
+    def __init__(self, vocabulary: Vocabulary, control: re.Pattern[str]) -> None:
+        self._vocabulary, self._control = vocabulary, control
+        self._normalizes = {"type": "NFC"} in vocabulary.steps("normalizer")
+        self._fast = _open_fast(vocabulary) if _is_tested(vocabulary) else None
+        self._encoded = 0
+        if self._fast is None:
+            self._reference  # noqa: B018 (a damaged file is refused now)
+
+    def encoder_for(self, text: str) -> Callable[[str], Array]:
+        """The function that gives uint32 ids for `text` and for pieces of it."""
+        if self._fast is not None and self._is_ordinary(text):
+            return self._fast.encode  # type: ignore[no-any-return]
+        return self._encode_any
+
+    def count(self, tokens: int) -> None:
+        self._encoded += tokens
+        if self._encoded > _TOKENS_PER_CACHE and self._fast is not None:
+            self._encoded = 0
+            self._fast = _open_fast(self._vocabulary)
+
+    def bytes_of(self, ids: Array) -> bytes:
+        """The text of tokens, for comparing lengths."""
+        return bytes(self._fast.decode(ids)) if self._fast else self.decode(ids.tolist(), False).encode()
+
+    def decode(self, ids: list[int], skip_special_tokens: bool) -> str:
+        return str(self._decoder.decode(ids, skip_special_tokens=skip_special_tokens))
+
+    def _is_ordinary(self, text: str) -> bool:
+        """The two libraries know different versions of Unicode, so normalising is left to `tokenizers`."""
+        if "~" in text and marks.ESCAPE in text:
+            return False
+        if text.isascii():
+            return True
+        try:
+            text.encode()
+        except UnicodeEncodeError:
+            return False
+        return not self._normalizes or unicodedata.is_normalized("NFC", text)
+
+    def _encode_any(self, text: str) -> Array:
+        if self._fast is not None and self._is_ordinary(text):
+            return self._fast.encode(text)  # type: ignore[no-any-return]
+        backend, names, renamed, never_text = self._reference
+        text = marks.unescaped(self._control.sub(lambda token: names[token[0]], text))
+        try:
+            ids = backend.encode(text, add_special_tokens=False).ids
+        except Exception as error:  # A lone surrogate, or a word outside a vocabulary with no unknown token.
+            raise UsageError(
+                f"The tokenizer cannot read the text of this conversation ({error}). "
+                "Look for half of a surrogate pair, such as \\ud83d."
+            ) from error
+        if not never_text.isdisjoint(ids):
+            token = backend.id_to_token(min(never_text.intersection(ids)))
+            raise UsageError(f"This tokenizer cannot write {token} as text. Take it out of the message.")
+        return np.fromiter(map(renamed.get, ids, ids), np.uint32, len(ids))
+
+    @cached_property
+    def _reference(self) -> tuple[Any, dict[str, str], dict[int, int], frozenset[int]]:
+        """A tokenizer that knows control tokens only by names that no message can hold.
+
+        So a spelled-out token is text, and every merge and word boundary is as in transformers. With it come
+        each token's name, the ids that the names stand for, and the ids that text must not give.
+        """
+        tokenizers, vocabulary = require("tokenizers", "Processing chats"), self._vocabulary
+        backend, control = vocabulary.open(), [token for token in vocabulary.added if token.special]
+        backend.add_tokens(
+            [
+                tokenizers.AddedToken(Mark.CONTROL(t.id), lstrip=t.lstrip, rstrip=t.rstrip, normalized=False)
+                for t in control
+            ]
+        )
+        backend.encode_special_tokens = True
+        names = {token.content: Mark.CONTROL(token.id) for token in control}
+        renamed = {backend.token_to_id(Mark.CONTROL(token.id)): token.id for token in control}
+        unknown = vocabulary.named.get("unk_token")
+        return backend, names, renamed, frozenset(t.id for t in control if t.content != unknown)
+
+    @cached_property
+    def _decoder(self) -> Any:
+        return self._vocabulary.open(merges=False)
+
+
+def _open_fast(vocabulary: Vocabulary) -> Any:
+    """None where gigatoken does not know the splitting rule, or would pass over a merge."""
+    gigatoken = require("gigatoken", "Processing chats")
+    added = [msgspec.structs.replace(t, normalized=t.normalized and not t.special) for t in vocabulary.added]
+    unnormalized = {"normalizer": None} if vocabulary.steps("normalizer") == [{"type": "NFC"}] else {}
+    try:
+        backend = gigatoken.Tokenizer.from_json(
+            vocabulary.to_json(added_tokens=added, **unnormalized)
+        ).backend
+    except (RuntimeError, ValueError):
+        return None
+    return backend if re.search(rf"merges_count: {vocabulary.merge_count}\b", repr(backend)) else None
+
+
+def _is_tested(vocabulary: Vocabulary) -> bool:
+    """gigatoken ignores settings that it does not know, so only the makes that the tests cover may pass."""
+    model = vocabulary.settings
+    affixed = model.get("continuing_subword_prefix") or model.get("end_of_word_suffix")
+    if model.get("type") != "BPE" or model.get("dropout") or affixed:
+        return False
+    normalizers, splits = vocabulary.steps("normalizer"), vocabulary.steps("pre_tokenizer")
+    if not model.get("byte_fallback"):
+        return (
+            normalizers in ([], [{"type": "NFC"}])
+            and _is_byte_level(splits)
+            and _are_matched_at_once(vocabulary.added)
+        )
+    # After the normalizer there is no space to split at.
+    unsplit = all(step.get("pattern") == {"String": " "} and not step["invert"] for step in splits)
+    plain = not any(t.lstrip or t.rstrip or t.single_word or t.normalized for t in vocabulary.added)
+    return normalizers == [_SPACE_TO_BAR] and unsplit and plain and not model.get("ignore_merges")
+
+
+def _is_byte_level(steps: list[dict[str, Any]]) -> bool:
+    if not steps or steps[-1]["type"] != "ByteLevel" or steps[-1]["add_prefix_space"]:
+        return False
+    *splits, last = steps
+    return last["use_regex"] != bool(splits) and all(
+        step["type"] == "Split"
+        and "Regex" in step["pattern"]
+        and (step["behavior"], step["invert"]) == ("Isolated", False)
+        for step in splits
+    )
+
+
+def _are_matched_at_once(added: tuple[AddedToken, ...]) -> bool:
+    """`tokenizers` finds normalized tokens in a second pass, which differs from one pass where two overlap."""
+    if any(token.lstrip or token.rstrip or token.single_word for token in added):
+        return False
+    firsts = {token.content[0] for token in added if token.special or not token.normalized}
+    return all(firsts.isdisjoint(t.content[1:]) for t in added if t.normalized and not t.special)
