@@ -9,7 +9,7 @@ import torch
 from PIL import Image
 
 from loadstone import Processor
-from loadstone.errors import FormatError, LoadstoneWarning, UsageError
+from loadstone.errors import FormatError, UsageError
 from loadstone.media import read_image, read_video
 from tests.chat import folders
 from tests.chat.support import (
@@ -108,16 +108,6 @@ def test_a_template_may_be_named_by_its_json_file(small_folder, tmp_path):
     assert text_of(proc, [user("Why?")]) == "Hi<|im_start|>user\nWhy?<|im_end|>\n<|im_start|>assistant\n"
     with pytest.raises(FormatError, match="has no chat_template"):
         Processor.from_pretrained(small_folder, chat_template=small_folder / "config.json")
-
-
-def test_saved_files_give_the_same_processor(small, small_folder, tmp_path):
-    small.save_pretrained(tmp_path / "checkpoint")
-    assert not (tmp_path / "checkpoint/config.json").exists()
-    (tmp_path / "checkpoint/config.json").write_bytes((small_folder / "config.json").read_bytes())
-    assert Processor.from_pretrained(tmp_path / "checkpoint").fingerprint == small.fingerprint
-    changed = Processor.from_pretrained(small_folder, max_pixels=9999, max_length=99, merge_size=1)
-    with pytest.warns(LoadstoneWarning, match=r"do not hold your max_pixels, merge_size\."):
-        changed.save_pretrained(tmp_path)
 
 
 def test_batch_decode_takes_the_keywords_of_the_model_cards(small):

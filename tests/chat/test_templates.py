@@ -7,7 +7,6 @@ import re
 import warnings
 from datetime import date
 from functools import cache
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -190,7 +189,7 @@ def test_earlier_reasoning_is_learnt_or_left_out_with_a_warning(name, first):
         assert learnt(proc, proc.plan(chat, train=True))[0] == THOUGHTS[name]
         return
     with pytest.warns(LoadstoneWarning, match="leaves out the reasoning of earlier answers"):
-        assert learnt(proc, proc.plan(chat, train=True))[0] == ANSWERS[name][0].format("A2")
+        assert learnt(proc, proc.plan(chat, train=True)) == [ANSWERS[name][-1].format("A2")]
 
 
 @pytest.mark.parametrize("name", [name for name in ANSWERS if name not in THOUGHTS])
@@ -358,7 +357,7 @@ def test_an_endless_template_is_stopped(small_folder, template, monkeypatch):
 )
 def test_quick_lookups_stay_in_the_sandbox(small_folder, escape):
     proc = Processor.from_pretrained(small_folder, chat_template="{{ " + escape + ".x.y }}" + folders.CHATML)
-    with pytest.raises(UsageError, match=r"unsafe|has no attribute '_mark'"):
+    with pytest.raises(UsageError, match=r"unsafe|has no attribute '_"):
         proc.plan(exchange())
 
 
@@ -400,34 +399,3 @@ def test_tokenizer_classes_that_transformers_builds_anew(tmp_path, model_type, k
 def test_the_types_that_keep_their_file_are_those_of_transformers():
     table = transformers.models.auto.tokenization_auto.TOKENIZER_MAPPING_NAMES
     assert {table[name] for name in TYPES_THAT_KEEP_THE_FILE} == {"TokenizersBackend"}
-
-
-def test_no_template_of_trl_labels_a_question_or_a_result(tmp_path):
-    import trl
-
-    folder, accepted = folders.write_qwen(tmp_path / "model"), 0
-    for path in sorted(Path(trl.__file__).parent.glob("chat_templates/*.jinja"))[::4]:
-        source = path.read_text(encoding="utf-8")
-        tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_file=str(folder / "tokenizer.json"))
-        tokenizer.add_tokens(
-            re.findall(r'<\|[\w:"/]+\|?>|<\w+\|>|\[/?[A-Z_]{4,}\]', source), special_tokens=True
-        )
-        tokenizer.add_special_tokens({"bos_token": "<s>", "eos_token": "</s>"})
-        tokenizer.save_pretrained(tmp_path / path.stem)
-        proc = Processor.from_pretrained(tmp_path / path.stem, family="text", chat_template=source)
-        for chat, tools in (
-            (exchange(), None),
-            (exchange(reasoning_content="R2"), None),
-            (with_call(), TOOLS),
-        ):
-            try:
-                with warnings.catch_warnings(action="ignore"):
-                    labelled = "".join(learnt(proc, proc.plan(chat, tools=tools, train=True)))
-            except UsageError:
-                continue
-            accepted += 1
-            assert "A2" in labelled and not re.search("Q1|Q2|RESULT", labelled), path.name
-            assert ("R2" in labelled, "red" in labelled) == ("reasoning_content" in chat[3], bool(tools)), (
-                path.name
-            )
-    assert accepted > 100

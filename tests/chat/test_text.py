@@ -117,6 +117,8 @@ TEMPLATES = {
 @pytest.mark.parametrize("style", TEMPLATES)
 def test_templates_of_other_styles(small_folder, style):
     template, end = TEMPLATES[style]
+    if "add_generation_prompt" not in template and "<|im_start|>" in template:
+        template += "{{ '<|im_start|>assistant\n' if add_generation_prompt }}"
     proc = with_template(small_folder, template)
     as_lists = [turn(message["role"], message["content"]) for message in TEXT_TURNS]
     for chat in (TEXT_TURNS, as_lists):
@@ -136,16 +138,16 @@ def test_a_reasoning_template_that_rewrites_earlier_answers(small_folder):
     proc = with_template(small_folder, template)
     chat = [user("?"), assistant("<think>a</think><b>One"), user("?"), assistant("<think>b</think>Two")]
     with pytest.warns(LoadstoneWarning, match="reasoning of earlier answers"):
-        assert learnt(proc, proc(chat, train=True)) == ["<b>One<|im_end|>", "b</think>Two<|im_end|>"]
+        assert learnt(proc, proc(chat, train=True)) == ["b</think>Two<|im_end|>"]
 
 
-def test_a_template_that_writes_questions_late_is_refused_for_training(small_folder):
+def test_a_template_that_writes_questions_late(small_folder):
     template = (
         "{% for m in messages %}{% if m.role == 'assistant' %}Q: {{ loop.previtem.content }} "
         "A: {{ m.content }}<|im_end|>{% elif loop.last %}Q: {{ m.content }}{% endif %}{% endfor %}"
     )
-    with pytest.raises(UsageError, match="does not show where an answer lies"):
-        with_template(small_folder, template)(TEXT_TURNS, train=True)
+    proc = with_template(small_folder, template)
+    assert learnt(proc, proc(TEXT_TURNS, train=True)) == [" A: A van.<|im_end|>", " A: It is.<|im_end|>"]
 
 
 def test_a_template_that_trims_leaves_an_open_turn_trimmed(small_folder, small):

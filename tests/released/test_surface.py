@@ -26,6 +26,9 @@ def public(path):
     return pkgutil.resolve_name(f"{module}:{name}") if module else getattr(builtins, name)
 
 
+SAVED_OPTIONS = ("crop", "pad", "stretch", "overflow", "last_turn_only", "control_tokens", "fast_jpeg")
+
+
 def parsed(parameters):
     return inspect.signature(eval(f"lambda {parameters}: None", {"Limits": loadstone.Limits}))
 
@@ -41,6 +44,8 @@ def assert_compatible(released, current):
     old = [as_callers_see(parameter) for parameter in released.parameters.values()]
     new = [as_callers_see(parameter) for parameter in current.parameters.values()]
     count = sum(parameter.kind in POSITIONAL for parameter in released.parameters.values())
+    if "pixel_dtype" in released.parameters:  # None now leaves these to a saved folder, or else as they were.
+        old = [(*each[:2], "None") if each[0] in SAVED_OPTIONS else each for each in old]
     assert new[:count] == old[:count]
     assert [parameter for parameter in new[count:] if parameter in old[count:]] == old[count:]
     for parameter in list(current.parameters.values())[count:]:

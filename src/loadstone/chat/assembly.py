@@ -3,7 +3,7 @@
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
-from pathlib import Path
+from typing import Any
 
 from loadstone.arguments import flag, whole_number
 from loadstone.chat.batching.collation import Batcher
@@ -14,7 +14,8 @@ from loadstone.chat.families.released import stored_description
 from loadstone.chat.families.values import Overrides
 from loadstone.chat.fingerprint import fingerprint_of
 from loadstone.chat.model.pretrained import Pretrained
-from loadstone.chat.options import Options
+from loadstone.chat.model.saved_options import take_saved_options
+from loadstone.chat.options import CallOptions, Options
 from loadstone.chat.text.opening import open_prompter
 from loadstone.chat.text.prompt import Prompter
 from loadstone.chat.text.tokenizer import Tokenizer
@@ -23,8 +24,8 @@ from loadstone.errors import MismatchError, UsageError, warn
 
 @dataclass(frozen=True)
 class Components:
-    name: str
-    files: Mapping[str, Path]
+    model: Pretrained
+    is_family_named: bool
     overrides: Overrides
     family: Family
     prompter: Prompter
@@ -38,6 +39,20 @@ class Components:
         vocabulary, templates = self.tokenizer.vocabulary, [each.source for each in self.prompter.templates]
         family = stored_description(self.family)
         return fingerprint_of(family, options.describe(), fast_jpeg, vocabulary, templates)
+
+
+def with_saved(
+    model: Pretrained, given: Mapping[str, Any]
+) -> tuple[Pretrained, dict[str, Any], dict[str, Any]]:
+    """The model, its saved options that a call can change, and `given` with saved values in place of None."""
+    kept = (*CallOptions.__annotations__, *given)
+    if given["family"] is not None:  # Another family reads the settings that were written for transformers.
+        found = find_family(model, given["family"])
+        own = ("control_tokens", *(found.overrides if found else ()))
+        kept = tuple(name for name in kept if name in own or name not in vars(Overrides()))
+    model, saved = take_saved_options(model, kept)
+    others = {name: saved.pop(name) for name in given if name in saved}
+    return model, saved, others | {name: value for name, value in given.items() if value is not None}
 
 
 def assemble(
@@ -66,7 +81,9 @@ def assemble(
     if family.audio:
         _check_token(model, "audio", family.audio.token, ids, "Use the tokenizer that belongs to it.")
     pad_id = int(0 in ids.values()) if tokenizer.pad_id is None else tokenizer.pad_id
-    return Components(model.name, model.files, overrides, family, prompter, Batcher(family, ids, pad_id))
+    return Components(
+        model, family_name is not None, overrides, family, prompter, Batcher(family, ids, pad_id)
+    )
 
 
 def _check_token(model: Pretrained, kind: str, token: str, ids: Mapping[str, int], advice: str) -> None:

@@ -10,7 +10,7 @@ from typing import Any, Unpack
 import numpy as np
 
 from loadstone.arguments import check_choice, check_limits, flag, whole_number
-from loadstone.chat.assembly import Components, assemble
+from loadstone.chat.assembly import Components, assemble, with_saved
 from loadstone.chat.batching.building import SampleBuilder
 from loadstone.chat.examples import collate_rows
 from loadstone.chat.families.protocol import Sample, Side
@@ -21,7 +21,7 @@ from loadstone.chat.messages.media_root import MediaRoot
 from loadstone.chat.messages.objects import with_objects
 from loadstone.chat.messages.row_formats.columns import Columns
 from loadstone.chat.messages.rows import RowReader, Task, checked_keep, has_labels
-from loadstone.chat.model.pretrained import copy_files, open_pretrained
+from loadstone.chat.model.pretrained import open_pretrained
 from loadstone.chat.options import CallOptions, Options, Overflow
 from loadstone.chat.plan import Plan
 from loadstone.chat.planning.dummy_image import plan_dummy_image
@@ -29,8 +29,9 @@ from loadstone.chat.planning.overflow import fit
 from loadstone.chat.planning.planner import Planner
 from loadstone.chat.planning.probing import probe_media
 from loadstone.chat.resized import Resized
+from loadstone.chat.saving import save_processor
 from loadstone.chat.text.renderer import Chat
-from loadstone.errors import UsageError, warn
+from loadstone.errors import UsageError
 from loadstone.io.locations import Location
 from loadstone.limits import Limits
 from loadstone.media import pixels
@@ -53,8 +54,6 @@ class Processor:
     _options: Options
     _builder: SampleBuilder
     _allow_urls: bool
-    _unsaved: tuple[str, ...]
-    """The options given that change what the model sees, and that its files do not hold."""
     limits: Limits
     """Bounds on the work that a medium can cause."""
 
@@ -66,24 +65,24 @@ class Processor:
         family: str | None = None,
         max_pixels: int | None = None,
         min_pixels: int | None = None,
-        crop: bool = False,
-        pad: bool = False,
-        stretch: bool = False,
+        crop: bool | None = None,
+        pad: bool | None = None,
+        stretch: bool | None = None,
         pixel_budget: int | bool | None = None,
         double_frames: bool | None = None,
         max_length: int | None = None,
-        overflow: Overflow = "error",
-        last_turn_only: bool = False,
+        overflow: Overflow | None = None,
+        last_turn_only: bool | None = None,
         template_variables: Mapping[str, Any] | None = None,
         chat_template: str | os.PathLike[str] | None = None,
         image_token: str | None = None,
-        control_tokens: Sequence[str] = (),
+        control_tokens: Sequence[str] | None = None,
         patch_size: int | None = None,
         merge_size: int | None = None,
         temporal_patch_size: int | None = None,
         split_images: bool | None = None,
         pixel_dtype: object = "float32",
-        fast_jpeg: bool = False,
+        fast_jpeg: bool | None = None,
         allow_urls: bool = False,
         threads: int | None = None,
         revision: str | None = None,
@@ -95,7 +94,8 @@ class Processor:
     ) -> "Processor":
         """Read a model's tokenizer, chat template and settings. No code of its repository runs.
 
-        The options from `max_pixels` to `template_variables` can also be given to a single call.
+        The options from `max_pixels` to `template_variables` can also be given to a single call. One that is
+        None takes the value that `save_pretrained` has stored in the folder, or else its default.
 
         Args:
             name_or_folder: A name on the hub, or a folder. No weights are fetched.
@@ -108,10 +108,10 @@ class Processor:
             pixel_budget: Pixels that all frames of a sample share. True is 128 x 384 x 384.
             double_frames: Give each frame of a video twice.
             max_length: The most tokens in a sample.
-            overflow: Past that: "error", "shrink", "truncate" or "drop_turns".
+            overflow: Past that: "error" (the default), "shrink", "truncate" or "drop_turns".
             last_turn_only: Label only the last answer.
             template_variables: Further variables for the template.
-            chat_template: Jinja text or its file, in place of the model's.
+            chat_template: Jinja text, its file, or the name of one of the model's templates.
             image_token: In place of the model's.
             control_tokens: Special tokens that messages may hold as tokens.
             patch_size: Of the vision tower, in place of the model's.
@@ -155,9 +155,16 @@ class Processor:
         dtype = pixels.pixel_dtype(pixel_dtype)
         threads = 1 if threads is None else whole_number("threads", threads)
         check_limits(limits)
-        overrides = Overrides(
-            image_token, patch_size, merge_size, temporal_patch_size, split_images, control_tokens
-        )
+        others: dict[str, Any] = {
+            "family": family,
+            "fast_jpeg": fast_jpeg,
+            "image_token": image_token,
+            "patch_size": patch_size,
+            "merge_size": merge_size,
+            "temporal_patch_size": temporal_patch_size,
+            "split_images": split_images,
+            "control_tokens": control_tokens,
+        }
         model = open_pretrained(
             name_or_folder,
             revision,
@@ -166,35 +173,26 @@ class Processor:
             subfolder=subfolder,
             local_files_only=local_files_only,
         )
-        parts = assemble(model, family, chat_template, overrides)
-        options = Options(**parts.family.default_options).changed(chosen)
-        builder = SampleBuilder(
-            parts.family, parts.batcher.token_ids, dtype, flag("fast_jpeg", fast_jpeg), threads
-        )
-        shaping = {
-            name: chosen[name] or None for name in ("max_pixels", "min_pixels", "crop", "pad", "stretch")
-        }
-        shaping |= vars(overrides) | {
-            "control_tokens": control_tokens or None,
-            "chat_template": chat_template,
-        }
-        unsaved = tuple(name for name, value in shaping.items() if value is not None)
-        return cls(parts, options, builder, flag("allow_urls", allow_urls), unsaved, limits)
+        model, saved, others = with_saved(model, others)
+        fast_jpeg = flag("fast_jpeg", others.pop("fast_jpeg", False))
+        parts = assemble(model, others.pop("family", None), chat_template, Overrides(**others))
+        if template_variables and "template_variables" in saved:
+            chosen["template_variables"] = {**saved["template_variables"], **template_variables}
+        options = Options(**parts.family.default_options).changed(saved).changed(chosen)
+        builder = SampleBuilder(parts.family, parts.batcher.token_ids, dtype, fast_jpeg, threads)
+        return cls(parts, options, builder, flag("allow_urls", allow_urls), limits)
 
     def save_pretrained(self, folder: str | os.PathLike[str]) -> None:
-        """Copy the model's tokenizer, template and settings into `folder`, as the Trainer asks.
+        """Write the tokenizer, the template, the settings and your options into `folder`.
 
-        Your options are not saved, and a warning names them. Raises `FileError` if the write fails.
+        `from_pretrained` reopens it with the same fingerprint. transformers' `AutoProcessor` follows each
+        option that its files can express, and a warning names the others. The files of another processor in
+        `folder` are replaced, and the model's own are left alone. Raises `FileError` if the write fails.
         """
-        copy_files(self._parts.files, Path(folder))
-        if self._unsaved:
-            warn(
-                f"The saved files are those of {self._parts.name}, and do not hold your "
-                f"{', '.join(self._unsaved)}. Pass the same to from_pretrained when you load them."
-            )
+        save_processor(self._parts, self._options, self._builder.fast_jpeg, Path(folder))
 
     def __repr__(self) -> str:
-        return f"Processor({self._parts.name!r}, family={self.family!r})"
+        return f"Processor({self._parts.model.name!r}, family={self.family!r})"
 
     @property
     def family(self) -> str:

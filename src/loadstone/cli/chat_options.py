@@ -108,7 +108,9 @@ def load_processor(
 ) -> "Processor":
     from loadstone.chat.processor import Processor
 
-    options: dict[str, Any] = {"max_length": max_length, "overflow": overflow.value, "max_pixels": max_pixels}
+    options: dict[str, Any] = {"max_length": max_length, "max_pixels": max_pixels}
+    if max_length is not None or overflow is not OverflowName.ERROR:  # Else a saved processor keeps its own.
+        options["overflow"] = overflow.value
     parameters = inspect.signature(Processor.from_pretrained).parameters.values()
     known = [each.name for each in parameters if each.kind is each.KEYWORD_ONLY and each.name != "limits"]
     for setting in settings or ():

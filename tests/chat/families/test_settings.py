@@ -1,6 +1,5 @@
 """Each setting that a model's processor has in transformers is followed, or refused by name."""
 
-from dataclasses import replace
 
 import pytest
 
@@ -105,18 +104,12 @@ def test_a_setting_that_always_matters_is_refused_where_it_is_not_read(tmp_path)
         Processor.from_pretrained(folders.write_llava(tmp_path, num_frames=8))
 
 
-def test_qwen2_takes_every_frame_where_its_files_turn_sampling_off():
+def test_qwen2_takes_the_same_frames_once_transformers_has_saved_it(tmp_path):
     row = next(row for row in harness.all_rows() if row.family == "qwen2.5-vl")
     plain, messages = harness.small_processor(row), [user(video(harness.clip()))]
-    folder = harness.edited(harness.small_folder_of(row), {"video": {"do_sample_frames": False}})
-    ours = Processor.from_pretrained(folder)
-    with pytest.warns(LoadstoneWarning, match="do_sample_frames false"):
-        batch = ours.collate([ours(messages)])
-    same = replace(row, same_frames=True)
-    assert_same(batch, harness.their_batch(same, harness.their_processor(folder), plain, [messages]))
-    assert ours.plan([user(video(harness.clip(), fps=2))]).length == plain.plan(messages).length
-    # What release 0.1.0 prepared with such a folder still opens.
-    assert ours.fingerprint == plain.fingerprint and ours.unhashed_settings != plain.unhashed_settings
+    harness.their_processor(harness.small_folder_of(row)).save_pretrained(tmp_path)
+    assert '"do_sample_frames": false' in (tmp_path / "processor_config.json").read_text()
+    assert Processor.from_pretrained(tmp_path).plan(messages) == plain.plan(messages)
 
 
 def test_smolvlm_refuses_other_tokens_around_its_tiles():

@@ -13,6 +13,7 @@ from loadstone.chat.families.outputs import Output, PerToken, Shape
 from loadstone.chat.families.packing import Packing
 from loadstone.chat.families.values import (
     AudioInput,
+    Bounds,
     Layout,
     MediumShape,
     Overrides,
@@ -22,7 +23,7 @@ from loadstone.chat.families.values import (
 )
 from loadstone.chat.modalities import AUDIO, IMAGE, VIDEO, Medium, Modality
 from loadstone.chat.modalities.tokens import MediaTokens
-from loadstone.chat.model.pretrained import Pretrained
+from loadstone.chat.model.pretrained import Pretrained, Settings
 from loadstone.media.video import Video, choose_frames, frames_between
 from loadstone.tensors.frameworks import Array
 
@@ -134,6 +135,16 @@ class Family:
         `batch` is a sample or a batch, of arrays or tensors. Stacked pixels count as if concatenated.
         """
         return None
+
+    # What `save_pretrained` writes for transformers. Each setting must be one that its processor follows.
+
+    def bounds_settings(self, bounds: Bounds) -> Settings:
+        """The settings that come nearest to the caller's min_pixels and max_pixels."""
+        return {}
+
+    def override_settings(self) -> Mapping[str, Settings]:
+        """For fields of `Overrides`, the settings that give the value which this family has."""
+        return {}
 
     # The fingerprint.
 

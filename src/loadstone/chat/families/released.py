@@ -10,14 +10,12 @@ from loadstone.chat.families.values import VisionInput
 from loadstone.chat.modalities import IMAGE
 
 _NAMES = ("qwen2-vl", "qwen2.5-vl", "qwen3-vl", "smolvlm", "llava", "tarsier2", "tarsier")
-_ALL_FRAMES = "all_frames"
 
 
 def stored_description(family: Family) -> dict[str, Any]:
     if family.name not in _NAMES:
         return family.describe()
     tokens, image, settings = family.placeholders, family.input_of(IMAGE), family.settings()
-    settings.pop(_ALL_FRAMES, None)
     counts_frames = "num_images" in family.outputs
     traits = {
         "name": family.name,
@@ -48,9 +46,7 @@ def unhashed_settings(family: Family) -> dict[str, Any]:
     """What that release ignored, and so left out of these fingerprints. Prepared folders now record it."""
     if family.name not in _NAMES:
         return {}
-    settings: dict[str, Any] = {"do_resize": [found.resizes for found in family.inputs]}
-    all_frames = family.settings().get(_ALL_FRAMES)
-    return settings if all_frames is None else settings | {"do_sample_frames": not all_frames}
+    return {"do_resize": [found.resizes for found in family.inputs]}
 
 
 def _tower(vision: VisionInput) -> dict[str, Any]:

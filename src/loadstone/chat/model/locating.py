@@ -23,6 +23,7 @@ _TOKENIZER = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.jso
 _SLOW_TOKENIZER = ("vocab.json", "merges.txt", "added_tokens.json")
 _GROUPS = (MODEL_FILES, _SETTINGS, _TEMPLATES, (*_TOKENIZER, *_SLOW_TOKENIZER))
 """The files of a group belong together, so an adapter has either its own or its base model's."""
+PROCESSOR_FILES = (*_SETTINGS, *_TEMPLATES, *_TOKENIZER, *_SLOW_TOKENIZER)
 _ADAPTER = "adapter_config.json"
 
 

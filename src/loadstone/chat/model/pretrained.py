@@ -3,24 +3,34 @@
 import os
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
 from typing import Annotated, Any, TypeVar
 
 import msgspec
 
 from loadstone.arguments import flag
-from loadstone.chat.model.locating import MODEL_FILES, NAMED_TEMPLATES, HubOptions, locate_files
-from loadstone.errors import FormatError, UsageError, file_error
-from loadstone.io.atomic import atomic_files
+from loadstone.chat.model.locating import NAMED_TEMPLATES, HubOptions, locate_files
+from loadstone.errors import FormatError, UsageError
 from loadstone.io.text import parse_json, read_json, read_text
 
 DEFAULT_TEMPLATE, TOOL_TEMPLATE = "default", "tool_use"
 """The names of chat templates. The second serves for conversations with tools."""
+TOKEN_GROUPS = ("model_specific_special_tokens", "extra_special_tokens")
+"""The tokenizer settings that name further tokens."""
 _JSON_OBJECT = re.compile(r'\s*{\s*["}]')
+_DOCUMENTS = {
+    "config": "config",
+    "processor": "processor_config",
+    "image": "preprocessor_config",
+    "video": "video_preprocessor_config",
+    "tokenizer": "tokenizer_config",
+}
+"""The file of each section. transformers 5 nests the image and video settings in the processor's."""
 
 Default = TypeVar("Default")
+Settings = Mapping[str, Mapping[str, Any]]
+"""Values by section and key, as in {"image": {"max_pixels": 65536}}. "template" is a section too."""
 
 
 @dataclass(frozen=True)
@@ -62,7 +72,7 @@ class Section:
         return default if value is None else int(self.get(key))
 
     def wrong(self, key: str, expected: str) -> FormatError:
-        return FormatError(f"{self.where}: {key} is {self.get(key)!r:.80}, not {expected}. Mend the file.")
+        return FormatError(f"{self.where}: {key} is {self.get(key)!r:.80}, not {expected}. Fix the file.")
 
 
 @dataclass(frozen=True)
@@ -73,12 +83,33 @@ class Pretrained:
     folder: Path
     files: Mapping[str, Path]
     """By name. An adapter's may lie with its base model."""
+    documents: Mapping[str, Section]
+    """The JSON files of settings, by stem."""
+    templates: Mapping[str, str]
+    """The chat templates by name."""
     config: Section
     processor: Section
     image: Section
     video: Section
     """The image settings, where the folder has none for video."""
     tokenizer: Section
+    is_saved: bool = False
+    """Whether `save_pretrained` wrote the folder. Its templates then win over one that the family brings."""
+
+    def values_of(self, section: str) -> Mapping[str, Any]:
+        return self.templates if section == "template" else getattr(self, section).values
+
+    def edited(self, changes: Settings) -> "Pretrained":
+        """The model with other settings, each in the file where transformers looks. None removes one."""
+        documents, templates = dict(self.documents), _changed(self.templates, changes.get("template", {}))
+        for section, values in changes.items():
+            if section == "template" or (section == "video" and self.video is self.image):
+                continue
+            stem, nested = _DOCUMENTS[section], f"{section}_processor"
+            if inner := documents["processor_config"].section(nested):
+                stem, values = "processor_config", {nested: _changed(inner.values, values)}
+            documents[stem] = replace(documents[stem], values=_changed(documents[stem].values, values))
+        return replace(self, documents=documents, templates=templates, **_sections(documents))
 
     @property
     def vision(self) -> Section:
@@ -92,9 +123,7 @@ class Pretrained:
     @property
     def named_tokens(self) -> dict[str, str]:
         """The text of each token that the tokenizer names, such as "eos_token" and "boi_token"."""
-        groups = (
-            self.tokenizer.get(key) for key in ("model_specific_special_tokens", "extra_special_tokens")
-        )
+        groups = (self.tokenizer.get(key) for key in TOKEN_GROUPS)
         named = {name: value for group in groups if isinstance(group, dict) for name, value in group.items()}
         named |= {
             name: value for name, value in self.tokenizer.values.items() if name.endswith("_token") and value
@@ -112,21 +141,9 @@ class Pretrained:
         """One of the model's JSON files."""
         return _read_section(self.folder, self.files, stem)
 
-    def chat_templates(self) -> dict[str, str]:
-        """By name, as transformers would choose them. The tokenizer's come last: they may lack images."""
-        named = {
-            PurePosixPath(name).stem: read_text(path)
-            for name, path in self.files.items()
-            if name.startswith(f"{NAMED_TEMPLATES}/")
-        }
-        own = _templates_in(self.processor) or _templates_in(self.section("chat_template"))
-        if not own and "chat_template.jinja" in self.files:
-            own = {DEFAULT_TEMPLATE: read_text(self.files["chat_template.jinja"])}
-        return (own or _templates_in(self.tokenizer)) | named
-
     def chat_template(self) -> str:
         """The default one."""
-        if template := self.chat_templates().get(DEFAULT_TEMPLATE):
+        if template := self.templates.get(DEFAULT_TEMPLATE):
             return template
         raise FormatError(f"{self.name}: the model has no chat template. Pass one as chat_template=.")
 
@@ -157,29 +174,46 @@ def open_pretrained(
         local_files_only=flag("local_files_only", local_files_only),
     )
     folder, files = locate_files(name_or_folder, options)
-    read = partial(_read_section, folder, files)
-    processor = read("processor_config")
-    image = processor.section("image_processor") or read("preprocessor_config")
-    video = processor.section("video_processor") or read("video_preprocessor_config")
-    tokenizer = read("tokenizer_config")
-    tokenizer = Section(tokenizer.where, {**read("special_tokens_map").values, **tokenizer.values})
-    name = os.fspath(name_or_folder)
-    return Pretrained(name, folder, files, read("config"), processor, image, video or image, tokenizer)
+    stems = (*_DOCUMENTS.values(), "special_tokens_map")
+    documents = {stem: _read_section(folder, files, stem) for stem in stems}
+    templates = _find_templates(folder, files, documents)
+    return Pretrained(os.fspath(name_or_folder), folder, files, documents, templates, **_sections(documents))
 
 
-def copy_files(files: Mapping[str, Path], folder: Path) -> None:
-    """Copy the processor's files. config.json stays behind, because the model saves its own."""
-    contents = {}
-    for name, path in files.items():
-        try:
-            if name not in MODEL_FILES:
-                contents[name] = path.read_bytes()
-        except OSError as error:
-            raise file_error(path, error) from error
-    with atomic_files() as create:
-        for name, content in contents.items():
-            with create(folder / name) as file:
-                file.write(content)
+def _sections(documents: Mapping[str, Section]) -> dict[str, Any]:
+    found = {section: documents[stem] for section, stem in _DOCUMENTS.items()}
+    image, video = (
+        found["processor"].section(f"{kind}_processor") or found[kind] for kind in ("image", "video")
+    )
+    tokenizer = {**documents["special_tokens_map"].values, **found["tokenizer"].values}
+    return found | {
+        "image": image,
+        "video": video or image,
+        "tokenizer": replace(found["tokenizer"], values=tokenizer),
+    }
+
+
+def _changed(values: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    return {
+        key: value for key, value in {**values, **changes}.items() if value is not None or key not in changes
+    }
+
+
+def _find_templates(
+    folder: Path, files: Mapping[str, Path], documents: Mapping[str, Section]
+) -> dict[str, str]:
+    """By name, as transformers would choose them. The tokenizer's come last: they may lack images."""
+    named = {
+        PurePosixPath(name).stem: read_text(path)
+        for name, path in files.items()
+        if name.startswith(f"{NAMED_TEMPLATES}/")
+    }
+    own = _templates_in(documents["processor_config"]) or _templates_in(
+        _read_section(folder, files, "chat_template")
+    )
+    if not own and "chat_template.jinja" in files:
+        own = {DEFAULT_TEMPLATE: read_text(files["chat_template.jinja"])}
+    return (own or _templates_in(documents["tokenizer_config"])) | named
 
 
 def read_templates(path: Path) -> dict[str, str]:

@@ -29,6 +29,7 @@ TYPES_THAT_KEEP_THE_FILE = (
 _NAMED = ("bos_token", "eos_token", "pad_token", "unk_token", "sep_token", "cls_token", "mask_token")
 _FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 _STEPS = ("normalizer", "pre_tokenizer", "post_processor", "decoder")
+_TABLES: tuple[str, ...] = ("vocab", "merges")
 _NO_WORDS = {"type": "WordLevel", "vocab": {"a": 0}, "unk_token": "a"}
 
 
@@ -96,7 +97,9 @@ class Vocabulary:
     def to_json(self, *, merges: bool = True, **changes: Any) -> bytes:
         """As a tokenizer.json. Decoding needs no `merges`."""
         tables = {name: msgspec.Raw(table) for name, table in self.tables.items()}
-        model = self.settings | tables | ({} if merges or "merges" not in tables else {"merges": []})
+        model: dict[str, Any] = self.settings | tables
+        if not merges and "merges" in model:
+            model["merges"] = []
         return msgspec.json.encode({"added_tokens": self.added, **self.pipeline, **changes, "model": model})
 
     def open(self, *, merges: bool = True) -> Any:
@@ -151,7 +154,7 @@ def read_vocabulary(model: Pretrained, control: list[str], given: str = "") -> V
     text = given or (read_text(path) if path else _from_merges(model, tokenizers).to_str())
     try:
         file = msgspec.json.decode(text, type=_File)
-        tables = {name: bytes(file.model.pop(name)) for name in ("vocab", "merges") if name in file.model}
+        tables = {name: bytes(file.model.pop(name)) for name in _TABLES if name in file.model}
         settings = {name: msgspec.json.decode(value) for name, value in file.model.items()}
         added = _AddedTokens(_words_in(tables.get("vocab", b"null")))
         merge_count = len(msgspec.json.decode(tables.get("merges", b"[]"), type=list[msgspec.Raw]))

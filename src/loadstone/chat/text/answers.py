@@ -61,7 +61,7 @@ class AnswerFinder:
         blocks.append(known.last_blocks.get(outline.blocks[-1]))
         found = [block or self._block(known, outline, form, at) for at, block in enumerate(blocks)]
         turn_format, turns = known.turn_format, turns_by_loop(whole)
-        is_in_loop = len(turns) == len(outline.answers) and all([block.is_in_loop for block in found])
+        is_in_loop = len(turns) == len(outline.answers) and all(block.is_in_loop for block in found)
         is_usual = not turn_format.prompt_varies and not (
             turn_format.switches and _has_any(messages, turn_format.switches)
         )
@@ -109,16 +109,16 @@ class AnswerFinder:
         written = end
         while written > start and text[written - 1].isspace():
             written -= 1
-        if turn_format.ends_turns and written > start:
-            if text.endswith(stop, 0, written) or tokenizer.final_token(text, written):
-                return written, ""
+        may_be_closed = turn_format.ends_turns and written > start
+        if may_be_closed and (text.endswith(stop, 0, written) or tokenizer.final_token(text, written)):
+            return written, ""
         if messages[index].tool_calls:
             stop = turn_format.end_after_call or stop
         if index + 1 == len(messages):
             if not stop:
                 raise UsageError(
-                    f"{self.chooser.renderer.template.name}: the chat template ends no answer with a token, and "
-                    "the tokenizer has no eos_token, so the model could not learn to stop. Name one."
+                    f"{self.chooser.renderer.template.name}: the chat template ends no answer with a token, "
+                    "and the tokenizer has no eos_token, so the model could not learn to stop. Name one."
                 )
             if text.startswith(stop, following):
                 return following + len(stop), ""

@@ -5,7 +5,7 @@ its checks, such as a key of a plain dict, are written inline. Every other value
 """
 
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import count, repeat
 from typing import Any
@@ -142,7 +142,7 @@ def _inline_loop_variable(loop: Any, number: int, nodes: Any) -> None:
     def neighbour(step: int, exists: Any) -> Any:
         return nodes.CondExpr(exists, nodes.Getitem(items("load"), plus(step), "load"), None)
 
-    meanings = {
+    meanings: dict[str, Callable[[], Any]] = {
         "index0": lambda: index("load"),
         "index": lambda: plus(1),
         "length": length,

@@ -1,4 +1,4 @@
-"""Turn text into ids: with gigatoken where tests show that it gives the ids of `tokenizers`, else with that."""
+"""Turn text into ids: with gigatoken where it is tested to agree with `tokenizers`, else with that."""
 
 import re
 import unicodedata
@@ -108,7 +108,9 @@ def _open_fast(vocabulary: Vocabulary) -> Any:
     """None where gigatoken does not know the splitting rule, or would pass over a merge."""
     gigatoken = require("gigatoken", "Processing chats")
     added = [msgspec.structs.replace(t, normalized=t.normalized and not t.special) for t in vocabulary.added]
-    unnormalized = {"normalizer": None} if vocabulary.steps("normalizer") == [{"type": "NFC"}] else {}
+    unnormalized: dict[str, Any] = (
+        {"normalizer": None} if vocabulary.steps("normalizer") == [{"type": "NFC"}] else {}
+    )
     try:
         backend = gigatoken.Tokenizer.from_json(
             vocabulary.to_json(added_tokens=added, **unnormalized)
@@ -150,7 +152,7 @@ def _is_byte_level(steps: list[dict[str, Any]]) -> bool:
 
 
 def _are_matched_at_once(added: tuple[AddedToken, ...]) -> bool:
-    """`tokenizers` finds normalized tokens in a second pass, which differs from one pass where two overlap."""
+    """`tokenizers` finds normalized tokens in a second pass, which matters where two overlap."""
     if any(token.lstrip or token.rstrip or token.single_word for token in added):
         return False
     firsts = {token.content[0] for token in added if token.special or not token.normalized}

@@ -41,7 +41,8 @@ def open_prompter(
                 f"{model.name}: the tokenizer has no token {token}, which this family needs. "
                 "Check family and image_token."
             )
-    chat_template = tokens.template or None if chat_template is None else chat_template
+    if chat_template is None and tokens.template and not model.is_saved:
+        chat_template = tokens.template
     templates = [Template(source, model.name) for source in _template_sources(model, chat_template)]
     taken = {*reserved, *control_tokens, *vocabulary.named.values()}
     vocabulary = replace(
@@ -54,7 +55,7 @@ def open_prompter(
     )
     tokenizer = Tokenizer(vocabulary)
     default, *for_tools = (Renderer(template, tokenizer, tokens) for template in templates)
-    return Prompter(default, *map(Prompter, for_tools))
+    return Prompter(default, Prompter(for_tools[0]) if for_tools else None)
 
 
 def _template_sources(model: Pretrained, given: str | os.PathLike[str] | None) -> list[str]:
@@ -64,7 +65,7 @@ def _template_sources(model: Pretrained, given: str | os.PathLike[str] | None) -
     if isinstance(given, str) and ("{{" in given or "{%" in given):
         return [given]
     is_name = isinstance(given, str) and not os.path.isfile(given)
-    named = model.chat_templates() if given is None or is_name else {}
+    named = model.templates if given is None or is_name else {}
     if given in named:
         return [named[str(given)]]
     if given is not None:

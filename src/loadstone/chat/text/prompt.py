@@ -59,6 +59,10 @@ class Prompter:
         return [self.renderer.template, *(self.for_tools.templates if self.for_tools else ())]
 
     @cached_property
+    def prints_date(self) -> bool:
+        return any(template.prints_date for template in self.templates)
+
+    @cached_property
     def _chooser(self) -> FormChooser:
         return FormChooser(self.renderer)
 
@@ -97,7 +101,7 @@ class Prompter:
         else:
             text, spans = self._answers(Outline(chat), layouts, learnt)
         prompt = self._encode(chat, text, layouts, spans)
-        if not any([start < end for start, end in prompt.answers]):
+        if not any(start < end for start, end in prompt.answers):
             raise NothingToLearnError(
                 "There is nothing to learn: the answers have no tokens. Give one some text."
             )
@@ -107,9 +111,9 @@ class Prompter:
         """The text of the conversation in a form in which the template drops nothing, and that form."""
         chat, template, form = outline.chat, self.renderer.template, self._chooser.form_for(outline)
         text = self._compose(chat, form, layouts, **switches)
-        if not coverage.are_written(chat.messages, text.text):
-            if (other := self._chooser.form_for_whole(outline)) != form:
-                form, text = other, self._compose(chat, other, layouts, **switches)
+        is_whole = coverage.are_written(chat.messages, text.text)
+        if not is_whole and (other := self._chooser.form_for_whole(outline)) != form:
+            form, text = other, self._compose(chat, other, layouts, **switches)
         if chat.tools:
             key = form, outline.setting, tools_key(chat.tools)
             remembered(
@@ -165,7 +169,7 @@ class Prompter:
             token = self.renderer.tokenizer.final_token(closed.text)
             end = closed.text.rfind(token)
             media_end = max((at for kind, _, at in closed.marks if kind == Mark.MEDIUM_END), default=0)
-            return closed if not token or end < media_end else replace(closed, text=closed.text[:end])
+            return closed if not token or end < media_end else closed._replace(text=closed.text[:end])
         # The space after the mark shows whether the template trims what the message ends with.
         mark = len(layouts)
         last = replace(last, parts=(*parts, final + Mark.PLACE(mark) + " "))
@@ -174,7 +178,7 @@ class Prompter:
         if not ends:
             raise UsageError(f"{last.where}: the chat template drops the end of this message. Rewrite it.")
         text = marked.text[: ends[-1]]
-        return replace(marked, text=text if marked.text.startswith(" ", ends[-1]) else text.rstrip())
+        return marked._replace(text=text if marked.text.startswith(" ", ends[-1]) else text.rstrip())
 
     def _compose_plain(self, chat: Chat, ended: bool = False) -> tuple[Unmarked, list[Span]]:
         """The texts of the messages one after the other, and where each lies."""
@@ -282,7 +286,7 @@ class Prompter:
             edges = [(media[n], at) for kind, n, at in text.marks if kind in kinds]
             covered = {medium: (a, b) for (medium, a), (_, b) in zip(edges[::2], edges[1::2], strict=True)}
         ids, ranges = self.renderer.tokenizer.encode(text.text, [*covered.values(), *(spans or ())])
-        has_slots = covered or any([token in text.text for token in self.renderer.tokens.repeated])
+        has_slots = covered or any(token in text.text for token in self.renderer.tokens.repeated)
         slots = self._slots_in(ids).tolist() if has_slots else []
         if len(slots) != len(covered):
             raise UsageError(

@@ -54,7 +54,7 @@ class Outline:
         return not self.answers or self.chat.messages[self.answers[0]].is_string
 
     def sample(self, block: int) -> Chat:
-        """A short conversation with the first block and this one, and an answer after it unless it is last."""
+        """A short conversation with the first block and this one, and then an answer unless it is last."""
         messages, edges = self.chat.messages, [0, *self.answers, len(self.chat.messages)]
         kept = [*messages[: edges[1]], *messages[edges[block] : edges[block + 1] if block else 0]]
         if block < len(self.answers):

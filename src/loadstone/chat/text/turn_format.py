@@ -4,14 +4,13 @@ import re
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import product
-from os.path import commonprefix
 
 from loadstone.chat.messages.conversation import Message
 from loadstone.chat.text.form_choice import FormChooser
 from loadstone.chat.text.marks import Mark
 from loadstone.chat.text.tokenizer import Span, Tokenizer, Unmarked
 from loadstone.chat.text.tracing import Chat, Outline, sample_chat
-from loadstone.chat.text.turns import TAG, Prefixes, Render, turns_by_loop
+from loadstone.chat.text.turns import TAG, Prefixes, Render, shared_length, turns_by_loop
 from loadstone.errors import UsageError
 
 
@@ -97,7 +96,7 @@ def _with_prompts(found: TurnFormat, searched: list[str], sample: Chat, render: 
             closed, opened = (
                 render(replace(sample, messages=messages), prompt).text for prompt in (False, True)
             )
-            return opened[len(commonprefix([closed, opened])) :]
+            return opened[shared_length(closed, opened, 0) :]
         return None
 
     usual, second, third = (prompt_after(*start, *(question, answer) * n, question) for n in range(3))

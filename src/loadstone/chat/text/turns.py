@@ -38,7 +38,7 @@ def shared_length(expected: str, text: str, at: int) -> int:
     """How much of `expected` stands at that place in `text`. Half a tag does not count."""
     if text.startswith(expected, at):
         return len(expected)
-    length = len(commonprefix([expected, text[at : at + len(expected)]]))
+    length = len(commonprefix([expected, text[at : at + len(expected)]]))  # noqa: RUF071 (these are no paths)
     tags = _TAG.finditer(expected, max(length - 64, 0), length + 64)
     return next((tag.start() for tag in tags if tag.start() < length < tag.end()), length)
 

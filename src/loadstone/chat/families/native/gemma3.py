@@ -16,7 +16,7 @@ from loadstone.chat.families.spellings import Spellings
 from loadstone.chat.families.values import Layout, MediumShape, Overrides, VisionInput
 from loadstone.chat.modalities import IMAGE
 from loadstone.chat.modalities.tokens import MediaTokens
-from loadstone.chat.model.pretrained import Pretrained
+from loadstone.chat.model.pretrained import Pretrained, Settings
 from loadstone.errors import UsageError
 from loadstone.media.arrangement import PLANES
 from loadstone.media.steps import Crop, Resize, Size, View
@@ -55,6 +55,10 @@ class Gemma3(Family):
 
     def row_positions(self, row: Mapping[str, Array], boundaries: Array) -> Array:
         return positions_for_blocks(row["position_ids"], row["token_type_ids"], boundaries)
+
+    def override_settings(self) -> Mapping[str, Settings]:
+        """transformers turns pan-and-scan on only for an argument of the call."""
+        return {} if self.split else {"split_images": {"image": {"do_pan_and_scan": False}}}
 
     def settings(self) -> dict[str, Any]:
         return {"size": self.size, "tokens": self.tokens, "block": self.block, "split": self.split}

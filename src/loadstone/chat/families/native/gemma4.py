@@ -22,6 +22,7 @@ from loadstone.chat.families.protocol import Family, Registration, Sample, Token
 from loadstone.chat.families.spellings import Spellings
 from loadstone.chat.families.values import (
     AudioInput,
+    Bounds,
     Layout,
     MediumShape,
     Overrides,
@@ -31,7 +32,7 @@ from loadstone.chat.families.values import (
 )
 from loadstone.chat.modalities import AUDIO, IMAGE, VIDEO, Modality
 from loadstone.chat.modalities.tokens import MediaTokens
-from loadstone.chat.model.pretrained import Pretrained, Section
+from loadstone.chat.model.pretrained import Pretrained, Section, Settings
 from loadstone.errors import FormatError, UsageError
 from loadstone.media.arrangement import Arrangement
 from loadstone.media.audio.features import MelSpectrogram
@@ -114,6 +115,15 @@ class Gemma4(Family):
 
     def pixel_extents(self, key: str, batch: Mapping[str, Any]) -> Sequence[Shape] | None:
         return [(patches,) for patches in (batch[_POSITIONS[key]][..., 0] >= 0).sum(-1).tolist()]
+
+    def bounds_settings(self, bounds: Bounds) -> Settings:
+        def budget(vision: VisionInput) -> int:
+            most = min(vision.pad_to[1] * vision.arrangement.patch**2, bounds.max_pixels or math.inf)
+            return max((n for n in _TOKEN_BUDGETS if n * vision.unit**2 <= most), default=_TOKEN_BUDGETS[0])
+
+        return {
+            modality.name: {"max_soft_tokens": budget(vision)} for modality, vision in self.vision.items()
+        }
 
     def settings(self) -> dict[str, Any]:
         """The audio settings have one value each, and so are no part of the fingerprint."""

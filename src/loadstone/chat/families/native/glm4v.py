@@ -13,10 +13,10 @@ from loadstone.chat.families.grounding import BoxFormat
 from loadstone.chat.families.packing import BY_POSITIONS
 from loadstone.chat.families.protocol import Registration, TokenIds
 from loadstone.chat.families.spellings import Spellings
-from loadstone.chat.families.values import Layout, MediumShape, Overrides, Sampling
+from loadstone.chat.families.values import Bounds, Layout, MediumShape, Overrides, Sampling, with_room
 from loadstone.chat.modalities import IMAGE, VIDEO
 from loadstone.chat.modalities.tokens import MediaTokens
-from loadstone.chat.model.pretrained import Pretrained, Section
+from loadstone.chat.model.pretrained import Pretrained, Section, Settings
 from loadstone.media.steps import Resize, View
 from loadstone.tensors.frameworks import Array
 
@@ -85,6 +85,12 @@ class Glm4v(grids.MRopeFamily):
         opened, closed = (np.cumsum(input_ids == ids[token]) for token in _VIDEO_WRAPPER)
         types: Array = (input_ids == ids[self.placeholders.image]) * (1 + (opened > closed))
         return types
+
+    def bounds_settings(self, bounds: Bounds) -> Settings:
+        frames, (low, high) = self.input_of(IMAGE).arrangement.temporal, self.image_range
+        low = low if bounds.min_pixels is None else max(bounds.min_pixels * frames, 1)
+        high = min(with_room(low, high), (bounds.max_pixels or 2**62) * frames)
+        return {"image": {"size": {"shortest_edge": min(low, high), "longest_edge": high}}}
 
     def settings(self) -> dict[str, Any]:
         return {

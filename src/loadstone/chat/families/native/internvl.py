@@ -1,7 +1,7 @@
 """InternVL: a picture is stretched to a grid of tiles, with a thumbnail last. A frame is one tile."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,10 +13,10 @@ from loadstone.chat.families.grounding import BoxFormat
 from loadstone.chat.families.packing import BY_POSITIONS
 from loadstone.chat.families.protocol import Family, Registration
 from loadstone.chat.families.spellings import Spellings
-from loadstone.chat.families.values import Layout, MediumShape, Overrides, Sampling, VisionInput
+from loadstone.chat.families.values import Bounds, Layout, MediumShape, Overrides, Sampling, VisionInput
 from loadstone.chat.modalities import IMAGE, VIDEO
 from loadstone.chat.modalities.tokens import MediaTokens
-from loadstone.chat.model.pretrained import Pretrained, Section
+from loadstone.chat.model.pretrained import Pretrained, Section, Settings
 from loadstone.errors import UsageError
 from loadstone.media.arrangement import PLANES
 from loadstone.media.steps import Resize, Size, View
@@ -63,6 +63,13 @@ class InternVL(Family):
         # transformers counts in float32, which rounds a place just below a whole number up to it.
         places = (first + step * np.arange(math.ceil((total - first) / step))).astype(np.float32)
         return [sampling.window[int(at)] for at in places if at < total] or [sampling.window[-1]]
+
+    def bounds_settings(self, bounds: Bounds) -> Settings:
+        least, most = tiling.tile_range(self.tiles, bounds, self.tile)
+        return {"image": {"min_patches": least, "max_patches": most}}
+
+    def override_settings(self) -> Mapping[str, Settings]:
+        return {"split_images": self.bounds_settings(Bounds())}
 
     def settings(self) -> dict[str, Any]:
         return {

@@ -13,10 +13,18 @@ from loadstone.chat.families.frames import FrameSettings
 from loadstone.chat.families.packing import BY_POSITIONS
 from loadstone.chat.families.protocol import Registration
 from loadstone.chat.families.spellings import Spellings
-from loadstone.chat.families.values import Layout, MediumShape, Overrides, ResizedShape, Sampling, VisionInput
+from loadstone.chat.families.values import (
+    Bounds,
+    Layout,
+    MediumShape,
+    Overrides,
+    ResizedShape,
+    Sampling,
+    VisionInput,
+)
 from loadstone.chat.modalities import IMAGE, VIDEO
 from loadstone.chat.modalities.tokens import MediaTokens
-from loadstone.chat.model.pretrained import Pretrained, Section
+from loadstone.chat.model.pretrained import Pretrained, Section, Settings
 from loadstone.media.steps import Pad, Resize, Size, Step, View, size_after
 
 _BEGIN, _CONTENT, _END = "<|media_begin|>", "<|media_content|>", "<|media_end|>"
@@ -64,6 +72,13 @@ class KimiK25(grids.GridFamily):
         frames, down, across = self.grid_of(medium)
         chunks = range(0, frames, self.chunk)
         return {"video_grid_thw": [(min(self.chunk, frames - start), down, across) for start in chunks]}
+
+    def bounds_settings(self, bounds: Bounds) -> Settings:
+        if not bounds.max_pixels:
+            return {}
+        patches = max(bounds.max_pixels // self.input_of(IMAGE).arrangement.patch ** 2, 1)
+        limits = {"image": self.image_limits, "video": self.video_limits}
+        return {section: {"max_patches": min(patches, most)} for section, (most, _) in limits.items()}
 
     def settings(self) -> dict[str, Any]:
         limits = {"image_limits": self.image_limits, "video_limits": self.video_limits}

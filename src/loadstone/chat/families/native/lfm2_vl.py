@@ -12,10 +12,10 @@ from loadstone.chat.families import geometry, settings, tiling
 from loadstone.chat.families.outputs import Concatenate, Output, Shape
 from loadstone.chat.families.packing import BY_KERNELS
 from loadstone.chat.families.protocol import Family, Registration
-from loadstone.chat.families.values import Layout, MediumShape, Overrides, ResizedShape, VisionInput
+from loadstone.chat.families.values import Bounds, Layout, MediumShape, Overrides, ResizedShape, VisionInput
 from loadstone.chat.modalities import IMAGE
 from loadstone.chat.modalities.tokens import MediaTokens
-from loadstone.chat.model.pretrained import Pretrained
+from loadstone.chat.model.pretrained import Pretrained, Settings
 from loadstone.media.arrangement import Arrangement
 from loadstone.media.steps import Resize, Size, View
 
@@ -62,6 +62,19 @@ class Lfm2VL(Family):
 
     def pixel_extents(self, key: str, batch: Mapping[str, Any]) -> Sequence[Shape] | None:
         return [(down * across,) for down, across in batch[_SHAPES].tolist()]
+
+    def bounds_settings(self, bounds: Bounds) -> Settings:
+        area = self.input_of(IMAGE).unit ** 2
+        high = min(self.areas[1], bounds.max_pixels or self.areas[1])
+        low = min(self.areas[0] if bounds.min_pixels is None else bounds.min_pixels, high)
+        least, most = tiling.tile_range(self.tiles, bounds, (self.tile, self.tile))
+        fewest_tokens, most_tokens = max(low // area, 1), max(high // area, 1)
+        image = {"min_image_tokens": fewest_tokens, "max_image_tokens": most_tokens, "min_tiles": least}
+        tolerance = self.tiled_above / (most_tokens * area)
+        return {"image": image | {"max_tiles": most, "max_pixels_tolerance": tolerance}}
+
+    def override_settings(self) -> Mapping[str, Settings]:
+        return {"split_images": {"image": {"do_image_splitting": self.tiles != (1, 1)}}}
 
     def settings(self) -> dict[str, Any]:
         return {

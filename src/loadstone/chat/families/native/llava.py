@@ -1,5 +1,6 @@
 """LLaVA-1.5: one picture of a fixed size, cut from the centre."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,7 +9,7 @@ from loadstone.chat.families.packing import BY_POSITIONS
 from loadstone.chat.families.protocol import Family, Registration
 from loadstone.chat.families.values import Layout, MediumShape, Overrides, VisionInput
 from loadstone.chat.modalities.tokens import MediaTokens
-from loadstone.chat.model.pretrained import Pretrained
+from loadstone.chat.model.pretrained import Pretrained, Settings
 from loadstone.errors import UsageError
 from loadstone.media.arrangement import PLANES
 from loadstone.media.steps import (
@@ -66,6 +67,12 @@ class Llava(Family):
         first = geometry.downscale(medium.size, medium.bounds, self.fixed.size[0] * self.fixed.size[1])
         view = View((*first, *self.fixed.steps(size_after(medium.size, first))))
         return Layout((view,), self.placeholders.image, (self.tokens,))
+
+    def override_settings(self) -> Mapping[str, Settings]:
+        patch = self.fixed.size[0] // self.fixed.tokens[0]  # The processor only counts tokens with it.
+        tokens = {"processor": {"patch_size": patch}}
+        token = {"tokenizer": {"image_token": self.placeholders.image}}
+        return {"patch_size": tokens, "merge_size": tokens, "image_token": token}
 
     def settings(self) -> dict[str, Any]:
         return {"fixed": self.fixed.describe(), "tokens": self.tokens}

@@ -14,10 +14,18 @@ from loadstone.chat.families.outputs import Concatenate, Output
 from loadstone.chat.families.packing import BY_KERNELS
 from loadstone.chat.families.protocol import Family, Registration
 from loadstone.chat.families.spellings import Spellings
-from loadstone.chat.families.values import Layout, MediumShape, Overrides, ResizedShape, Sampling, VisionInput
+from loadstone.chat.families.values import (
+    Bounds,
+    Layout,
+    MediumShape,
+    Overrides,
+    ResizedShape,
+    Sampling,
+    VisionInput,
+)
 from loadstone.chat.modalities import AUDIO, IMAGE, VIDEO
 from loadstone.chat.modalities.tokens import MediaTokens
-from loadstone.chat.model.pretrained import Pretrained, Section
+from loadstone.chat.model.pretrained import Pretrained, Section, Settings
 from loadstone.media.arrangement import Arrangement
 from loadstone.media.steps import Resize, Size, View
 
@@ -113,6 +121,20 @@ class MiniCpmV(Family):
         return {
             key: [(height // patch, width // patch) for width, height in medium.sizes]
             for key in vision.fields
+        }
+
+    def bounds_settings(self, bounds: Bounds) -> Settings:
+        image, video = (own.within(bounds.max_pixels) for own in (self.image_slicing, self.video_slicing))
+        return {
+            section: {"scale_resolution": own.side, "max_slice_nums": own.most}
+            for section, own in (("image", image), ("video", video))
+        }
+
+    def override_settings(self) -> Mapping[str, Settings]:
+        return {
+            "split_images": {
+                section: {"slice_mode": self.image_slicing.most > 1} for section in ("image", "video")
+            }
         }
 
     def settings(self) -> dict[str, Any]:

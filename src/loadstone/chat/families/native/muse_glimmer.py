@@ -14,10 +14,10 @@ from loadstone.chat.families.frames import FrameSettings, bounded
 from loadstone.chat.families.packing import BY_POSITIONS
 from loadstone.chat.families.protocol import Registration
 from loadstone.chat.families.spellings import Spellings
-from loadstone.chat.families.values import Layout, MediumShape, Overrides, Sampling
+from loadstone.chat.families.values import Bounds, Layout, MediumShape, Overrides, Sampling
 from loadstone.chat.modalities import IMAGE, VIDEO
 from loadstone.chat.modalities.tokens import MediaTokens
-from loadstone.chat.model.pretrained import Pretrained
+from loadstone.chat.model.pretrained import Pretrained, Settings
 from loadstone.media.steps import Resize, Size, View
 
 _IMAGE, _IMAGE_START, _IMAGE_END = "<|patch|>", "<|image_start|>", "<|image_end|>"
@@ -59,6 +59,12 @@ class MuseGlimmer(grids.GridFamily):
         count = min(at_rate, sampling.max_frames or self.frames.num_frames or at_rate, len(window))
         count = min(max(count // temporal * temporal, temporal), len(window))
         return bounded([window[at] for at in _even_steps(len(window) - 1, count)], sampling)
+
+    def bounds_settings(self, bounds: Bounds) -> Settings:
+        if not bounds.max_pixels:
+            return {}
+        tokens = max(bounds.max_pixels // self.input_of(IMAGE).unit ** 2, 1)
+        return {"image": {"max_image_tokens": tokens}, "video": {"max_video_frame_tokens": tokens}}
 
     def settings(self) -> dict[str, Any]:
         return self.frames.describe() | {

@@ -9,18 +9,25 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from loadstone.chat.families import geometry, grids
-from loadstone.chat.families.frames import FrameSettings, bounded, bounded_count, stretch_starts
+from loadstone.chat.families.frames import FrameSettings, bounded_count, stretch_starts
 from loadstone.chat.families.grounding import BoxFormat
 from loadstone.chat.families.outputs import Output
 from loadstone.chat.families.packing import BY_POSITIONS
 from loadstone.chat.families.protocol import Registration
 from loadstone.chat.families.settings import CLIP, without_effect
 from loadstone.chat.families.spellings import Spellings
-from loadstone.chat.families.values import Layout, MediumShape, Overrides, ResizedShape, Sampling, VisionInput
+from loadstone.chat.families.values import (
+    Bounds,
+    Layout,
+    MediumShape,
+    Overrides,
+    ResizedShape,
+    Sampling,
+    VisionInput,
+)
 from loadstone.chat.modalities import AUDIO, IMAGE, VIDEO
 from loadstone.chat.modalities.tokens import MediaTokens
-from loadstone.chat.model.pretrained import Pretrained, Section
-from loadstone.errors import warn
+from loadstone.chat.model.pretrained import Pretrained, Section, Settings
 from loadstone.media.pixels import Normalization
 from loadstone.media.steps import Resize, View
 from loadstone.media.video import sample
@@ -82,8 +89,6 @@ class Qwen2(grids.MRopeFamily):
     rate: FrameRate
     as_transformers: bool
     """Whether frames are chosen as its sampler does, and not as qwen-vl-utils does."""
-    all_frames: bool
-    """Whether the files turn do_sample_frames off. Where they lack it, frames are sampled."""
 
     def lay_out(self, medium: MediumShape) -> Layout:
         if medium.times is None:
@@ -106,17 +111,20 @@ class Qwen2(grids.MRopeFamily):
         return Layout((View((Resize(*size, video.filter),)),), video.token, (tokens,))
 
     def choose_frames(self, sampling: Sampling) -> Sequence[int]:
-        if self.all_frames and not sampling.fps:
-            warn(
-                "The model's video settings have do_sample_frames false, as transformers saves them. "
-                'So every frame is taken, as it is there. To sample, add "fps": 2 to the video\'s part.'
-            )
-            return bounded(sampling.window, sampling)
         count = self.rate.count(sampling, self.input_of(VIDEO).arrangement.temporal)
         return (stretch_starts if self.as_transformers else sample)(sampling.window, count)
 
     def video_grids(self, sample: Mapping[str, Array]) -> Iterator[grids.TokenGrid]:
         return grids.token_grids(sample, "video_grid_thw", self.input_of(VIDEO))
+
+    def bounds_settings(self, bounds: Bounds) -> Settings:
+        return {
+            "image": range_settings(bounds, self.image_range),
+            "video": range_settings(bounds, self.video_range),
+        }
+
+    def override_settings(self) -> Mapping[str, Settings]:
+        return patch_settings(self)
 
     def settings(self) -> dict[str, Any]:
         return {
@@ -124,7 +132,6 @@ class Qwen2(grids.MRopeFamily):
             "video_range": self.video_range,
             "video_tokens": self.video_tokens,
             "rate": self.rate.describe() | ({"sampler": "transformers"} if self.as_transformers else {}),
-            "all_frames": self.all_frames,
         }
 
 
@@ -197,6 +204,26 @@ def read_range(section: Section, default: tuple[int, int]) -> tuple[int, int]:
     )
 
 
+def range_settings(bounds: Bounds, own: tuple[int, int]) -> dict[str, Any]:
+    """In both spellings, since the versions of transformers and vLLM differ in which one wins."""
+    low, high = bounds.within(*own)
+    low = max(low, 1)  # transformers takes 0 for no setting.
+    return {"size": {"shortest_edge": low, "longest_edge": high}, "min_pixels": low, "max_pixels": high}
+
+
+def patch_settings(family: grids.GridFamily) -> dict[str, Settings]:
+    patches = family.input_of(IMAGE).arrangement
+    values = {
+        "patch_size": patches.patch,
+        "merge_size": patches.merge,
+        "temporal_patch_size": patches.temporal,
+    }
+    settings: dict[str, Settings] = {
+        key: {"image": {key: own}, "video": {key: own}} for key, own in values.items()
+    }
+    return settings | {"image_token": {"tokenizer": {"image_token": family.placeholders.image}}}
+
+
 def read_settings(
     model: Pretrained, overrides: Overrides, normalization: Normalization = CLIP, patch: int = 14
 ) -> dict[str, Any]:
@@ -205,7 +232,7 @@ def read_settings(
     if as_transformers:
         asked = replace(asked, samples=bool(asked.fps or asked.num_frames))
     else:
-        # Off is transformers' default, since the model's own recipe samples first, in qwen-vl-utils.
+        # transformers saves its default, off, since the model's recipe samples first, in qwen-vl-utils.
         asked = FrameSettings(True, asked.fps or 2.0, asked.num_frames)
     without_effect(video, "max_video_tokens")
     capped = video.flag("cap_pixels_per_frame", True)
@@ -216,7 +243,6 @@ def read_settings(
         "video_tokens": video.integer("max_video_tokens", 128_000) if capped else None,
         "rate": FrameRate.read(video, asked),
         "as_transformers": as_transformers,
-        "all_frames": video.get("do_sample_frames") is False,
     }
 
 

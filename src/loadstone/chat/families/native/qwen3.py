@@ -1,6 +1,6 @@
 """Qwen3-VL: images as in Qwen2-VL, and videos as a series of timestamped steps that share one area."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,9 +10,9 @@ from loadstone.chat.families.native import qwen2
 from loadstone.chat.families.packing import BY_POSITIONS, Packing
 from loadstone.chat.families.protocol import Registration
 from loadstone.chat.families.settings import HALVES, without_effect
-from loadstone.chat.families.values import Layout, MediumShape, Overrides, Sampling
+from loadstone.chat.families.values import Bounds, Layout, MediumShape, Overrides, Sampling
 from loadstone.chat.modalities import IMAGE, VIDEO
-from loadstone.chat.model.pretrained import Pretrained, Section
+from loadstone.chat.model.pretrained import Pretrained, Section, Settings
 from loadstone.media.steps import Resize, View
 from loadstone.media.video import sample
 
@@ -45,6 +45,19 @@ class Qwen3(grids.MRopeFamily):
 
     def choose_frames(self, sampling: Sampling) -> Sequence[int]:
         return sample(sampling.window, self.rate.count(sampling, 1))
+
+    def bounds_settings(self, bounds: Bounds) -> Settings:
+        settings = {"image": qwen2.range_settings(bounds, self.image_range)}
+        if bounds.max_pixels:
+            tokens = max(bounds.max_pixels // self.input_of(VIDEO).unit ** 2, 1)
+            settings["video"] = {
+                "cap_pixels_per_frame": True,
+                "max_video_tokens": min(tokens, self.frame_tokens or tokens),
+            }
+        return settings
+
+    def override_settings(self) -> Mapping[str, Settings]:
+        return qwen2.patch_settings(self)
 
     def settings(self) -> dict[str, Any]:
         return {

@@ -25,7 +25,7 @@ from loadstone.chat.families.values import (
 )
 from loadstone.chat.modalities import IMAGE, VIDEO
 from loadstone.chat.modalities.tokens import MediaTokens
-from loadstone.chat.model.pretrained import Pretrained, Section
+from loadstone.chat.model.pretrained import Pretrained, Section, Settings
 from loadstone.errors import UsageError
 from loadstone.media.arrangement import PLANES
 from loadstone.media.steps import Resize, Size, Step, View, size_after
@@ -89,6 +89,20 @@ class SmolVLM(Family):
         if _MASK not in batch:
             return None
         return [(3 if real else 0,) for real in batch[_MASK][..., 0, 0].reshape(-1).tolist()]
+
+    def bounds_settings(self, bounds: Bounds) -> Settings:
+        """Its one setting bounds the longer side. This is the side that a picture of 4:3 gets."""
+        steps = self._to_tiles((4 * self.tile, 3 * self.tile), bounds)
+        is_changed = self.split and self.longest_edge and steps[0].width != self.longest_edge
+        return {"image": {"size": {"longest_edge": steps[0].width}}} if is_changed else {}
+
+    def override_settings(self) -> Mapping[str, Settings]:
+        tokens = {"processor": {"image_seq_len": self.tile_tokens}}
+        return {
+            "split_images": {"image": {"do_image_splitting": self.split}},
+            "patch_size": tokens,
+            "merge_size": tokens,
+        }
 
     def settings(self) -> dict[str, Any]:
         return {
