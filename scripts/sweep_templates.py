@@ -41,7 +41,7 @@ def main(roots: list[str]) -> int:
                 try:
                     counts[kind, template_rules.check(*both, *chat)] += 1
                 except AssertionError as error:
-                    print(f"{name}, {kind}: {error}")
+                    print(f"{name}, {kind}: {error!s:.700}")
                     counts[kind, "wrong"] += 1
     print(f"{len(templates)} templates")
     for (kind, outcome), count in sorted(counts.items()):

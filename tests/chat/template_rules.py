@@ -14,7 +14,10 @@ from loadstone.chat.errors import NothingToLearnError
 from loadstone.errors import UsageError
 from tests.chat.support import learnt
 
-_TOKENS = r"""<[|\uff5c][^<>\s'{}]+>|<\w+\|>|\[/?[A-Z_]{4,}\]|<(?:start|end)_of_\w+>|<SPECIAL_\d+>|<seed:[be]os>|\[e~\["""
+_TOKENS = (
+    r"<[|\uff5c][^<>\s'{}]+>|<\w+\|>|\[/?[A-Z_]{4,}\]|<(?:start|end)_of_\w+>"
+    r"|<SPECIAL_\d+>|<seed:[be]os>|\[e~\["
+)
 _FIXED = datetime(2026, 7, 1)
 _PARAMETERS = {"type": "object", "properties": {"hue": {"type": "string", "description": "A paint."}}}
 _FUNCTION = {"name": "blend", "description": "Blends.", "parameters": _PARAMETERS | {"required": ["hue"]}}
@@ -51,7 +54,7 @@ def open_both(source, tokenizer_file, folder):
     tokenizer.add_tokens(sorted(set(re.findall(_TOKENS, source))), special_tokens=True)
     tokenizer.add_special_tokens({"bos_token": "<s>", "eos_token": "</s>"})
     tokenizer.save_pretrained(folder)
-    tokenizer.chat_template = source
+    tokenizer.chat_template = source.replace("strftime_now", "fixed_now")
     return Processor.from_pretrained(folder, family="text", chat_template=source), tokenizer
 
 
@@ -70,7 +73,7 @@ def check(proc, tokenizer, messages, tools):
             whole = [
                 text
                 for text in texts
-                if all(word in text for word in needed) and "'type': 'text'" not in text
+                if all(word in text for word in needed) and not re.search(r"type.: .text", text)
             ]
             assert not whole, f"refused ({error}), though transformers gives {whole[0]!r}"
             return "refused"
@@ -130,12 +133,13 @@ def _their_texts(tokenizer, messages, tools):
         if any("reasoning_content" in said for said in messages)
         else ("",)
     )
+    keys = [key for key in keys if key != "inline" or "</think>" in tokenizer.chat_template]
     spellings = ("object", "text", "named id") if tools else ("object",)
     for key, calls, as_lists in product(keys, spellings, (False, True)):
         turns = [_respelled(said, key, calls, as_lists) for said in messages]
         try:
             yield tokenizer.apply_chat_template(
-                turns, tools=tools, tokenize=False, strftime_now=_FIXED.strftime
+                turns, tools=tools, tokenize=False, fixed_now=lambda form: _FIXED.strftime(form)
             )
         except Exception:  # A template raises what it likes.
             continue

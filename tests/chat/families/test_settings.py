@@ -1,6 +1,5 @@
 """Each setting that a model's processor has in transformers is followed, or refused by name."""
 
-
 import pytest
 
 from loadstone import Processor

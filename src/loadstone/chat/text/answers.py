@@ -19,7 +19,7 @@ from loadstone.chat.text.renderer import remembered
 from loadstone.chat.text.tokenizer import Span, Unmarked
 from loadstone.chat.text.tracing import Chat, Outline, Traced, trace
 from loadstone.chat.text.turn_format import TurnFormat, learn_turn_format
-from loadstone.chat.text.turns import Prefixes, Render, shared_length, turns_by_loop
+from loadstone.chat.text.turns import TAG, Prefixes, Render, shared_length, turns_by_loop
 from loadstone.errors import UsageError
 
 
@@ -125,7 +125,10 @@ class AnswerFinder:
             return len(text) if following == len(text) else end, stop
         if messages[index + 1].role != "assistant" and (token := tokenizer.control.match(text, following)):
             return token.end(), ""
-        return (end, stop) if turn_format.is_missing else (written, "")
+        if turn_format.is_missing:
+            return end, stop
+        tag = TAG.match(text, following) if turn_format.ends_with_next_tag else None
+        return tag.end() if tag else written, ""
 
     def _learn(self, outline: Outline) -> _Known:
         chat = outline.chat

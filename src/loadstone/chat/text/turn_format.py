@@ -13,6 +13,8 @@ from loadstone.chat.text.tracing import Chat, Outline, sample_chat
 from loadstone.chat.text.turns import TAG, Prefixes, Render, shared_length, turns_by_loop
 from loadstone.errors import UsageError
 
+_LAST_TAG = re.compile(rf"(?:{TAG.pattern})\Z")
+
 
 @dataclass(frozen=True)
 class TurnFormat:
@@ -22,6 +24,8 @@ class TurnFormat:
     """Whether it stands in the answer's turn. Otherwise it opens the next, or is missing."""
     is_missing: bool = False
     """Whether nothing at all ends an answer."""
+    ends_with_next_tag: bool = False
+    """Whether only the tag that opens the next turn does, which this tokenizer spells out."""
     end_after_call: str = ""
     results: tuple[str, str] | None = None
     """The tokens around tool results, where the template writes those inside the turn that called."""
@@ -62,7 +66,7 @@ def _with_ending(found: TurnFormat, tokenizer: Tokenizer, sample: Chat, render: 
     closing, following = whole.text[_place(whole, 0) : end].rstrip(), whole.text[end:].lstrip()
     if found.end and (found.end in closing or following.startswith(found.end)):
         return found
-    last_tag = re.search(rf"(?:{TAG})\Z", closing)
+    last_tag = _LAST_TAG.search(closing)
     if token := tokenizer.final_token(closing):
         return replace(found, end=token)
     if last_tag and tokenizer.id_of(last_tag[0]) is not None:
@@ -70,7 +74,8 @@ def _with_ending(found: TurnFormat, tokenizer: Tokenizer, sample: Chat, render: 
     if next_token := tokenizer.control.match(following):
         return replace(found, end=next_token[0], ends_turns=False)
     # A tag that this tokenizer spells out still parts the turns.
-    return replace(found, ends_turns=False, is_missing=not (last_tag or re.match(TAG, following)))
+    by_next = not last_tag and bool(TAG.match(following))
+    return replace(found, ends_turns=False, is_missing=not (last_tag or by_next), ends_with_next_tag=by_next)
 
 
 def _with_results(found: TurnFormat, tokenizer: Tokenizer, sample: Chat, render: Render) -> TurnFormat:
@@ -84,7 +89,7 @@ def _with_results(found: TurnFormat, tokenizer: Tokenizer, sample: Chat, render:
 
 
 def _final_tag(tokenizer: Tokenizer, text: str) -> str:
-    tag = re.search(rf"(?:{TAG})\Z", text.rstrip()[-64:])
+    tag = _LAST_TAG.search(text.rstrip()[-64:])
     return tokenizer.final_token(text) or (tag[0] if tag else "")
 
 

@@ -12,9 +12,8 @@ from loadstone.chat.text.tokenizer import Span, Unmarked
 from loadstone.chat.text.tracing import Chat
 from loadstone.errors import UsageError
 
-TAG = r"<[^<>\s]+>|\[[^\[\]\s]+\]"
+TAG = re.compile(r"<[^<>\s]+>|\[[^\[\]\s]+\]")
 """What templates write as tokens, whether or not this tokenizer knows them."""
-_TAG = re.compile(TAG)
 _TURN = Mark.TURN.value
 _FIRST_ANCHOR = 10**7
 """Above the numbers of all other places."""
@@ -39,7 +38,7 @@ def shared_length(expected: str, text: str, at: int) -> int:
     if text.startswith(expected, at):
         return len(expected)
     length = len(commonprefix([expected, text[at : at + len(expected)]]))  # noqa: RUF071 (these are no paths)
-    tags = _TAG.finditer(expected, max(length - 64, 0), length + 64)
+    tags = TAG.finditer(expected, max(length - 64, 0), length + 64)
     return next((tag.start() for tag in tags if tag.start() < length < tag.end()), length)
 
 
