@@ -79,7 +79,7 @@ def test_the_sampler_gets_the_processors_settings():
 def test_text_stays_text(bridged):
     tokens = [
         token["content"]
-        for token in json.loads(bridged._parts.tokenizer.vocabulary.serialized)["added_tokens"]
+        for token in json.loads(bridged._parts.tokenizer.vocabulary.to_json())["added_tokens"]
     ]
     text = "\u2400".join(token for token in tokens if "box" not in token and "ref" not in token)
     plain, hostile = (

@@ -40,7 +40,7 @@ def test_a_greeting_before_any_question_is_labelled_without_the_default_system_t
 
 def test_a_greeting_is_labelled_where_only_later_turns_start_with_a_line_break(small_folder):
     turn = "{{ '' if loop.first else '\\n' }}{{ m.role }}:{{ m.content }}<|im_end|>"
-    template = "{% for m in messages %}" + turn + "{% endfor %}"
+    template = "{% for m in messages %}" + turn + "{% endfor %}{{ '\\nassistant:' if add_generation_prompt }}"
     proc = Processor.from_pretrained(small_folder, chat_template=template)
     plan = proc.plan([assistant("Hi"), user("Why?"), assistant("Hi")], train=True)
     assert learnt(proc, plan) == ["Hi<|im_end|>"] * 2

@@ -8,7 +8,7 @@ import torch
 import transformers
 from PIL import Image
 
-from loadstone import LoadstoneWarning, Processor
+from loadstone import Processor
 from tests.chat import folders
 from tests.chat.support import (
     QWENS,
@@ -197,15 +197,12 @@ def test_llava_on_real_photos(llava_folder):
         assert_same(proc.collate([proc(chat)]), reference(other, chat))
 
 
-def test_llava_reads_string_content_and_warns_that_its_template_never_stops(llava_folder):
+def test_llava_reads_string_content_and_gets_the_end_token_that_its_template_lacks(llava_folder):
     proc = Processor.from_pretrained(llava_folder)
     chat = [{"role": role, "content": text} for role, text in [("user", "Why?"), ("assistant", "A van.")] * 2]
-    with pytest.warns(LoadstoneWarning, match="will not learn to stop"):
-        sample = proc(chat, train=True)
-    assert (
-        proc.decode(sample["input_ids"]) == "<s> USER: Why? ASSISTANT: A van. USER: Why? ASSISTANT: A van. "
-    )
-    assert learnt(proc, sample) == ["A van.", "A van. "]
+    sample = proc(chat, train=True)
+    assert proc.decode(sample["input_ids"]) == "<s> " + "USER: Why? ASSISTANT: A van. </s>" * 2
+    assert learnt(proc, sample) == ["A van. </s>"] * 2
 
 
 def test_generation_markers_give_transformers_mask():
