@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from loadstone.chat.processor import Processor
     from loadstone.checkpoints.checkpoint import Checkpoint, open
     from loadstone.checkpoints.compare.diff import diff
-    from loadstone.checkpoints.convert.conversion import convert
+    from loadstone.checkpoints.convert.conversion import average, convert
     from loadstone.checkpoints.load import load
     from loadstone.checkpoints.security.scan import scan
     from loadstone.datasets import read_idx, write_idx
@@ -36,6 +36,7 @@ __all__ = [
     "Run",
     "Stub",
     "Tensor",
+    "average",
     "convert",
     "datasets",
     "describe",
@@ -59,6 +60,7 @@ _HOMES = {
     "Run": "runs",
     "Stub": "pickles.stub",
     "Tensor": "tensors.tensor",
+    "average": "checkpoints.convert.conversion",
     "convert": "checkpoints.convert.conversion",
     "describe": "pickles.stub",
     "diff": "checkpoints.compare.diff",

@@ -8,7 +8,7 @@ from safetensors import safe_open
 from safetensors.torch import load_file
 
 import loadstone
-from loadstone.errors import FormatError, LimitError, LoadstoneWarning, UsageError
+from loadstone.errors import FormatError, LimitError, LoadstoneError, UsageError
 from loadstone.tensors import storage, tensor
 from loadstone.tensors.dtypes import BY_SAFETENSORS
 from tests.checkpoints.helpers import bytes_of, saved
@@ -68,9 +68,13 @@ def test_dtype_rounds_like_torch_and_spares_integers(dtype, out):
     assert_written(out, {key: value.to(target) for key, value in weights.items()} | {"i": torch.arange(3)})
 
 
-def test_overflow_warns(out):
-    with pytest.warns(LoadstoneWarning, match="w: 1 values are too large for float16"):
-        loadstone.convert(saved({"w": torch.tensor([1e9, float("inf")])}), out, dtype="float16")
+def test_overflow_is_refused(out):
+    source = saved({"w": torch.tensor([7e4, float("inf")]), "mask": torch.tensor([float("-inf")])})
+    with pytest.raises(UsageError, match="w holds 70000, which is too large for float16"):
+        loadstone.convert(source, out, dtype="float16")
+    assert not out.exists()
+    loadstone.convert(source, out, dtype="float16", keep_dtype="w")
+    assert (load_file(out)["w"].dtype, load_file(out)["mask"].dtype) == (torch.float32, torch.float16)
 
 
 def test_strip_prefix(out):
@@ -83,20 +87,21 @@ def test_strip_prefix(out):
 
 
 @pytest.mark.filterwarnings("ignore:.*quantiz.*:UserWarning")
-def test_what_safetensors_lacks_is_split_or_listed(out):
+def test_what_safetensors_lacks_is_split_or_refused(out):
     weights = {
         "q": torch.quantize_per_tensor(torch.tensor([1.0]), 0.1, 3, torch.qint8),
         "s": torch.eye(2).to_sparse(),
         "m": torch.empty(2, device="meta"),
         "z": torch.ones(1, dtype=torch.complex128),
     }
-    result = loadstone.convert(saved(weights), out, dtype="float16", exclude="m")
+    for exclude, problem in (("m", "z is complex128"), ("z", "meta device")):
+        with pytest.raises(LoadstoneError, match=problem):
+            loadstone.convert(saved(weights), out, exclude=exclude)
+    result = loadstone.convert(saved(weights), out, dtype="float16", exclude=["m", "z"])
     found = load_file(out)
     assert (found["q"].tolist(), found["q.q_scale"].item(), found["q.q_zero_point"].item()) == ([13], 0.1, 3)
     assert found["s.indices"].tolist() == [[0, 1], [0, 1]]
     assert result.left_out.keys() == {"m", "z"}
-    with pytest.raises(UsageError, match="meta device"):
-        loadstone.convert(saved({"m": weights["m"]}), out, force=True)
 
 
 def test_transformers_loads_the_shards(tmp_path, out):

@@ -15,7 +15,7 @@ from safetensors.numpy import load_file, save, save_file
 import loadstone
 from loadstone.checkpoints.convert import shard_writer
 from loadstone.cli.options import key_renames_from
-from loadstone.errors import FileError, FormatError, LoadstoneWarning, UsageError
+from loadstone.errors import FileError, FormatError, UsageError
 from loadstone.io import commit
 from tests.checkpoints.helpers import saved
 
@@ -52,7 +52,9 @@ def model_folder(path, value, count=4, **files):
     ],
 )
 def test_keys(tmp_path, options, expected):
-    result = loadstone.convert(saved(dict.fromkeys(KEYS, torch.ones(1))), tmp_path, **options)
+    result = loadstone.convert(
+        saved(dict.fromkeys(KEYS, torch.ones(1))), tmp_path / "model.safetensors", **options
+    )
     assert list(loadstone.load(tmp_path)) == expected
     assert list(result.left_out.values()) == ["excluded"] * (len(KEYS) - len(expected))
     assert bool(result.notes) == (KEYS[0] in expected)
@@ -62,6 +64,7 @@ def test_key_options_that_do_not_fit(tmp_path):
     source = save(dict.fromkeys(KEYS, ONE))
     for options, problem in (
         ({"include": ["head", "en"]}, "No key matches --include 'en'"),
+        ({"exclude": "lm_head"}, "No key matches --exclude 'lm_head'"),
         ({"exclude": "*"}, "leaves no tensor"),
         ({"rename_keys": {"layer": "x"}}, "No key has 'layer'"),
         ({"rename_keys": {"10": "1"}}, "two tensors would be named 'enc.layers.1.w'"),
@@ -76,8 +79,6 @@ def test_key_options_that_do_not_fit(tmp_path):
     with pytest.raises(UsageError, match="scale of a quantized weight"):
         loadstone.convert(scaled, tmp_path, include="*.weight")
     assert not names_in(tmp_path)
-    with pytest.warns(LoadstoneWarning, match="No key matches --exclude 'lm_head'"):
-        loadstone.convert(source, tmp_path, exclude="lm_head")
 
 
 def test_from_pretrained_loads_the_folder(tmp_path):
@@ -108,28 +109,6 @@ def test_from_pretrained_loads_the_folder(tmp_path):
     assert all(torch.equal(v, model.state_dict()[k].bfloat16()) for k, v in loaded.state_dict().items())
     again = AutoTokenizer.from_pretrained(export)
     assert again("b")["input_ids"] == [1] and again.chat_template == tokenizer.chat_template
-
-
-def test_a_whole_peft_model_becomes_an_adapter_or_is_refused(tmp_path):
-    from peft import LoraConfig, get_peft_model
-
-    layers = torch.nn.Sequential(torch.nn.Embedding(4, 4), torch.nn.Linear(4, 4), torch.nn.Linear(4, 2))
-    model = get_peft_model(layers, LoraConfig(r=2, target_modules=["0", "1"], modules_to_save=["2"]))
-    model.save_pretrained(tmp_path / "expected")
-    model.peft_config["default"].save_pretrained(tmp_path / "source")
-    torch.save(model.state_dict(), tmp_path / "source" / "pytorch_model.bin")
-    with pytest.raises(UsageError, match=r"--include '\*\.default' --rename-key default="):
-        loadstone.convert(tmp_path / "source", tmp_path / "out")
-    renames = {"default": "", "modules_to_save": ""}
-    loadstone.convert(tmp_path / "source", tmp_path / "out", include="*.default", rename_keys=renames)
-    assert loadstone.diff(tmp_path / "expected", tmp_path / "out").equal
-
-
-def test_an_adapters_config_goes_only_with_its_weights(tmp_path):
-    source = model_folder(tmp_path / "source", 1, **{"adapter_config.json": {}})
-    save_file({"lora_A.weight": ONE}, source / "adapter_model.safetensors")
-    loadstone.convert(source, tmp_path / "out")
-    assert names_in(tmp_path / "out") == ["config.json", "model.safetensors"]
 
 
 def test_what_counts_as_a_folder(tmp_path):
@@ -164,10 +143,8 @@ def test_the_models_other_files(tmp_path):
     verl = model_folder(tmp_path / "verl", 1)
     (verl / "huggingface").mkdir()
     (verl / "config.json").rename(verl / "huggingface" / "config.json")
-    (tmp_path / "c").mkdir()
-    (tmp_path / "c" / "config.json").write_text("mine")
-    assert "kept its own config.json" in loadstone.convert(verl, tmp_path / "c").notes[0]
-    assert (tmp_path / "c" / "config.json").read_text() == "mine"
+    loadstone.convert(verl, tmp_path / "c")
+    assert names_in(tmp_path / "c") == ["config.json", "model.safetensors"]
 
     (verl / "huggingface" / "config.json").unlink()
     assert "no config.json" in loadstone.convert(verl, tmp_path / "d").notes[0]

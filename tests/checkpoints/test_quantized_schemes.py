@@ -204,3 +204,80 @@ def test_another_layout_under_known_keys_is_refused(convert):
         convert(nvfp4() | {"comfy_quant": as_bytes({"format": "nvfp4"})}, dtype="float32")
     with pytest.raises(UsageError, match="by unheard_of"):
         convert(nvfp4(), {"quant_method": "unheard_of"}, dtype="float32")
+
+
+W, S = torch.randn(4, 8).to(FP8), torch.tensor(0.5)
+MARK = {"format": "float8_e4m3fn"}
+HEADER = {"_quantization_metadata": json.dumps({"format_version": "1.0", "layers": {"b": MARK, "c": MARK}})}
+
+
+def layers(names, **parts):
+    return {f"{layer}.{name}": part.clone() for layer in names for name, part in parts.items()}
+
+
+@pytest.mark.parametrize(
+    ("stored", "header"),
+    [
+        (layers("b", weight=W, scale_weight=S, scale_input=S) | {"scaled_fp8": torch.zeros(2).to(FP8)}, None),
+        (layers("b", weight=W, scale_weight=S) | {"scaled_fp8": torch.zeros(0).to(FP8)}, None),
+        (layers("b", weight=W.half(), scale_weight=S) | {"scaled_fp8": torch.zeros(0).to(FP8)}, None),
+        (layers("b", weight=W, weight_scale=S, comfy_quant=as_bytes(MARK)), None),
+        (layers("b", weight=W, weight_scale=S), HEADER),
+        (layers("b", weight=W, weight_scale=S) | layers(["attn"], k_scale=S, v_scale=S), None),
+    ],
+)
+def test_marks_go_when_their_layers_are_dequantized(convert, stored, header):
+    found = convert(stored | {"norm.q_scale": torch.ones(4)}, header=header, dtype="float32")
+    assert found.keys() == {"b.weight", "norm.q_scale"}
+    assert torch.equal(found["b.weight"], W.float() * S)
+    assert "float8" not in str(convert.header)
+
+
+@pytest.mark.parametrize(
+    "parts",
+    [
+        {"weight": W, "scale_weight": S},
+        {"weight": W, "weight_scale": S, "comfy_quant": as_bytes(MARK)},
+        {
+            "weight": random_bytes(4, 1),
+            "weight.absmax": S,
+            "weight.quant_state.bitsandbytes__nf4": as_bytes({}),
+        },
+        {
+            "qweight": torch.ones(4, 4).int(),
+            "scales": S,
+            "qzeros": torch.ones(1, 4).int(),
+            "g_idx": torch.ones(4).int(),
+        },
+        {"weight_packed": torch.ones(4, 4).int(), "weight_scale": S, "weight_shape": torch.tensor([4, 32])},
+        {"weight": torch.ones(4, 4).char(), "SCB": torch.ones(4)},
+        {"weight": torch.ones(4, 4).to(torch.uint32), "scales": S, "biases": S},
+        {"up_blocks": random_bytes(4, 4), "up_scales": random_bytes(4)},
+    ],
+    ids=" ".join,
+)
+def test_no_filter_or_rename_parts_a_weight_from_what_describes_it(convert, parts):
+    stored, (weight, *others) = layers("bc", **parts), parts
+    lone = [{"exclude": f"*.{name}"} for name in others] + [{"select": f"b.{weight}"}]
+    # A pattern also matches the keys under it.
+    for options in lone + [{"include": f"b.{weight}"}] * ("weight.absmax" not in parts):
+        with pytest.raises(UsageError, match="of a quantized weight"):
+            convert(stored, **options)
+    assert convert(stored, exclude=f"b.{weight}").keys() == layers("c", **parts).keys()
+    for rule in ({"b": "x"}, {f"b.{weight}": f"x.{weight}"}):
+        assert convert(stored, rename_keys=rule).keys() == layers("xc", **parts).keys()
+
+
+def test_marks_of_a_whole_model_follow_its_layers(convert):
+    stored = layers(["model.b", "model.c"], weight=W, scale_weight=S) | {
+        "model.scaled_fp8": torch.zeros(0).to(FP8)
+    }
+    stored["vae.weight"] = torch.ones(2)
+    assert "model.scaled_fp8" in convert(stored, include="model.b")
+    assert convert(stored, select="model.b").keys() == {"weight", "scale_weight", "scaled_fp8"}
+    assert convert(stored, exclude=["model.b", "model.c"]).keys() == {"vae.weight"}
+    with pytest.raises(UsageError, match="scaled_fp8 is a mark"):
+        convert(stored, exclude="*.scaled_fp8")
+    convert(layers("bc", weight=W, weight_scale=S), header=HEADER, exclude="c", rename_keys={"b": "x"})
+    assert json.loads(convert.header["_quantization_metadata"])["layers"] == {"x": MARK}
+    assert '\\"c' not in convert.header["loadstone.metadata"]

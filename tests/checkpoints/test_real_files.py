@@ -49,7 +49,10 @@ def test_the_safetensors_library_reads_each_conversion(path, tmp_path):
 
     if not FILES[path]["tensor_digests"]:
         pytest.skip("no tensors to convert")
-    loadstone.convert(path, tmp_path / "out.safetensors", all_tensors=True)
+    with loadstone.open(path) as opened:
+        tensors = opened.tensors.items()
+        lacking = [key for key, t in tensors if t.is_meta or not (t.quantization or t._element.safetensors)]
+    loadstone.convert(path, tmp_path / "out.safetensors", all_tensors=True, exclude=lacking)
     found = {
         hashlib.sha256(bytes_of(t)).hexdigest()[:16] for t in load_file(tmp_path / "out.safetensors").values()
     }

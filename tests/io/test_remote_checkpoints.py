@@ -94,14 +94,16 @@ def test_a_bucket_is_a_destination(bucket, tmp_path, monkeypatch):
     options = {"storage_options": bucket.options}
     for name, value in (("old", 0), ("new", 1)):
         loadstone.convert(save({k: torch.full((256,), value) for k in "ab"}), f"{name}/")
-        (tmp_path / name / "config.json").write_text(str(value))
+        (tmp_path / name / "config.json").write_text(json.dumps({"value": value}))
 
     def convert(source, **more):
         return loadstone.convert(source, bucket.uri("export/"), max_shard_size=2048, **options, **more)
 
     def state():
         weights = loadstone.load(bucket.uri("export"), **options)
-        return {int(each[0]) for each in weights.values()}, int(bucket.at("export/config.json").read())
+        return {int(each[0]) for each in weights.values()}, json.loads(
+            bucket.at("export/config.json").read()
+        )["value"]
 
     result = convert("old")
     assert result.files[0].endswith("/top/export/model-00001-of-00002.safetensors") and SECRET not in str(
@@ -111,12 +113,12 @@ def test_a_bucket_is_a_destination(bucket, tmp_path, monkeypatch):
         convert("new")
     real = shard_writer._write
 
-    def failing(file, outputs, **more):
-        if "b" in outputs:
+    def failing(file, weights, **more):
+        if "b" in weights:
             with pytest.raises(FileError, match="another process"):
                 convert("new", force=True)
             raise KeyboardInterrupt
-        real(file, outputs, **more)
+        real(file, weights, **more)
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(shard_writer, "_write", failing)

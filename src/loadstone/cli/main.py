@@ -16,7 +16,7 @@ from loadstone.cli.output import EXIT_UNUSABLE, note
 from loadstone.errors import LoadstoneError, file_error
 
 # Each is a module here with a `register(app)` function.
-COMMANDS = ("inspect", "scan", "convert", "diff", "runs", "datasets", "check", "prepare")
+COMMANDS = ("inspect", "scan", "convert", "average", "diff", "runs", "datasets", "check", "prepare")
 
 # A command is mostly imports and parsing, which make many objects and little garbage.
 _OBJECTS_BETWEEN_COLLECTIONS = 100_000

@@ -1,49 +1,30 @@
-"""Conversion to safetensors: which tensors go out, under which names, and what is left behind."""
+"""`convert` and `average`: open the sources, pass them through lazy steps, and write safetensors."""
 
-import json
+import math
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
+from numbers import Real
 from typing import Any
 
-from loadstone.checkpoints import checkpoint
-from loadstone.checkpoints.checkpoint import CONVERTED_METADATA, Checkpoint
-from loadstone.checkpoints.convert import keys
-from loadstone.checkpoints.convert.destination import is_folder, real_place, write_result
-from loadstone.checkpoints.convert.model_files import (
-    PIPELINE_INDEX,
-    ModelFiles,
-    folder_with_config,
-    model_files,
-    pipeline_components,
-)
-from loadstone.checkpoints.convert.shard_writer import OutputTensor, WeightFiles
-from loadstone.checkpoints.formats.folders import file_inside, path_inside
-from loadstone.checkpoints.weights.dense_parts import dense_parts, layout_of, refuse_many_copies
-from loadstone.checkpoints.weights.placeholders import refuse_valueless
-from loadstone.errors import FormatError, UsageError
+from loadstone.checkpoints.convert import adapters, export, steps
+from loadstone.checkpoints.convert.destination import Destination, write_result
+from loadstone.checkpoints.convert.model import Model, Selection, Sources
+from loadstone.checkpoints.convert.shard_writer import WeightFiles
+from loadstone.checkpoints.transforms.keys import Patterns
+from loadstone.checkpoints.transforms.precision import float_dtype
+from loadstone.errors import UsageError
 from loadstone.io.locations import Location, StorageOptions
 from loadstone.io.sources import Source, as_source
-from loadstone.limits import MIB, Limits, parse_size
-from loadstone.tensors.dtypes import BY_NAME, DType
-from loadstone.tensors.safetensors import METADATA_KEY
-from loadstone.tensors.tensor import Tensor, identity
-
-HEADER_VERSION = "1"
-_MAX_METADATA_BYTES = 40 * MIB  # escaped once more in the header, which may have 100 MB
-_FLOAT_NAMES = {
-    "fp16": "float16",
-    "half": "float16",
-    "bf16": "bfloat16",
-    "fp32": "float32",
-    "float": "float32",
-}
-_TARGETS = ("float16", "bfloat16", "float32", "float64")
+from loadstone.limits import Limits, parse_size
+from loadstone.tensors.dtypes import DType
+from loadstone.tensors.tensor import identity
 
 
 @dataclass(frozen=True)
 class Conversion:
-    """What `loadstone.convert` did."""
+    """What `loadstone.convert` or `loadstone.average` did."""
 
     files: tuple[str, ...]
     """The weights, then the model's other files."""
@@ -60,43 +41,57 @@ class Conversion:
     left_out: dict[str, str]
     """The reason, for each path that was not written."""
     not_copied: tuple[str, ...] = ()
-    """Files beside the weights that a new folder did not get, such as an optimizer's."""
+    """Files and folders beside the weights that a new folder did not get, such as an optimizer's."""
     notes: tuple[str, ...] = ()
     """What else to know before using the result."""
+    checked_against: str | None = None
+    """What the keys and shapes were held against: the base, or the model that the config builds."""
 
 
 def convert(
     source: Source,
     destination: str | os.PathLike[str],
     *,
+    base: str | os.PathLike[str] | None = None,
     select: str | None = None,
     all_tensors: bool = False,
     include: str | Iterable[str] = (),
     exclude: str | Iterable[str] = (),
     dtype: Any = None,
+    keep_dtype: str | Iterable[str] = (),
     strip_prefix: str | None = None,
     rename_keys: Mapping[str, str] | None = None,
     max_shard_size: int | str | None = None,
     force: bool = False,
+    world_size: int | None = None,
     rename: Mapping[str, str] | None = None,
     limits: Limits = Limits(),
     storage_options: StorageOptions | None = None,
 ) -> Conversion:
     """Write the weights of a checkpoint as safetensors, streaming, and all or nothing.
 
+    A file gets the tensors as they are. A folder gets a model or an adapter that `from_pretrained` loads:
+    in the published layout, with its config and tokenizer, and checked before anything is written.
+
     Args:
-        source: Anything that `open` takes.
-        destination: A file, a folder or an object store's URI. From a folder to a folder, the config and
-            tokenizer files come too.
+        source: Anything that `open` takes, such as a run, a trainer's shards or an adapter's folder.
+        destination: A .safetensors file or a folder, on a disk or in an object store.
+        base: The model that was fine-tuned, as a folder or URI. An adapter is merged into it. It also gives
+            the config and tokenizer that the source lacks, and the keys to hold the result against.
         select: The path of the weights within the checkpoint. By default they are found.
         all_tensors: Write every tensor, under its full path.
-        include: Keep only the keys that match one of these patterns, such as "encoder.*".
+        include: Keep only the keys that match one of these patterns. A pattern has `*` and `?`, and matches
+            a whole key or a dotted path above it: "encoder", "*.bias". Each must match some key.
         exclude: Drop the keys that match one of these.
-        dtype: Cast floating-point tensors to this, and dequantize quantized ones.
+        dtype: Cast floating-point tensors to this, and dequantize quantized ones. Tensors that the model
+            holds in float32 stay so.
+        keep_dtype: Patterns of further keys, as they are written, that `dtype` leaves alone.
         strip_prefix: Removed from the keys that have it, after `include` and `exclude`.
-        rename_keys: Dotted parts of keys, and what replaces them. It applies last.
+        rename_keys: Dotted parts of keys, and what replaces them, after `strip_prefix`. "^old" matches only
+            at the start, and an empty replacement drops the parts. All apply at once, so names can swap.
         max_shard_size: Split the result past this size, such as "5GB".
         force: Replace an earlier result.
+        world_size: As in `open`.
         rename: As in `open`.
         limits: Bounds on the work that the input can cause.
         storage_options: The settings and credentials for a URI.
@@ -105,179 +100,175 @@ def convert(
         What was written, and what was left out.
 
     Raises:
-        UsageError: The options do not fit the keys, or the destination exists.
+        MismatchError: The weights are not those of their config, or an adapter does not fit its base.
+        UsageError: The options do not fit the keys, a value overflows `dtype`, or the destination exists.
         FileError: It cannot be written, or another process is writing it.
         LoadstoneError: Whatever `open` raises.
     """
     if all_tensors and select is not None:
         raise UsageError("Give either select (--select) or all_tensors (--all), not both.")
-    target = _float_dtype(dtype)
-    shard_bytes = None if max_shard_size is None else parse_size(max_shard_size)
-    source = as_source(source, storage_options)
-    place = Location.of(destination, storage_options)
-    with checkpoint.open(source, rename=rename, limits=limits) as opened:
-        reader, choice = opened._reader, opened._weights.choose()
-        chosen = opened.tensors if all_tensors else opened._weights.select(select)
-        selected = None if all_tensors else choice.path if select is None else select
-        real = opened._weights.dequantized(chosen, casts=target is not None, raw=all_tensors)
-        left_out = dict(real.left_out)
-        chosen = _filtered(real.weights, include, exclude, left_out)
-        chosen = keys.renamed(keys.stripped(chosen, strip_prefix), rename_keys)
-        refuse_valueless(reader.name, chosen)
-        outputs = _outputs(reader.name, chosen, target, left_out)
-        refuse_many_copies(reader.name, [o.tensor for o in outputs.values()], reader.container.size, limits)
-        handled = {
-            *(identity(part) for _, part, _ in dense_parts(real.weights)),
-            *map(identity, real.absorbed),
-        }
-        unhandled = (path for path, tensor in opened.tensors.items() if identity(tensor) not in handled)
-        left_out |= {path: left_out.get(path, "not selected") for path in unhandled}
-        header = _header(opened, chosen, left_out)
-
-        from_folder = source if isinstance(source, Location) and source.is_folder() else None
-        used = {blob.location for blob in reader.container.blobs if blob.location}
-        folder, model, groups = place.parent, ModelFiles(), {place.base_name: outputs}
-        if is_folder(destination, place, from_folder is not None):
-            folder, groups = place, {model.weights_name: outputs}
-            if from_folder:
-                edits = (target.name if target else None, bool(real.keys))
-                is_pipeline = opened.format == "diffusers" and not selected
-                model, groups = _model_folder(from_folder, used, edits, outputs, is_pipeline)
-                if real_place(from_folder) == real_place(folder) and not is_pipeline:
-                    model = ModelFiles(has_config=True)
-        weights = [WeightFiles(path, group, header, shard_bytes) for path, group in groups.items()]
-        with reader.read_ahead([output.tensor for output in outputs.values()]):
-            written = write_result(folder, weights, model.contents, force=force, sources=used)
-        notes = [*opened._weights.notes, *_notes(outputs, model, written.kept, len(real.keys))]
-        if from_folder and folder is place and not model.has_config:
-            notes.append(
-                "The source has no config.json. Put the model's beside the weights for from_pretrained."
-            )
-    others = [other for other in (choice.path, *choice.others) if other and other != selected]
-    first: dict[object, str] = {}
-    tied = {key: first.setdefault(identity(output.tensor), key) for key, output in outputs.items()}
-    return Conversion(
-        files=tuple(str(folder / path) for path in written.files),
-        selected=selected,
-        other_candidates=() if all_tensors else tuple(others),
-        tensors=len(outputs),
-        nbytes=sum(output.nbytes for output in outputs.values()),
-        tied={key: original for key, original in tied.items() if key != original},
-        left_out=left_out,
-        not_copied=tuple(model.not_copied),
-        notes=tuple(notes),
+    selection = Selection(
+        select, all_tensors, _kept(include), _kept(exclude), strip_prefix, rename_keys, world_size
     )
+    output = _Output(float_dtype(dtype), keep_dtype, _bytes_in(max_shard_size), force)
+    source = as_source(source, storage_options)
+    place = Destination.of(destination, storage_options, from_folder=lambda: bool(base) or _is_folder(source))
+    with ExitStack() as stack:
+        sources = Sources(stack, output.dtype is not None, rename, limits)
+        start = None if base is None else _base(sources, Location.of(base, storage_options))
+        is_export = place.is_model or start is not None
+        model = sources.open(source, selection, with_files=is_export, for_merge=start is not None)
+        if is_export:
+            model = export.exported(model if start else steps.with_config_at(model, place), start)
+        return _write(model, place, output, sources, start)
 
 
-def _model_folder(
-    source: Location,
-    used: set[Location],
-    edits: tuple[str | None, bool],
-    outputs: dict[str, OutputTensor],
-    is_pipeline: bool,
-) -> tuple[ModelFiles, dict[str, dict[str, OutputTensor]]]:
-    """The files to copy, and the tensors for each file of weights. A pipeline has one for each component."""
-    model = model_files(folder_with_config(source), used, *edits)
-    if model.weights_name.startswith("adapter_"):
-        keys.refuse_live_adapter(source, outputs)
-    if not is_pipeline:
-        return model, {model.weights_name: outputs}
-    model.has_config = True
-    model.contents[PIPELINE_INDEX] = file_inside(source, PIPELINE_INDEX, source).read()
-    left = dict(outputs)
-    groups: dict[str, dict[str, OutputTensor]] = {}
-    for name in pipeline_components(source, model.contents[PIPELINE_INDEX]):
-        component = model_files(path_inside(source, name, source), used, *edits)
-        model.contents |= {f"{name}/{path}": content for path, content in component.contents.items()}
-        model.not_copied += [f"{name}/{path}" for path in component.not_copied]
-        own = {key.removeprefix(f"{name}."): left.pop(key) for key in outputs if key.startswith(f"{name}.")}
-        groups |= {f"{name}/{component.weights_name}": own} if own else {}
-    if left:
-        raise UsageError(
-            f"{source}: the key {next(iter(left))!r} does not start with a component of the pipeline. "
-            "Leave those names as they are, or convert to one .safetensors file."
-        )
-    return model, groups
+def average(
+    sources: Iterable[Source],
+    destination: str | os.PathLike[str],
+    *,
+    weights: Iterable[float] | None = None,
+    base: str | os.PathLike[str] | None = None,
+    select: str | None = None,
+    include: str | Iterable[str] = (),
+    exclude: str | Iterable[str] = (),
+    dtype: Any = None,
+    keep_dtype: str | Iterable[str] = (),
+    strip_prefix: str | None = None,
+    rename_keys: Mapping[str, str] | None = None,
+    max_shard_size: int | str | None = None,
+    force: bool = False,
+    world_size: int | None = None,
+    rename: Mapping[str, str] | None = None,
+    limits: Limits = Limits(),
+    storage_options: StorageOptions | None = None,
+) -> Conversion:
+    """Write the mean of several checkpoints of one model, as `convert` writes one.
 
+    Sums are made in float32 or better, and rounded once. Equal integers stay exact, and a counter of one
+    element comes from the last source. The config and tokenizer are those of the first source that has them.
 
-def _filtered(
-    weights: Mapping[str, Any], include: keys.Patterns, exclude: keys.Patterns, left_out: dict[str, str]
-) -> Mapping[str, Any]:
-    kept = {key: weights[key] for key in keys.kept_keys(weights, include, exclude)}
-    for key in weights:
-        if key not in kept:
-            left_out[key] = "excluded"
-            weight = kept.get(key.removesuffix("_inv").removesuffix("_scale"))
-            if (
-                key.endswith(("_scale", "_scale_inv"))
-                and isinstance(weight, Tensor)
-                and weight.dtype.itemsize == 1
-            ):
-                raise UsageError(
-                    f"{key} is the scale of a quantized weight, which is wrong without it. Keep both, or "
-                    "pass --dtype to write the real values."
-                )
-    return kept
+    Args:
+        sources: Two or more of anything that `open` takes, in any mix of formats.
+        destination: A .safetensors file or a folder.
+        weights: A share for each source. They need not add up to 1. By default all are equal.
+        base: As in `convert`. Adapters need it, since each is merged before the mean is taken.
+        select: As in `convert`, for each source.
+        include: As in `convert`, for each source.
+        exclude: As in `convert`, for each source.
+        dtype: As in `convert`. By default a tensor keeps its dtype, or gets float32 where the sources differ.
+        keep_dtype: As in `convert`.
+        strip_prefix: As in `convert`, for each source.
+        rename_keys: As in `convert`, for each source.
+        max_shard_size: As in `convert`.
+        force: Replace an earlier result.
+        world_size: As in `open`.
+        rename: As in `open`.
+        limits: Bounds on the work that each input can cause.
+        storage_options: The settings and credentials for a URI.
 
+    Returns:
+        What was written, and what was left out.
 
-def _notes(outputs: Mapping[str, Any], model: ModelFiles, kept: list[str], dequantized: int) -> list[str]:
-    notes = [f"Dequantized {dequantized:,} of the tensors."] if dequantized else []
-    for wrapper in keys.WRAPPERS:
-        if any(f"{wrapper}." in key for key in outputs):
-            notes.append(
-                f"Keys hold {wrapper}, which a plain model lacks. --strip-prefix {wrapper} drops it."
+    Raises:
+        MismatchError: The models differ in their keys or shapes.
+        LoadstoneError: Whatever `convert` raises.
+    """
+    is_one = isinstance(sources, str | bytes | os.PathLike) or not isinstance(sources, Iterable)
+    given = [] if is_one else [as_source(each, storage_options) for each in sources]
+    if len(given) < 2:
+        raise UsageError("An average needs two or more checkpoints. For a run's saves, pass RUN/saves/*.")
+    shares = _shares(weights, len(given))
+    selection = Selection(
+        select, False, _kept(include), _kept(exclude), strip_prefix, rename_keys, world_size
+    )
+    output = _Output(float_dtype(dtype), keep_dtype, _bytes_in(max_shard_size), force)
+    place = Destination.of(
+        destination, storage_options, from_folder=lambda: bool(base) or any(map(_is_folder, given))
+    )
+    with ExitStack() as stack:
+        opened = Sources(stack, output.dtype is not None, rename, limits)
+        start = None if base is None else _base(opened, Location.of(base, storage_options))
+        is_export = place.is_model or start is not None
+        models = [opened.open(each, selection, with_files=is_export, for_merge=bool(start)) for each in given]
+        if start is None:
+            models = steps.with_one_config([steps.with_config_at(model, place) for model in models])
+        if start is None and (adapter := next(filter(adapters.holds_adapter, models), None)):
+            raise UsageError(
+                f"{adapter.name}: it is an adapter, and the mean of LoRA matrices is not the mean of the "
+                "models. Pass --base MODEL, so that each is merged first."
             )
-    if code := [path for path in model.contents if path.endswith(".py")]:
-        notes.append(f"The config names custom code, which was copied and not checked: {', '.join(code)}.")
-    if kept:
-        notes.append(f"The destination kept its own {', '.join(kept)}. --force takes the source's instead.")
-    return notes
+        if is_export or any(model.weights.keys() != models[0].weights.keys() for model in models):
+            models = [export.exported(model, start) for model in models]
+        return _write(steps.averaged(models, shares), place, output, opened, start)
 
 
-def _float_dtype(dtype: Any) -> DType | None:
-    if dtype is None:
-        return None
-    name = str(getattr(dtype, "__name__", dtype)).lower().removeprefix("torch.")
-    if (name := _FLOAT_NAMES.get(name, name)) not in _TARGETS:
-        raise UsageError(f"Cannot convert to the dtype {dtype!r}. Choose from {', '.join(_TARGETS)}.")
-    return BY_NAME[name]
+@dataclass(frozen=True)
+class _Output:
+    dtype: DType | None
+    keep_dtype: Patterns
+    shard_bytes: int | None
+    force: bool
 
 
-def _outputs(
-    name: str, chosen: Mapping[str, Any], target: DType | None, left_out: dict[str, str]
-) -> dict[str, OutputTensor]:
-    outputs: dict[str, OutputTensor] = {}
-    for key, tensor, may_cast in dense_parts(chosen):
-        element = BY_NAME[tensor.dtype.name] if tensor.quantization else tensor._element
-        if tensor.is_meta:
-            left_out[key] = "a meta tensor has no values"
-        elif element.safetensors is None:
-            left_out[key] = f"safetensors has no dtype for {tensor.dtype_name}"
-        elif key == METADATA_KEY or key in outputs or not _is_unicode(key):
-            left_out[key] = "safetensors cannot hold this name"
-        else:
-            is_float = "float" in element.name and element.name not in ("float4_e2m1fn_x2", "float8_e8m0fnu")
-            outputs[key] = OutputTensor(tensor, target if target and is_float and may_cast else element)
-    if not outputs:
-        reasons = "; ".join(sorted(set(left_out.values()))) or "it holds no tensors"
-        raise FormatError(
-            f"{name}: there is nothing to write: {reasons}. Look at it with `loadstone inspect`."
+def _kept(patterns: Patterns) -> Patterns:
+    """They are read more than once."""
+    return tuple(patterns) if isinstance(patterns, Iterator) else patterns
+
+
+def _bytes_in(size: int | str | None) -> int | None:
+    return None if size is None else parse_size(size)
+
+
+def _is_folder(source: Source) -> bool:
+    return isinstance(source, Location) and source.is_folder()
+
+
+def _shares(weights: Iterable[float] | None, count: int) -> Sequence[float]:
+    shares = [1.0] * count if weights is None else list(weights) if isinstance(weights, Iterable) else []
+    are_numbers = all(isinstance(share, Real) and 0 <= float(share) < math.inf for share in shares)
+    if len(shares) != count or not are_numbers or not any(shares):
+        raise UsageError(
+            f"weights must be {count} numbers, one for each checkpoint, with none below 0 and one above. "
+            f"Got {weights!r}."
         )
-    return outputs
+    return list(map(float, shares))
 
 
-def _is_unicode(text: str) -> bool:
-    return text.isascii() or not any("\ud800" <= character <= "\udfff" for character in text)
+def _base(sources: Sources, location: Location) -> Model:
+    return export.as_base(sources.open(location, Selection(), with_files=True, as_base=True))
 
 
-def _header(opened: Checkpoint, chosen: Mapping[str, Any], left_out: dict[str, str]) -> dict[str, str]:
-    kept = {k: v for k, v in opened._reader.container.header.items() if _is_unicode(k) and _is_unicode(v)}
-    header = {"format": "pt", **kept, "loadstone.version": HEADER_VERSION}  # transformers requires the format
-    metadata = json.dumps(opened.metadata())
-    if len(metadata) <= _MAX_METADATA_BYTES:
-        header[CONVERTED_METADATA] = metadata
-    else:
-        left_out["(metadata)"] = "it is too large for a safetensors header"
-    if layouts := {key: layout for key, value in chosen.items() if (layout := layout_of(value))}:
-        header["loadstone.layouts"] = json.dumps(layouts)
-    return header
+def _write(
+    model: Model, place: Destination, output: _Output, sources: Sources, base: Model | None
+) -> Conversion:
+    if place.is_model and base and base.files.folder and base.files.folder.is_same(place.folder):
+        raise UsageError(
+            f"{place.folder}: this is the base, and would be lost. Write the result somewhere else."
+        )
+    if place.is_model:
+        model = export.checked(model)
+    first: dict[object, str] = {}
+    tied = {key: first.setdefault(identity(tensor), key) for key, tensor in model.weights.items()}
+    model = steps.in_dtype(model, output.dtype, output.keep_dtype, base)
+    model = steps.for_destination(model, place, output.dtype)
+    groups = {**model.parts, **({model.file_name: model} if model.weights else {})}
+    files = [
+        WeightFiles(path, each.weights, each.header, output.shard_bytes, sources.reading)
+        for path, each in groups.items()
+    ]
+    written = write_result(
+        place.folder, files, model.files.contents, force=output.force, sources=sources.read
+    )
+    return Conversion(
+        files=tuple(str(place.folder / path) for path in written),
+        selected=model.selected,
+        other_candidates=model.other_candidates,
+        tensors=sum(len(each.weights) for each in groups.values()),
+        nbytes=sum(each.nbytes for each in files),
+        tied={key: original for key, original in tied.items() if key != original},
+        left_out=dict(model.left_out),
+        not_copied=tuple(name for name in model.files.not_copied if name not in model.files.contents),
+        notes=tuple(dict.fromkeys(model.notes)),
+        checked_against=model.checked_against,
+    )

@@ -1,104 +1,253 @@
-"""The files beside a model's weights that `from_pretrained` needs: configs, the tokenizer and templates."""
+"""The files beside a model's weights that its loader needs: configs, tokenizer, templates, subfolders."""
 
 import json
 import re
-from collections.abc import Collection
-from dataclasses import dataclass, field
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-from loadstone.checkpoints.formats.folders import file_inside
+import msgspec
+
+from loadstone.checkpoints.formats.base import CHECKPOINT_NAME
+from loadstone.checkpoints.formats.folders import config_in, file_inside, path_inside
+from loadstone.checkpoints.formats.sharded import USUAL_WEIGHTS
+from loadstone.checkpoints.saves.manifest import FILES, MANIFEST, SAVE_NAME, SAVES
+from loadstone.errors import FormatError
 from loadstone.io.locations import Location
 from loadstone.io.text import parse_json
+from loadstone.io.versioned import StoredFormat
+from loadstone.masking import MASK, mask, mask_credentials
 
+CONFIG = "config.json"
+ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
 PIPELINE_INDEX = "model_index.json"
-TEMPLATES = "additional_chat_templates"
+_MODULES = "modules.json"  # sentence-transformers lists its subfolders here
+_TEMPLATES = "additional_chat_templates"
+_RUN_NOTES = "loadstone.json"
+
+_TOKENIZER = (
+    r"(?:tokenizer|vocab|special_tokens_map|added_tokens)[\w.-]*\.(?:json|txt|v\d+)|merges\.txt|bpe\.codes"
+    r"|dict\.txt|(?:normalizer|tekken|\w+_vocab|vocab-\w+)\.json|[^/]*\.(?:model|spm|tiktoken)"
+)
+_TEMPLATE = rf"chat_template[\w.-]*\.(?:json|jinja)|{_TEMPLATES}/.*\.jinja"
+_PROCESSOR = r"\w*(?:processor|extractor)_config\.json"
 MODEL_FILE = re.compile(
-    r"(?:(?:generation|adapter|scheduler|quant\w*|\w*processor|\w*extractor|\w*tokenizer)_)?config\.json"
-    r"|(?:tokenizer|vocab|special_tokens_map|added_tokens|chat_template)[\w.-]*\.(?:json|txt|jinja|v\d+)"
-    r"|merges\.txt|bpe\.codes|dict\.txt|(?:normalizer|tekken|target_vocab)\.json"
-    rf"|.*\.(?:model|spm|tiktoken)|{TEMPLATES}/.*\.jinja"
+    r"(?:(?:generation|adapter|scheduler|\w*quant\w*|\w*tokenizer|sentence_\w+)_)?config\.json"
+    rf"|modules\.json|config_sentence_transformers\.json|{_TOKENIZER}|{_TEMPLATE}|{_PROCESSOR}"
 )
 """What belongs to one model, and must not stay beside another's weights."""
+QUANTIZATION_FILE = re.compile(r"\w*quant\w*_config\.json")
 
 _LICENCE = re.compile(r"(?:LICEN[CS]E|NOTICE)(?:\.\w+)?")
-_CONFIGS = ("config.json", "adapter_config.json", PIPELINE_INDEX)
+_ANY_CONFIG = re.compile(r"[\w-]*config[\w-]*\.json")
+_OF_TRAINING = re.compile(r"train|fsdp|deepspeed|^ds_|zero|accelerate|wandb|^run|sweep|optim")
+_CONFIGS = (CONFIG, ADAPTER_CONFIG, PIPELINE_INDEX)
 _USUAL_NAMES = (
-    *("config.json", "adapter_config.json", "generation_config.json", "tokenizer_config.json"),
+    *(CONFIG, ADAPTER_CONFIG, _MODULES, "generation_config.json", "tokenizer_config.json"),
     *("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json"),
     *("tokenizer.json", "tokenizer.model", "spiece.model", "vocab.json", "vocab.txt", "merges.txt"),
     *("special_tokens_map.json", "added_tokens.json", "chat_template.jinja", "chat_template.json"),
+    *("sentence_bert_config.json", "config_sentence_transformers.json", "hf_quant_config.json"),
 )
 # What the Trainer calls the subfolder that DeepSpeed or FSDP writes. The config lies above it.
 _TRAINERS_SUBFOLDER = re.compile(r"global_step\d+|pytorch_model_fsdp_\d+")
-_FLOATS = ("float16", "bfloat16", "float32", "float64")
+_MAX_DEPTH = 2
+_NOTES_FORMAT = StoredFormat(
+    "loadstone-model-files", 1, "this does not describe a run's model. Restore the file.", "Restore the file."
+)
 
 
-@dataclass
+class RunNotes(msgspec.Struct):
+    """What `attach` knew of the model, beside its config."""
+
+    prefix: str = ""
+    """What stands before the model's keys in the saved module."""
+    adapter: str | None = None
+    trained: list[str] = []
+    """The keys of the base model that were trained beside an adapter."""
+
+
+@dataclass(frozen=True)
 class ModelFiles:
     contents: dict[str, bytes] = field(default_factory=dict)
     """By path under the new folder."""
-    weights_name: str = "model.safetensors"
-    has_config: bool = False
-    not_copied: list[str] = field(default_factory=list)
+    parts: dict[str, Location] = field(default_factory=dict)
+    """The other weights that belong to the model, by the path that they get."""
+    not_copied: tuple[str, ...] = ()
+    folder: Location | None = None
+    run: RunNotes = field(default_factory=RunNotes)
+
+    def parsed(self, name: str) -> dict[str, Any] | None:
+        if name not in self.contents:
+            return None
+        where = self.folder / name if self.folder else name
+        if not isinstance(value := parse_json(self.contents[name], where), dict):
+            raise FormatError(f"{where}: it is not a JSON object. Fix the file or restore it.")
+        return value
+
+    def without(self, pattern: str | re.Pattern[str]) -> "ModelFiles":
+        dropped = [name for name in self.contents if re.fullmatch(pattern, name)]
+        kept = {name: content for name, content in self.contents.items() if name not in dropped}
+        return replace(self, contents=kept, not_copied=(*self.not_copied, *dropped))
+
+    def over(self, base: "ModelFiles") -> "ModelFiles":
+        """These files, and the base's for the rest. Two tokenizers or templates are never mixed."""
+        own = [*self.contents]
+        if (self.parsed("tokenizer_config.json") or {}).get("chat_template"):
+            own.append("chat_template.json")
+        has_vocabulary = any(re.fullmatch(_TOKENIZER, n) and not re.search("config|tokens", n) for n in own)
+        for kind in (_TEMPLATE, _PROCESSOR, *[_TOKENIZER] * has_vocabulary):
+            base = base.without(kind) if any(re.fullmatch(kind, name) for name in own) else base
+        return replace(self, contents=base.contents | self.contents, folder=self.folder or base.folder)
+
+
+def json_bytes(value: object) -> bytes:
+    return json.dumps(value, indent=2).encode() + b"\n"
 
 
 def folder_with_config(source: Location) -> Location:
-    """verl keeps the model's files in a subfolder, and the Trainer beside its sharded weights."""
+    """A run and verl keep the model's files in a subfolder, and the Trainer beside its sharded weights."""
     above = [source.parent] if _TRAINERS_SUBFOLDER.fullmatch(source.base_name) else []
+    if SAVE_NAME.fullmatch(source.base_name) and source.parent.base_name == SAVES:
+        above = [source.parent.parent / FILES]
+    elif (source / MANIFEST).is_file():
+        above = [source / FILES]
     candidates = (source, source / "huggingface", *above)
     return next((each for each in candidates if any((each / c).is_file() for c in _CONFIGS)), source)
 
 
-def pipeline_components(folder: Location, index: bytes) -> list[str]:
+def pipeline_components(folder: Location, index: Mapping[str, Any]) -> list[str]:
     """The subfolders that a diffusers pipeline names. A second ControlNet is in controlnet_1."""
-    entries = parse_json(index, folder / PIPELINE_INDEX)
-    named = [name for name, entry in entries.items() if isinstance(entry, list) and name.isidentifier()]
+    named = [name for name, entry in index.items() if isinstance(entry, list) and name.isidentifier()]
     numbered = [name for name in folder.names() if re.sub(r"_\d+$", "", name) in named]
     return [name for name in dict.fromkeys([*named, *numbered]) if not name.startswith("_")]
 
 
-def model_files(
-    folder: Location, used: Collection[Location], dtype: str | None, dequantized: bool
-) -> ModelFiles:
-    """`used` are the files that the weights came from. The config learns what was done to them."""
+def weights_name(config: Mapping[str, Any] | None) -> str:
+    is_diffusers = config is not None and "_diffusers_version" in config
+    return "diffusion_pytorch_model.safetensors" if is_diffusers else "model.safetensors"
+
+
+def model_files(source: Location, used: Collection[Location]) -> ModelFiles:
+    """Those of the checkpoint in the folder `source`, whose weights came from the files `used`."""
+    folder = folder_with_config(source)
+    files = files_in(folder, used)
+    if _RUN_NOTES in files.not_copied:
+        where = folder / _RUN_NOTES
+        run = _NOTES_FORMAT.checked(parse_json(where.read(), where), RunNotes, where)
+        ours = (_RUN_NOTES, f"{run.adapter}/")
+        files = replace(files, run=run, not_copied=tuple(n for n in files.not_copied if n not in ours))
+    # PEFT saves an adapter with a name of its own in a subfolder, and verl saves any there.
+    inside = files.run.adapter if files.run.adapter != "default" else None
+    if inside or ADAPTER_CONFIG not in files.contents:
+        where = path_inside(folder, inside, folder) if inside else source / "lora_adapter"
+        if (where / ADAPTER_CONFIG).is_file():
+            files.contents[ADAPTER_CONFIG] = file_inside(where, ADAPTER_CONFIG, source).read()
+    return files
+
+
+def files_in(folder: Location, used: Collection[Location], depth: int = 0) -> ModelFiles:
+    files, folders = folder.contents()
     # A web server may not list its folders.
-    names = list(folder.sizes()) or [name for name in _USUAL_NAMES if (folder / name).is_file()]
-    names += [f"{TEMPLATES}/{name}" for name in (folder / TEMPLATES).sizes()]
+    names = list(files) or [name for name in _USUAL_NAMES if (folder / name).is_file()]
+    subfolders = [name for name in folders if not name.startswith(".")]
+    if _TEMPLATES in subfolders:
+        subfolders.remove(_TEMPLATES)
+        names += [f"{_TEMPLATES}/{name}" for name in (folder / _TEMPLATES).files()]
     names = [name for name in names if not name.startswith(".") and folder / name not in used]
-    contents = {
-        name: file_inside(folder, name, folder).read()
-        for name in names
-        if MODEL_FILE.fullmatch(name) or _LICENCE.fullmatch(name)
-    }
-    if any(b'"auto_map"' in content for name, content in contents.items() if name.endswith("config.json")):
-        code = [name for name in names if name.endswith(".py") and name != "zero_to_fp32.py"]
-        contents |= {name: file_inside(folder, name, folder).read() for name in code}
-    is_adapter = any(file.base_name.startswith("adapter_model") for file in used)
-    if "config.json" in contents and not is_adapter:
-        contents.pop("adapter_config.json", None)  # or from_pretrained would look for the adapter's weights
-    found = ModelFiles(contents, has_config=any(name in contents for name in _CONFIGS))
-    found.not_copied = [name for name in names if name not in contents and name != PIPELINE_INDEX]
-    if "config.json" in contents:
-        config = parse_json(contents["config.json"], folder / "config.json")
-        if (updated := _updated(config, dtype, dequantized)) != config:
-            contents["config.json"] = json.dumps(updated, indent=2).encode() + b"\n"
-        if isinstance(config, dict) and "_diffusers_version" in config:
-            found.weights_name = "diffusion_pytorch_model.safetensors"
-    if "adapter_config.json" in contents:
-        found.weights_name = "adapter_model.safetensors"
-    return found
+    contents = _contents(folder, names)
+    parts: dict[str, Location] = {}
+    not_copied = [name for name in names if name not in contents]
+    adapter = usual_weights(names, adapter=True)
+    if adapter and ADAPTER_CONFIG in contents:  # from_pretrained applies it to the model beside it
+        parts[ADAPTER_WEIGHTS] = file_inside(folder, adapter, folder)
+        not_copied.remove(adapter)
+    own = ModelFiles(contents, folder=folder)
+    modules = _modules(own)
+    for name in dict.fromkeys([*modules, *subfolders]) if PIPELINE_INDEX not in contents else ():
+        if not (depth < _MAX_DEPTH and (name in modules or _is_part(own, folder / name))):
+            not_copied += [f"{name}/"] * (not any(str(file).startswith(f"{folder / name}/") for file in used))
+            continue
+        inside = path_inside(folder, name, folder)
+        weights = usual_weights(inside.names() or [n for n in USUAL_WEIGHTS if (inside / n).is_file()])
+        inner = files_in(inside, [inside / weights] if weights else (), depth + 1)
+        if weights:
+            inner.parts[weights_name(inner.parsed(CONFIG))] = inside / weights
+        contents |= {f"{name}/{path}": content for path, content in inner.contents.items()}
+        parts |= {f"{name}/{path}": location for path, location in inner.parts.items()}
+        not_copied += [f"{name}/{path}" for path in inner.not_copied]
+    return ModelFiles(contents, parts, tuple(not_copied), folder)
 
 
-def _updated(config: Any, dtype: str | None, dequantized: bool, depth: int = 0) -> Any:
-    """transformers loads weights in the dtype that the config names, and quantized if it says so."""
-    if not isinstance(config, dict) or depth > 8:
-        return config
-    updated: dict[str, Any] = {}
-    for key, value in config.items():
-        if key in ("quantization_config", "compression_config"):
-            updated |= {} if dequantized else {key: value}
-        elif dtype and key in ("dtype", "torch_dtype") and value in _FLOATS:
-            updated[key] = dtype
-        else:
-            updated[key] = _updated(value, dtype, dequantized, depth + 1)
-    return updated
+def usual_weights(names: Collection[str], *, adapter: bool = False) -> str | None:
+    return next((n for n in USUAL_WEIGHTS if n in names and n.startswith("adapter_") == adapter), None)
+
+
+def _contents(folder: Location, names: list[str]) -> dict[str, bytes]:
+    """The files that loaders know by name, further configs, and the files that those or the code name."""
+
+    def read(wanted: Iterator[str]) -> dict[str, bytes]:
+        return {name: file_inside(folder, name, folder).read() for name in wanted if name not in contents}
+
+    contents: dict[str, bytes] = {}
+    contents |= read(n for n in names if MODEL_FILE.fullmatch(n) or _LICENCE.fullmatch(n) or n in _CONFIGS)
+    further = read(n for n in names if _ANY_CONFIG.fullmatch(n) and not _OF_TRAINING.search(n))
+    contents |= {name: content for name, content in further.items() if _is_public(content)}
+    if any(b'"auto_map"' in content for name, content in contents.items() if _ANY_CONFIG.fullmatch(name)):
+        contents |= read(n for n in names if n.endswith(".py") and n != "zero_to_fp32.py")
+    # A model's own config also records its training data, so it is not followed.
+    naming = b"".join(
+        content
+        for name, content in contents.items()
+        if re.fullmatch(rf"tokenizer_config\.json|{_PROCESSOR}|(tokeniz|model|process|configur)\w*\.py", name)
+    )
+    named = (n for n in names if any(f"{quote}{n}{quote}".encode() in naming for quote in "\"'"))
+    return contents | read(n for n in named if not (CHECKPOINT_NAME.search(n) or n.endswith(".index.json")))
+
+
+def _is_public(content: bytes) -> bool:
+    """A config with a credential or a home folder in it is a job's, and not a model's."""
+    try:
+        value = parse_json(content, "")
+    except FormatError:
+        return False
+    return bool(mask(value) == value)
+
+
+def _modules(files: ModelFiles) -> list[str]:
+    if _MODULES not in files.contents:
+        return []
+    listed = parse_json(files.contents[_MODULES], f"{files.folder}/{_MODULES}")
+    paths = [each.get("path") for each in listed if isinstance(each, dict)] if type(listed) is list else []
+    return [path for path in paths if isinstance(path, str) and path.strip("./")]
+
+
+def _is_part(model: ModelFiles, folder: Location) -> bool:
+    """A further tokenizer, processor or model of another type. A checkpoint or a copy of this one is not."""
+    names = [name for name in folder.names() if not name.startswith(".")]
+    if not any(name in model.contents for name in ("router_config.json", CONFIG)) or ADAPTER_CONFIG in names:
+        return False
+    if CONFIG not in names:
+        is_for_inputs = any(re.fullmatch(rf"tokenizer_config\.json|{_PROCESSOR}", name) for name in names)
+        return is_for_inputs and all(map(MODEL_FILE.fullmatch, names))
+    if not usual_weights(names) or any(_OF_TRAINING.search(name.replace("pretrain", "")) for name in names):
+        return False
+    own = model.parsed(CONFIG) or {}
+    return config_in(folder).get("model_type") not in (None, own.get("model_type"))
+
+
+def without_credentials(contents: Mapping[str, bytes]) -> dict[str, bytes]:
+    """The configs that hold a credential, with null in its place. Old tokenizers saved their `token=`."""
+    changed = {}
+    for path, content in contents.items():
+        config = parse_json(content, path) if _ANY_CONFIG.fullmatch(path.rpartition("/")[2]) else None
+        words = {
+            key: masked
+            for key, value in (config.items() if isinstance(config, dict) else ())
+            if isinstance(value, str) and re.fullmatch(r"[\w.~+-]+|\w+://\S+", value)
+            if (masked := mask_credentials(value)) != value
+        }
+        if words and config:
+            changed[path] = json_bytes(config | {k: None if v == MASK else v for k, v in words.items()})
+    return changed

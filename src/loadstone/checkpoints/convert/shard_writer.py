@@ -5,47 +5,42 @@ import json
 import os
 import posixpath
 import re
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import BinaryIO
 
-import numpy as np
-
-from loadstone.errors import warn
 from loadstone.io.atomic import start_writeback
 from loadstone.io.commit import Writer
 from loadstone.limits import MIB
 from loadstone.progress import Advance
-from loadstone.tensors.dtypes import DType
-from loadstone.tensors.frameworks import Array
+from loadstone.tensors.dtypes import BY_NAME, DType
 from loadstone.tensors.safetensors import Entry, file_parts, write_overlapped
+from loadstone.tensors.sink import Weights
 from loadstone.tensors.tensor import Tensor, stream
 
 _WRITEBACK_BYTES = 32 * MIB
+Reading = Callable[[], AbstractContextManager[None]]
+"""Goes around the pass over each file's tensors."""
 
 
-@dataclass(frozen=True)
-class OutputTensor:
-    tensor: Tensor
-    dtype: DType
-
-    @property
-    def nbytes(self) -> int:
-        return self.tensor.size * self.dtype.itemsize
+def stored_dtype(tensor: Tensor) -> DType:
+    """A tensor that torch quantized is written as its integers."""
+    return BY_NAME[tensor.dtype.name] if tensor.quantization else tensor._element
 
 
 class WeightFiles:
     """One set of weights at the relative `path`: that file, or shards and an index named after it."""
 
     def __init__(
-        self, path: str, outputs: dict[str, OutputTensor], header: dict[str, str], max_bytes: int | None
+        self, path: str, weights: Weights, header: Mapping[str, str], max_bytes: int | None, reading: Reading
     ) -> None:
         self.path = path
         self.index_path = f"{path}.index.json"
-        self.nbytes = sum(output.nbytes for output in outputs.values())
+        self.nbytes = sum(tensor.nbytes for tensor in weights.values())
         self._header = header
-        self._shards = _split(outputs, max_bytes)
+        self._reading = reading
+        self._shards = _split(weights, max_bytes)
         self._stem, self._suffix = posixpath.splitext(path)
 
     def shard_paths(self, tag: str = "") -> list[str]:
@@ -66,7 +61,9 @@ class WeightFiles:
         writers: dict[str, Writer] = {}
         for path, shard in zip(self.shard_paths(tag) or [self.path], self._shards, strict=True):
             header = {"format": self._header["format"]} if writers else self._header
-            writers[path] = partial(_write, outputs=shard, header=header, advance=advance)
+            writers[path] = partial(
+                _write, weights=shard, header=header, advance=advance, reading=self._reading
+            )
         if len(writers) > 1:
             writers[self.index_path] = lambda file: file.write(self.index(tag))
         return writers
@@ -82,22 +79,25 @@ def new_tag() -> str:
     return f"-{os.urandom(4).hex()}"
 
 
-def _split(outputs: dict[str, OutputTensor], max_bytes: int | None) -> list[dict[str, OutputTensor]]:
-    shards: list[dict[str, OutputTensor]] = [{}]
+def _split(weights: Weights, max_bytes: int | None) -> list[dict[str, Tensor]]:
+    shards: list[dict[str, Tensor]] = [{}]
     size = 0
-    for key, output in outputs.items():
-        if max_bytes is not None and shards[-1] and size + output.nbytes > max_bytes:
+    for key, tensor in weights.items():
+        if max_bytes is not None and shards[-1] and size + tensor.nbytes > max_bytes:
             shards.append({})
             size = 0
-        shards[-1][key] = output
-        size += output.nbytes
+        shards[-1][key] = tensor
+        size += tensor.nbytes
     return shards
 
 
 def _write(
-    file: BinaryIO, outputs: dict[str, OutputTensor], header: dict[str, str], advance: Advance
+    file: BinaryIO, weights: Weights, header: Mapping[str, str], advance: Advance, reading: Reading
 ) -> None:
-    entries = {key: Entry(o.dtype, o.tensor.shape, partial(_pieces, key, o)) for key, o in outputs.items()}
+    entries = {
+        key: Entry(stored_dtype(tensor), tensor.shape, partial(stream, tensor, buffers=2))
+        for key, tensor in weights.items()
+    }
     flushed = 0
 
     def write(part: memoryview) -> None:
@@ -107,20 +107,5 @@ def _write(
             start_writeback(file.fileno(), flushed, written - flushed)
             flushed = written
 
-    write_overlapped(file_parts(entries, header), write)
-
-
-def _pieces(key: str, output: OutputTensor) -> Iterator[Array]:
-    overflowed = 0
-    for piece in stream(output.tensor, buffers=2):
-        if piece.dtype == output.dtype.numpy:
-            yield piece
-            continue
-        with np.errstate(all="ignore"):
-            # Through float32, as torch rounds.
-            wide = piece if output.dtype.name == "float64" else piece.astype(np.float32, copy=False)
-            cast = wide.astype(output.dtype.numpy, copy=False)
-            overflowed += int(np.count_nonzero(np.isinf(cast)) - np.count_nonzero(np.isinf(piece)))
-        yield cast
-    if overflowed:
-        warn(f"{key}: {overflowed:,} values are too large for {output.dtype.name}, and became infinite.")
+    with reading():
+        write_overlapped(file_parts(entries, header), write)

@@ -1,0 +1,144 @@
+"""The steps from a trainer's weights to a model that its loader takes whole."""
+
+from dataclasses import replace
+
+from loadstone.checkpoints.convert import adapters, checks
+from loadstone.checkpoints.convert.built_model import built_references
+from loadstone.checkpoints.convert.checks import Reference
+from loadstone.checkpoints.convert.model import Model
+from loadstone.checkpoints.convert.model_files import ADAPTER_CONFIG, ADAPTER_WEIGHTS
+from loadstone.checkpoints.transforms import keys
+from loadstone.checkpoints.transforms.architectures import architecture_of, is_custom, named_class
+from loadstone.checkpoints.transforms.configs import is_quantized, with_dtype
+from loadstone.checkpoints.transforms.layout import InMemory, has_unknown_layout, published_layout
+from loadstone.checkpoints.transforms.precision import main_dtype
+from loadstone.checkpoints.transforms.ties import same_values, tied_keys, untied
+from loadstone.checkpoints.transforms.wrappers import unwrapped
+from loadstone.errors import MismatchError, UsageError
+
+_AS_IT_IS = "For the tensors as they are, convert to a .safetensors file of another name."
+
+
+def as_base(model: Model) -> Model:
+    model = without_wrappers(model, None)
+    return published(adapters.own_base(model) if adapters.holds_adapter(model) else model)
+
+
+def exported(model: Model, base: Model | None) -> Model:
+    """An adapter, a merged model, or the model in its published layout."""
+    model = without_wrappers(model, base)
+    if base is not None:
+        return adapters.merged_into(model, base) if adapters.holds_adapter(model) else _like(model, base)
+    if adapters.holds_adapter(model):
+        return adapters.as_adapter(model) if adapters.needs_config(model) else model
+    return published(model)
+
+
+def without_wrappers(model: Model, base: Model | None) -> Model:
+    config = model.config or (base.config if base else None)
+    if prefix := model.files.run.prefix:
+        plain = replace(model, weights=keys.without_inner_wrappers(model.weights))
+        if any(key.startswith(prefix) for key in plain.weights):
+            model = plain.without({k: "not in the model" for k in plain.weights if not k.startswith(prefix)})
+            return replace(model, weights=keys.stripped(model.weights, prefix))
+    weights = unwrapped(model.weights, config, base.weights if base else ())
+    for old, new in zip(model.weights, weights, strict=True):
+        if old != new:
+            return replace(model, weights=weights).noting(f"Wrappers' prefixes were removed, as from {old}.")
+    return model
+
+
+def published(model: Model) -> Model:
+    """The keys and shapes that `save_pretrained` writes."""
+    if ADAPTER_WEIGHTS not in model.parts:
+        model = replace(model, files=model.files.without(ADAPTER_CONFIG))
+    if not model.is_saved and model.config and has_unknown_layout(model.config, model.weights):
+        raise UsageError(
+            f"{model.name}: loadstone does not know the published layout of {model.config['model_type']}. "
+            f"Pass a model of that type as --base. {_AS_IT_IS}"
+        )
+    try:
+        weights = published_layout(model.weights, model.config)
+    except UsageError:
+        if not model.is_saved:
+            raise
+        weights = model.weights  # it is in the layout that its makers published
+    if weights.keys() != model.weights.keys():
+        model = model.noting("The keys were changed to those that save_pretrained writes.")
+    return _with_ties(replace(model, weights=weights))
+
+
+def _with_ties(model: Model) -> Model:
+    """A tied copy is left out. If training has made it differ, the config must no longer tie it."""
+    architecture = architecture_of(model.config, model.weights)
+    if not (architecture and model.config):
+        return model
+    pairs = tied_keys(model.weights, architecture)
+    if not all(same_values(model.weights[copy], model.weights[first]) for copy, first in pairs.items()):
+        if model.is_saved and len(architecture.tied) > 1:
+            return model
+        model = replace(model, config=untied(architecture, model.config))
+        return model.noting(
+            f"{keys.listed(pairs)} differs from the embedding, so the config no longer ties it."
+        )
+    if model.is_saved or model.keeps_copies:
+        return model
+    return model.without({copy: f"the config ties it to {first}" for copy, first in pairs.items()})
+
+
+def _like(model: Model, base: Model) -> Model:
+    """A fine-tuned model, under the keys and with the files of the one that it started from."""
+    if not (model.weights and base.weights):
+        raise UsageError("A pipeline is a --base only for an adapter. Convert one component's folder.")
+    own_class = named_class(model.config or {})
+    config = model.config or (base.config and with_dtype(base.config, main_dtype(model.weights)))
+    files = model.files.without(ADAPTER_CONFIG).over(base.files)
+    model = replace(model, config=config, files=files, parts={**base.parts, **model.parts})
+    if own_class not in (None, named_class(base.config or {}) or own_class):
+        return published(model)  # another head, which the base cannot vouch for
+    architecture = architecture_of(base.config, base.weights)
+    found = checks.differences(model.weights, model.config, architecture, Reference(base.name, base.weights))
+    found.lost += found.unused
+    if found.problems:
+        raise MismatchError(
+            f"{model.name} does not fit {base.name}: {'; '.join(found.problems)}. Pass the model that was "
+            "trained as --base, or correct the keys with --select, --exclude or --rename-key."
+        )
+    model = replace(_with_ties(model), file_name=base.file_name, checked_against=base.name)
+    if is_quantized(model.config):
+        return published(model)
+    ours, theirs = InMemory(model.weights, architecture), InMemory(base.weights, architecture)
+    own_names = {name: own for name in theirs.names if (own := ours.find(name))}
+    same = {name for name, own in own_names.items() if checks.is_stored_alike(ours, own, theirs, name)}
+    moved = {own_names[name] for name in own_names if name not in same}
+    dropped = {key for own in moved for key in ours.stored_keys(own)}
+    weights = {key: tensor for key, tensor in model.weights.items() if key not in dropped}
+    weights |= theirs.as_stored({name: ours[own] for name, own in own_names.items() if name not in same})
+    return replace(model, weights=weights)
+
+
+def checked(model: Model) -> Model:
+    """Refuse a model that `from_pretrained` would fill with random weights."""
+    config = model.config
+    if not config or not isinstance(config.get("model_type"), str) or is_custom(config):
+        return model
+    architecture = architecture_of(config, model.weights)
+    problems = list(checks.outline_problems(model.weights, config, architecture))
+    name = architecture.name if architecture else named_class(config)
+    against = f"the outermost modules of {name}" if architecture and architecture.modules else None
+    references = [] if problems or model.checked_against or not name else built_references(name, config)
+    if references:
+        # Where the table lacks this model's rules, the keys must be those of one layout as they stand.
+        is_known = architecture and architecture.has_all_rules
+        results = (checks.differences(model.weights, config, architecture, each) for each in references)
+        found = next(results) if is_known else min(results, key=lambda each: len(each.missing))
+        problems, against = found.problems, references[0].name
+        if found.unused:
+            model = model.noting(f"{name} does not use {keys.listed(found.unused)}.")
+    if problems:
+        raise MismatchError(
+            f"{model.name} is not the {name or 'model'} of its config.json: {'; '.join(problems)}. Check "
+            "that the config belongs to these weights, or correct the keys with --select, --strip-prefix "
+            f"or --rename-key. {_AS_IT_IS}"
+        )
+    return replace(model, checked_against=model.checked_against or against)
