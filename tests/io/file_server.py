@@ -1,17 +1,18 @@
 """A web server for a folder, on loopback, with byte ranges. It counts what it sends.
 
-It also answers the reads of S3 (by path), of Cloud Storage's JSON API and of the Hugging Face Hub.
+It also answers Cloud Storage's JSON API, and the reads of S3 (by path) and of the Hugging Face Hub.
 """
 
 import hashlib
 import json
+import os
 import re
 import threading
 import time
 from email.utils import formatdate
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
-from urllib.parse import parse_qs, quote, unquote, urlsplit
+from urllib.parse import parse_qs, quote, unquote, urlencode, urlsplit
 
 LOOPBACK = "127.0.0.1"
 COMMIT = "c0" * 20
@@ -49,12 +50,46 @@ class Handler(BaseHTTPRequestHandler):
 
     do_HEAD = do_GET
 
+    def do_POST(self):
+        """Cloud Storage's uploads: in one request, or resumable."""
+        self.server.requests.append((self.path, self.headers))
+        body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        parts = urlsplit(self.path)
+        query = {name: values[0] for name, values in parse_qs(parts.query).items()}
+        bucket = re.fullmatch(r"/upload/storage/v1/b/([^/]+)/o", parts.path)[1]
+        if query.get("uploadType") == "resumable":
+            session = urlencode({"name": json.loads(body)["name"], "upload_id": os.urandom(8).hex()})
+            return self.answer(200, Location=f"{self.server.url}{parts.path}?{session}")
+        if "upload_id" in query:
+            body = self.server.uploads[self.path] = self.server.uploads.get(self.path, b"") + body
+            if self.headers["Content-Range"].endswith("/*"):
+                return self.answer(308, Range=f"bytes=0-{len(body) - 1}")
+        target = self.server.root / bucket / query["name"]
+        with self.server.writing:
+            generation = str(target.stat().st_mtime_ns) if target.is_file() else "0"
+            if query.get("ifGenerationMatch", generation) != generation:
+                return self.answer(412)
+            target.parent.mkdir(parents=True, exist_ok=True)
+            (staged := self.server.root / ".upload").write_bytes(body)
+            os.utime(staged, ns=(0, time.time_ns()))
+            staged.replace(target)
+            self.query = {}
+            return self.cloud_storage(None, bucket, query["name"])
+
+    def do_DELETE(self):
+        self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        if found := re.fullmatch(r"/storage/v1/b/([^/]+)/o/(.+)", unquote(urlsplit(self.path).path)):
+            if not (target := self.server.root.joinpath(*found.groups())).is_file():
+                return self.answer(404)
+            target.unlink()
+        return self.answer(204 if found else 499)
+
     def answer(self, code, body=b"", **headers):
         self.send_response(code)
         for name, value in {"Content-Length": len(body), **headers}.items():
             self.send_header(name, str(value))
         self.end_headers()
-        if self.command == "GET":
+        if self.command != "HEAD":
             self.wfile.write(body)
         return True
 
@@ -102,7 +137,8 @@ class Handler(BaseHTTPRequestHandler):
         if key is None:
             prefix = self.query.get("prefix", [""])[0]
             inside = sorted((root / prefix).glob("*" if (is_flat := "delimiter" in self.query) else "**/*"))
-            folders = [f"{prefix}{each.name}/" for each in inside if each.is_dir() and is_flat]
+            filled = [each for each in inside if is_flat and any(file.is_file() for file in each.rglob("*"))]
+            folders = [f"{prefix}{each.name}/" for each in filled]
             items = [described(each) for each in inside if each.is_file()]
             return self.json({"kind": "storage#objects", "items": items, "prefixes": folders})
         found = described(root / key) if (root / key).is_file() else None
@@ -162,6 +198,7 @@ class FileServer(LoopbackServer):
         self.root, self.delay = Path(root), delay
         self.url = self.downloads_from = f"http://{LOOPBACK}:{self.server_port}"
         self.requests, self.sent = [], []
+        self.uploads, self.writing = {}, threading.Lock()
         self.lists = True
         self.intercept = lambda handler: False
         """Called first for each request. It gives True if it has answered."""

@@ -102,6 +102,14 @@ def bucket(request):
     return remote_of(request.param, request)
 
 
+@pytest.fixture(params=["disk", "s3", "gs"])
+def folder(request, tmp_path):
+    """An empty folder, as a `Location`, in each kind of store that can be written."""
+    return (
+        Location.of(tmp_path / "top") if request.param == "disk" else remote_of(request.param, request).at()
+    )
+
+
 @pytest.fixture
 def s3(request):
     """A folder in a new bucket."""

@@ -1,5 +1,6 @@
 """The cache of what has been read, in memory and on disk. It is bounded, and the least used goes first."""
 
+import errno
 import os
 import threading
 from collections import OrderedDict
@@ -62,7 +63,10 @@ class DiskCache:
         staged = staging_path(self.path(key))
         try:
             with staged.open("xb") as file:
-                file.writelines(chunks)
+                for chunk in chunks:
+                    if file.tell() + len(chunk) > self.max_bytes:
+                        raise OSError(errno.ENOSPC, f"the file has over {self.max_bytes:,} bytes")
+                    file.write(chunk)
                 self._room -= file.tell()
             return staged.replace(self.path(key))
         finally:

@@ -12,6 +12,7 @@ from loadstone.errors import UsageError
 from loadstone.extras import require
 from loadstone.io.atomic import staging_path
 from loadstone.io.remote.store import Answer, RemoteStore, byte_range
+from loadstone.io.retries import refusal, retrying
 from loadstone.io.store import ABSENT, ANY, FOLDER, Listing
 from loadstone.io.threads import each
 from loadstone.io.urls import without_secrets
@@ -125,11 +126,22 @@ class GcsStore(FsspecStore):
     def given_path(self) -> str:
         return self._uri.partition("://")[2].rstrip("/")
 
+    def _call(self, *arguments: Any, **options: Any) -> Any:
+        """gcsfs tries again after 500 to 504 only."""
+
+        def once() -> Any:
+            try:
+                return self.client.call(*arguments, **options)
+            except require("gcsfs.retry", "Using gs://").HttpError as error:
+                raise refusal(error.code, "", {}) if (error.code or 0) > 504 else error from None
+
+        return retrying(once)
+
     def stat(self, path: str) -> Stat | None:
         """In one request, where gcsfs's `info` also lists the folder of that name."""
         with suppress(FileNotFoundError):
             if "/" in path:
-                return _stat(self.client.call("GET", "b/{}/o/{}", *path.split("/", 1), json_out=True))
+                return _stat(self._call("GET", "b/{}/o/{}", *path.split("/", 1), json_out=True))
         return None
 
     def is_folder(self, path: str) -> bool:
@@ -141,7 +153,7 @@ class GcsStore(FsspecStore):
 
     def _fetch(self, path: str, offset: int, end: int, stat: Stat) -> bytes:
         url = f"{self.client.url(path)}&generation={stat.version}"
-        return bytes(self.client.call("GET", url, headers={"Range": byte_range(offset, end)})[1])
+        return bytes(self._call("GET", url, headers={"Range": byte_range(offset, end)})[1])
 
     def put(self, path: str, content: bytes, expect: str) -> str:
         if expect == ANY:
@@ -150,7 +162,7 @@ class GcsStore(FsspecStore):
         url = f"{self.client.base.removesuffix('/storage/v1/')}/upload/storage/v1/b/{bucket}/o"
         where = {"uploadType": "media", "name": key, "ifGenerationMatch": "0" if expect == ABSENT else expect}
         # gcsfs raises FileExistsError for a condition that fails.
-        return _stat(self.client.call("POST", url, data=content, json_out=True, **where)).version
+        return _stat(self._call("POST", url, data=content, json_out=True, **where)).version
 
     @contextmanager
     def create(self, path: str, size: int | None) -> Iterator[Any]:

@@ -9,12 +9,13 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 from urllib.parse import quote, unquote
 
-from loadstone.errors import MissingFileError, UsageError
+from loadstone.errors import UsageError
 from loadstone.extras import require
+from loadstone.io.remote.store import MissingRootError
 from loadstone.io.remote.web import WebStore
 from loadstone.io.retries import retrying
 from loadstone.io.store import FOLDER, Listing
-from loadstone.io.versions import Stat
+from loadstone.io.versions import Stat, replaced
 
 if TYPE_CHECKING:
     from httpx import Response
@@ -79,7 +80,7 @@ class HubStore(WebStore):
 
     def _check(self, response: "Response") -> None:
         if (code := response.headers.get("x-error-code")) == "RevisionNotFound":
-            raise MissingFileError(f"hf://{self._repository}: it has no revision {self._revision}. Check it.")
+            raise MissingRootError(f"hf://{self._repository}: it has no revision {self._revision}. Check it.")
         if code == "RepoNotFound":
             raise PermissionError(errno.EACCES, "there is no such repository, or it is not yours")
         super()._check(response)
@@ -107,11 +108,9 @@ class HubStore(WebStore):
     def _tree(self, path: str, query: str) -> Listing:
         """Not through `HfApi`, whose requests have neither our timeout nor our retries."""
         found: Listing = {}
-        with suppress(FileNotFoundError):
+        tree = f"{self._endpoint}/api/{self._kind}s/{self._repository}/tree/{quote(self._revision, safe='')}"
+        try:
             inside = f"{self._inside(path)}/".lstrip("/")
-            tree = (
-                f"{self._endpoint}/api/{self._kind}s/{self._repository}/tree/{quote(self._revision, safe='')}"
-            )
             url = f"{tree}/{quote(inside)}".rstrip("/") + query
             while url:
                 page, response = retrying(partial(self._page, url, tree, ""))
@@ -119,6 +118,9 @@ class HubStore(WebStore):
                     stat = _stat(item.get("size", 0), (item.get("lfs") or item).get("oid", ""))
                     found[item["path"].removeprefix(inside)] = stat if item["type"] == "file" else FOLDER
                 url = response.links.get("next", {}).get("url", "")
+        except FileNotFoundError:
+            if found:
+                raise replaced(f"hf://{path}") from None
         # A listing does not say its commit, and a file does. Workers may get the store before any is read.
         if not _COMMIT.fullmatch(self._revision):
             with suppress(StopIteration, PermissionError):

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future, wait
 from contextlib import closing, contextmanager, suppress
 from functools import partial
+from hashlib import md5
 from typing import Any
 
 from loadstone.errors import LimitError, LoadstoneError
@@ -244,7 +245,14 @@ class _Upload(io.RawIOBase):
             return
         self._send()
         parts = [{"PartNumber": n, "ETag": sent.result()["ETag"]} for n, sent in enumerate(self._sent, 1)]
-        self._call("complete_multipart_upload", UploadId=self._id, MultipartUpload={"Parts": parts})
+        try:
+            self._call("complete_multipart_upload", UploadId=self._id, MultipartUpload={"Parts": parts})
+        except FileNotFoundError:  # an earlier try may have completed it, with only its answer lost
+            hashes = bytes.fromhex("".join(part["ETag"].strip('"') for part in parts))
+            if not self._call("head_object")["ETag"].startswith(
+                f'"{md5(hashes, usedforsecurity=False).hexdigest()}-'
+            ):
+                raise
 
     def abort(self) -> None:
         wait(self._running)

@@ -17,6 +17,7 @@ from loadstone.errors import (
     AccessError,
     DownloadError,
     LoadstoneError,
+    MissingFileError,
     OutageError,
     UsageError,
     file_error,
@@ -38,6 +39,10 @@ LARGE_COPY = 32 * MIB
 UNKNOWN = -1
 
 _SECRET_OPTION = re.compile(r"key|secret|token|password|auth|credential|headers|cookie", re.IGNORECASE)
+
+
+class MissingRootError(Exception):
+    """What all paths lie in is missing. It is no `FileNotFoundError`, which would mean an empty folder."""
 
 
 class Answer(NamedTuple):
@@ -136,11 +141,11 @@ class RemoteStore(Store):
     def _cache(self) -> DiskCache:
         if self._copies is None:
             self._scratch = self._scratch or Scratch()
-            self._copies = DiskCache(self._scratch.path, shutil.disk_usage(self._scratch.path).free // 2)
+            self._copies = DiskCache(self._scratch.path, shutil.disk_usage(self._scratch.path).free * 3 // 4)
         return self._copies
 
     def copy(self, path: str, name: str, answer: Answer) -> BinaryIO:
-        """Keep a whole file for as long as this store is in use, or until half the free space is taken."""
+        """Keep a whole file for as long as this store is in use, within 3/4 of the free space."""
         key, size = f"{path} {answer.stat.version}", answer.stat.size
         with self._lock("copy"):
             copy = self._cache().path(key)
@@ -188,6 +193,8 @@ class RemoteStore(Store):
             kind = DownloadError if 400 <= error.status < 500 and not error.passing else OutageError
             cause = self._scrubbed(error)
             raise kind(f"{name}: cannot {doing} it: {cause}. Check the address, and try again.") from None
+        except MissingRootError as error:
+            raise MissingFileError(str(error)) from None
         except (LoadstoneError, MemoryError, Warning):
             raise
         except (FileNotFoundError, IsADirectoryError) as error:
