@@ -236,7 +236,7 @@ class FileBlob(Blob):
                 if len(content := os.pread(opened.file.fileno(), count, offset)) == count:
                     self._check_version(opened)
                     return content
-        # One call gives at most 2 GiB. This also words any error.
+        # One call gives at most 2 GiB. `read_into` also raises any error as ours.
         target = bytearray(count)
         self.read_into(offset, memoryview(target))
         return bytes(target)

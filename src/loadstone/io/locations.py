@@ -254,8 +254,12 @@ class Location:
 
     def write(self, content: bytes, *, expect: str = ANY) -> str:
         """Gives the new version. `expect` is `ABSENT` or a version, and anything else a `ConflictError`."""
-        with self.store.errors(self.name, "write"), suppress(*[FileExistsError] * (expect != ANY)):
-            return self.store.put(self.path, content, expect)
+        with self.store.errors(self.name, "write"):
+            try:
+                return self.store.put(self.path, content, expect)
+            except FileExistsError:
+                if expect == ANY:
+                    raise
         raise ConflictError(f"{self}: another process has written it meanwhile. Wait for that one to end.")
 
     def move(self, target: "Location") -> None:

@@ -26,7 +26,7 @@ class ConflictError(FileError):
 
 
 class Store(ABC):
-    """It can be pickled. Its methods raise what `errors` then words."""
+    """It can be pickled. Call its methods inside `errors`, which turns their failures into ours."""
 
     paths: Any = posixpath
     address: object = None
@@ -34,7 +34,7 @@ class Store(ABC):
     is_remote = True
     """Whether each question is a request."""
     is_conditional = False
-    """Whether `put` holds the file against a version in the same step in which it writes."""
+    """Whether `put` checks the version and writes in one atomic step."""
 
     def __init__(self) -> None:
         self.first_seen: dict[str, Stat] = {}

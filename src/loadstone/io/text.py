@@ -25,7 +25,7 @@ def parse_json(content: bytes | str, name: object) -> Any:
     try:
         return json.loads(content if isinstance(content, str) else decode_text(content, name))
     except (ValueError, RecursionError) as error:
-        raise FormatError(f"{name}: not valid JSON ({error}). Mend the file or restore it.") from error
+        raise FormatError(f"{name}: not valid JSON ({error}). Fix the file or restore it.") from error
 
 
 def read_text(path: Path) -> str:

@@ -4,7 +4,6 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future, wait
-from contextlib import suppress
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -33,10 +32,9 @@ def each(function: Callable[[Any], T], items: Iterable[Any], *, at_once: int = 1
     def work() -> None:
         try:
             while True:
-                index = None
-                with suppress(IndexError):
+                try:
                     index, item = waiting.popleft()
-                if index is None:
+                except IndexError:
                     return
                 results[index] = function(item)
         finally:

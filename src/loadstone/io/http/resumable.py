@@ -42,7 +42,7 @@ def _retry(url: str, file: BinaryIO, max_bytes: int, timeout: float, label: str)
         try:
             _transfer(url, file, max_bytes, timeout, label)
         except TransferError as error:
-            # A try that got further costs no retry, so that a bad line still gets a large file across.
+            # A try that got further costs no retry, so a large file finishes on a poor connection.
             error.passing &= error.retry_after <= timeout and tries < _MAX_TRIES
             if not (error.passing and file.tell() > furthest):
                 raise

@@ -1,4 +1,4 @@
-"""What every remote store shares: reads held to one version, which retry and resume, and worded failures."""
+"""What every remote store shares: reads held to one version, which retry and resume, and clear errors."""
 
 import math
 import os
@@ -99,14 +99,14 @@ class RemoteStore(Store):
             return next(answer), next(answer, b""), answer
 
         end = math.inf if count is None else offset + count
-        if is_known := pin is not None:
+        if pin:
             yield pin
         while pin is None or offset < min(end, pin.size):
-            # A try that brings some bytes costs no retry, so a bad line still gets a long range across.
-            pin, first, rest = retrying(begin)
+            # A try that brings some bytes costs no retry, so a long range finishes on a poor connection.
+            stat, first, rest = retrying(begin)
             with closing(rest):
-                if not is_known and (is_known := True):
-                    yield pin
+                if pin is None:
+                    yield (pin := stat)
                 try:
                     for chunk in filter(None, chain([first], rest)):
                         offset += len(chunk)
@@ -174,18 +174,21 @@ class RemoteStore(Store):
                 target[: len(chunk)] = chunk
                 target = target[len(chunk) :]
 
-    def create(self, path: str, size: int | None) -> AbstractContextManager[BinaryIO]:
-        raise UsageError(
+    def _read_only(self) -> UsageError:
+        return UsageError(
             f"{without_secrets(self._uri)}: this kind of location can only be read. "
             "Write to a local path, or to an object store such as s3:// or gs://."
         )
 
+    def create(self, path: str, size: int | None) -> AbstractContextManager[BinaryIO]:
+        raise self._read_only()
+
     def delete(self, paths: Sequence[str]) -> None:
-        self.create("", None)
+        raise self._read_only()
 
     @contextmanager
     def errors(self, name: str, doing: str = "read") -> Iterator[None]:
-        """Word a failure as ours. Its cause is cut off, since a traceback would print the whole URL."""
+        """Raise a failure as ours, without its cause, since a traceback would print the whole URL."""
         try:
             yield
         except TransferError as error:

@@ -10,6 +10,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from email.utils import parsedate_to_datetime
 from functools import partial
+from itertools import islice
 from typing import TYPE_CHECKING, Any
 from urllib.parse import quote, unquote, urljoin, urlsplit
 
@@ -147,7 +148,7 @@ class WebStore(RemoteStore):
         # Not HEAD if it can be helped: a signed URL is good for one method only.
         with self._get(path, 0, 1, None) as answer:
             if answer.start is not None or 0 <= answer.stat.size <= 1:
-                next(answer.chunks, None), next(answer.chunks, None)  # which keeps the connection
+                list(islice(answer.chunks, 2))  # a body that is read to its end keeps the connection open
                 return answer.stat
             self._has_ranges = False
             if answer.stat.size > LARGE_COPY:
