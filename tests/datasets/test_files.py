@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from loadstone import LoadstoneWarning, datasets
-from loadstone.datasets import cache, checks
+from loadstone.datasets import cache, hashes
 from loadstone.datasets import copies as places
 from loadstone.datasets.catalogue import entries
 from loadstone.errors import FormatError, MismatchError, MissingFileError, UsageError
@@ -101,7 +101,7 @@ def test_a_good_copy_wins_over_a_cut_one_beside_it(tmp_path, fashion):
 
 def test_a_second_load_maps_and_hashes_nothing(tmp_path, fashion, monkeypatch):
     load(fashion.write(tmp_path)).images[:] = 0
-    monkeypatch.setattr(checks, "hashlib", None)
+    monkeypatch.setattr(hashes, "hashlib", None)
     monkeypatch.setattr(places.Copy, "open", None)
     again = load(tmp_path)
     assert np.array_equal(again.images, fashion.arrays[IMAGES])

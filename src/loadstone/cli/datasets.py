@@ -14,7 +14,7 @@ Name = Annotated[
     str, typer.Argument(metavar="NAME", help="A dataset, such as fashion-mnist or emnist/letters.")
 ]
 Root = Annotated[
-    Path | None,
+    str | None,
     typer.Option(
         metavar="DIR", help="The folder that holds the files. By default LOADSTONE_HOME, or the cache folder."
     ),
@@ -69,11 +69,11 @@ def fetch(
     from loadstone.datasets.catalogue import find_entry
     from loadstone.datasets.copies import resolve_root
     from loadstone.datasets.downloads import with_mirrors
-    from loadstone.datasets.obtain import obtain
+    from loadstone.datasets.search import find_or_download
 
     entry = with_mirrors(find_entry(name), mirrors or None)
     files = entry.files(split)
-    found = obtain(resolve_root(root), entry, files, download=True, verify=True)
+    found = find_or_download(resolve_root(root), entry, files, download=True, verify=True)
     paths = {file.name: str(each.copy) for file, each in zip(files, found, strict=True)}
     if as_json:
         say_json({"dataset": entry.name, "files": paths})
@@ -104,15 +104,15 @@ def verify(
     findings = audit_root(folder, name, split)
     if not findings:
         raise MissingFileError(f"{folder}: no known dataset is here. Check --root.")
-    sound = all(finding.status == "ok" for finding in findings)
+    ok = all(finding.status == "ok" for finding in findings)
     if as_json:
-        say_json({"root": str(folder), "ok": sound, "files": [asdict(finding) for finding in findings]})
+        say_json({"root": str(folder), "ok": ok, "files": [asdict(finding) for finding in findings]})
     else:
         say_table(
             (each.status, each.dataset, f"{each.path or each.file}{f': {each.cause}' if each.cause else ''}")
             for each in findings
         )
-    raise typer.Exit(0 if sound else EXIT_FINDING)
+    raise typer.Exit(0 if ok else EXIT_FINDING)
 
 
 def show(

@@ -1,4 +1,4 @@
-"""How every command prints. Credentials are masked here, and text from files is escaped, so it stays text."""
+"""How every command prints, with credentials masked and control characters escaped."""
 
 import json
 import math

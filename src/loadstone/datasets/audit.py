@@ -7,8 +7,8 @@ from typing import Literal
 
 from loadstone.datasets import cache
 from loadstone.datasets.catalogue import Entry, File, entries, find_entry
-from loadstone.datasets.checks import OtherFileError, UnverifiableError, check, hash_stream
 from loadstone.datasets.copies import Copy, find_copies
+from loadstone.datasets.hashes import OtherFileError, UnverifiableError, check, hash_stream
 from loadstone.errors import LoadstoneError, UsageError
 
 Status = Literal["ok", "unverified", "missing", "bad"]
@@ -31,10 +31,12 @@ def present_splits(root: Path, entry: Entry) -> list[str]:
 
 
 def _is_present(root: Path, entry: Entry, file: File) -> bool:
-    return any(copy.in_own_folder or not _is_another(copy, file) for copy in find_copies(root, entry, file))
+    return any(
+        copy.in_own_folder or not _is_other_dataset(copy, file) for copy in find_copies(root, entry, file)
+    )
 
 
-def _is_another(copy: Copy, file: File) -> bool:
+def _is_other_dataset(copy: Copy, file: File) -> bool:
     if copy.member or cache.lookup(copy, file) is not None:
         return False
     try:
@@ -44,43 +46,47 @@ def _is_another(copy: Copy, file: File) -> bool:
     return False
 
 
-def _begun_files(root: Path, entry: Entry) -> list[File]:
+def _files_of_present_splits(root: Path, entry: Entry) -> list[File]:
     """Both files of each split of which at least one is there."""
     pairs = [split.files for split in entry.splits.values()]
-    begun = [pair for pair in pairs if any(_is_present(root, entry, file) for file in pair)]
-    return list(dict.fromkeys(file for pair in begun for file in pair))
+    present = [pair for pair in pairs if any(_is_present(root, entry, file) for file in pair)]
+    return list(dict.fromkeys(file for pair in present for file in pair))
 
 
 def audit_root(root: Path, name: str | None, split: str | None) -> list[Finding]:
     """Hash every copy of each file anew, whatever the stamps say. Nothing under the root is changed."""
     if name is not None:
         entry = find_entry(name)
-        files = entry.files(split) if split else _begun_files(root, entry) or entry.files()
+        files = entry.files(split) if split else _files_of_present_splits(root, entry) or entry.files()
         return list(_audit(root, entry, files))
     if split is not None:
         raise UsageError("A split belongs to a dataset. Name the dataset too.")
-    return [each for entry in entries().values() for each in _audit(root, entry, _begun_files(root, entry))]
+    return [
+        each
+        for entry in entries().values()
+        for each in _audit(root, entry, _files_of_present_splits(root, entry))
+    ]
 
 
 def _audit(root: Path, entry: Entry, files: Sequence[File]) -> Iterator[Finding]:
     for file in files:
         copies = sorted(find_copies(root, entry, file), key=lambda copy: copy.looks_unpacked)
-        judged = list(_judge(copies, cache.with_learnt_hash(file)))
-        if any(fault is None for _, fault in judged):
-            # Next to a good copy, another dataset in the same root is no fault of this one.
-            judged = [(c, f) for c, f in judged if c.in_own_folder or not isinstance(f, OtherFileError)]
-        for copy, fault in judged:
+        checked = list(_check_each(copies, cache.with_known_raw_hash(file)))
+        if any(error is None for _, error in checked):
+            # Next to a good copy, another dataset in the same root is not an error in this one.
+            checked = [(c, f) for c, f in checked if c.in_own_folder or not isinstance(f, OtherFileError)]
+        for copy, error in checked:
             status: Status = (
-                "unverified" if isinstance(fault, UnverifiableError) else "bad" if fault else "ok"
+                "unverified" if isinstance(error, UnverifiableError) else "bad" if error else "ok"
             )
-            cause = str(fault).removeprefix(f"{copy}: ") if fault else None
+            cause = str(error).removeprefix(f"{copy}: ") if error else None
             yield Finding(entry.name, file.name, str(copy), status, cause)
         if not copies:
             yield Finding(entry.name, file.name, None, "missing")
         yield from _audit_cached(entry, file)
 
 
-def _judge(copies: Sequence[Copy], file: File) -> Iterator[tuple[Copy, LoadstoneError | None]]:
+def _check_each(copies: Sequence[Copy], file: File) -> Iterator[tuple[Copy, LoadstoneError | None]]:
     for copy in copies:
         try:
             # A good packed copy gives the hash for the unpacked one beside it.

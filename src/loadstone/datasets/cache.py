@@ -1,4 +1,4 @@
-"""Verified, unpacked copies, and the stamps that say when one still stands for its source."""
+"""Verified, unpacked copies, and the sizes and times that say whether one is still current."""
 
 import json
 import os
@@ -10,8 +10,8 @@ from typing import Annotated
 import msgspec
 
 from loadstone.datasets.catalogue import File
-from loadstone.datasets.checks import check, read_checked
 from loadstone.datasets.copies import Copy, home
+from loadstone.datasets.hashes import check, read_checked
 from loadstone.datasets.idx import map_idx
 from loadstone.errors import LoadstoneError, file_error
 from loadstone.io.atomic import STAGING_SUFFIX, atomic_file, write_atomically
@@ -58,7 +58,7 @@ def _stamp_of_intact_copy(file: File) -> Stamp | None:
     return None
 
 
-def with_learnt_hash(file: File) -> File:
+def with_known_raw_hash(file: File) -> File:
     """`file` with the raw hash that an earlier verification of the published file has shown."""
     stamp = None if file.raw_sha256 else read_stamp(file)
     return replace(file, raw_sha256=stamp.raw_sha256) if stamp else file

@@ -1,4 +1,4 @@
-"""Where a dataset's files may lie, in the layouts that people have."""
+"""Where a dataset's files may lie, in the usual folder layouts."""
 
 import lzma
 import os
@@ -16,11 +16,11 @@ import platformdirs
 from loadstone.datasets.catalogue import Entry, File, spelling
 from loadstone.errors import FormatError, UsageError, file_error
 from loadstone.io.atomic import StrPath
-from loadstone.io.locations import Location
+from loadstone.io.locations import Location, local_path
 from loadstone.io.sniff import HEAD_BYTES, explain_impostor
 
 _PACKED_SUFFIX = re.compile(r"\.(gz|gzip|xz|bz2)$", re.IGNORECASE)
-_ZIP_FAULTS = (zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError, RuntimeError, UnicodeError)
+_ZIP_ERRORS = (zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError, RuntimeError, UnicodeError)
 
 
 def home() -> Path:
@@ -31,7 +31,7 @@ def home() -> Path:
 
 
 def resolve_root(root: StrPath | None) -> Path:
-    folder = home() if root is None else Path(root).expanduser()
+    folder = home() if root is None else local_path(root, "A dataset's root")
     if os.path.isfile(folder):
         raise UsageError(f"{folder}: this is a file. Pass the folder that holds the dataset as the root.")
     return folder
@@ -90,7 +90,7 @@ class Copy:
                     raise FormatError(f"{self.path}: this zip does not hold {name}. Download it again.")
                 with archive.open(member) as stream:
                     yield stream, member.file_size
-        except _ZIP_FAULTS as error:
+        except _ZIP_ERRORS as error:
             raise FormatError(
                 f"{self.path}: the zip is cut off or damaged ({error}). Download it again."
             ) from error

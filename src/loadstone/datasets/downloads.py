@@ -1,4 +1,4 @@
-"""Get one file from the first source that has it right."""
+"""Download a file from the first mirror whose copy has the right hash."""
 
 import os
 from collections.abc import Sequence
@@ -9,8 +9,8 @@ from pathlib import Path
 from urllib.parse import quote
 
 from loadstone.datasets.catalogue import Entry, File
-from loadstone.datasets.checks import check, hash_stream, without_advice, wrong_hash
 from loadstone.datasets.copies import Copy
+from loadstone.datasets.hashes import check, hash_stream, wrong_hash
 from loadstone.errors import DownloadError, FormatError, LimitError, MismatchError, UsageError, lines
 from loadstone.io.atomic import STAGING_SUFFIX
 from loadstone.io.http import TransferError, download
@@ -21,7 +21,6 @@ from loadstone.limits import MIB
 _DEFAULT_TIMEOUT = 20.0
 _ARCHIVE_CAP = 1024 * MIB
 _UNKNOWN_SIZE_CAP = 4096 * MIB
-_ANSWER = "the answer"
 _BAD_CONTENT = (FormatError, LimitError, MismatchError)
 
 
@@ -38,7 +37,7 @@ class Download:
             return _ARCHIVE_CAP
         if self.file.shape is None:
             return _UNKNOWN_SIZE_CAP
-        # Room for the widest type, and for a web page to arrive and be named as one.
+        # Eight bytes a value, and room for an error page, so that the message can say what came.
         return 8 * prod(self.file.shape) + MIB
 
 
@@ -82,15 +81,16 @@ def _timeout() -> float:
 
 
 def _check_download(partial: Path, source: Download) -> None:
+    name = without_secrets(source.url)
     if not source.is_archive:
-        check(Copy(partial), source.file, name=_ANSWER)
+        check(Copy(partial), source.file, name=name)
         return
     with Copy(partial).open() as (stream, _):
         found = hash_stream(stream, source.file.algorithm)
         if cause := explain_impostor(stream.read(HEAD_BYTES)):
-            raise FormatError(f"{_ANSWER}: {cause}")
+            raise FormatError(f"{name}: {cause}")
     if found != source.file.digest:
-        raise wrong_hash(_ANSWER, source.file, found)
+        raise wrong_hash(name, source.file, found)
 
 
 def _transfer(source: Download, partial: Path) -> None:
@@ -107,7 +107,7 @@ def _transfer(source: Download, partial: Path) -> None:
         partial.unlink()
         if not resumed:
             raise
-        # The fault may be in what an earlier source left.
+        # The damage may be in the bytes that an earlier source left.
         _transfer(source, partial)
 
 
@@ -119,10 +119,10 @@ def download_file(entry: Entry, file: File, folder: Path, advice: str) -> tuple[
         partial = folder / f".{source.file.digest[:16]}{STAGING_SUFFIX}"
         try:
             _transfer(source, partial)
-        except (TransferError, *_BAD_CONTENT) as error:
-            said = str(error) if isinstance(error, TransferError) else without_advice(error)
-            cause = said.removeprefix(f"{_ANSWER}: ")
-            attempts.append(f"  {without_secrets(source.url)}: {cause}")
+        except TransferError as error:
+            attempts.append(f"  {without_secrets(source.url)}: {error}")
+        except _BAD_CONTENT as error:
+            attempts.append(f"  {error}")
         else:
             return partial, folder / source.file.name
     tried = "Tried:" if attempts else "It has no mirrors."

@@ -15,8 +15,9 @@ import numpy as np
 from isal import igzip
 
 from loadstone.errors import FormatError, UsageError
-from loadstone.io.atomic import StrPath, atomic_file
+from loadstone.io.atomic import StrPath
 from loadstone.io.compression import decompress_chunks
+from loadstone.io.locations import Location
 from loadstone.io.sniff import COMPRESSIONS, HEAD_BYTES, explain_impostor, sniff
 from loadstone.io.sources import Source, open_source
 from loadstone.limits import MIB, Limits, past_limit
@@ -252,10 +253,11 @@ def write_idx(
         raise UsageError(f"{path}: IDX cannot hold an axis of {max(values.shape):,}. Split the array.")
     if compression not in ("auto", "gzip", "xz", None):
         raise UsageError(f'compression must be "auto", "gzip", "xz" or None, not {compression!r}.')
-    by_suffix = {".gz": "gzip", ".xz": "xz"}.get(Path(path).suffix.lower())
+    location = Location.of(path)
+    by_suffix = {".gz": "gzip", ".xz": "xz"}.get(Path(location.base_name).suffix.lower())
     stored = values.dtype.newbyteorder(">")
     with (
-        atomic_file(os.path.expanduser(path)) as file,
+        location.create() as file,
         _compressing(file, by_suffix if compression == "auto" else compression) as output,
     ):
         output.write(

@@ -14,8 +14,8 @@ from loadstone.datasets import File, write_idx
 from loadstone.datasets.catalogue import Archive, Entry, Split, entries
 from loadstone.datasets.copies import download_folder, resolve_root, unpacked_name
 from loadstone.datasets.downloads import with_mirrors
-from loadstone.datasets.obtain import Found, obtain
-from loadstone.datasets.opening import stored_split
+from loadstone.datasets.search import Found, find_or_download
+from loadstone.datasets.splits import stored_split
 from loadstone.errors import DownloadError, FormatError, LoadstoneError, MissingFileError, UsageError, warn
 from loadstone.extras import require
 from loadstone.io.atomic import StrPath
@@ -163,7 +163,7 @@ class MNIST(_TorchDataset):  # type: ignore[misc]
         for split in (self._split, *self._companion_splits()):
             files = entry.files(split)
             try:
-                found = obtain(root, entry, files, download=True, verify=self._verify)
+                found = find_or_download(root, entry, files, download=True, verify=self._verify)
             except LoadstoneError as error:
                 if ready:
                     warn(f"The {self._split} split is ready, but the {split} split is not. {error}")

@@ -1,4 +1,4 @@
-"""The two ways to a dataset: by its name, or from any pair of IDX files."""
+"""A split as a `Dataset`: by the dataset's name, or from any pair of IDX files."""
 
 from collections.abc import Sequence
 
@@ -9,7 +9,7 @@ from loadstone.datasets.copies import resolve_root
 from loadstone.datasets.dataset import Dataset
 from loadstone.datasets.downloads import with_mirrors
 from loadstone.datasets.idx import read_idx
-from loadstone.datasets.obtain import obtain
+from loadstone.datasets.search import find_or_download
 from loadstone.errors import MismatchError, UsageError
 from loadstone.io.atomic import StrPath
 from loadstone.limits import Limits
@@ -81,7 +81,7 @@ def stored_split(
 ) -> tuple[Array, Array, object]:
     """A split's images and labels as they are stored, and where the labels came from."""
     part = entry.splits[split]
-    images, labels = obtain(resolve_root(root), entry, part.files, download=download, verify=verify)
+    images, labels = find_or_download(resolve_root(root), entry, part.files, download=download, verify=verify)
     _check_pair(images.array, labels.array, images.copy, labels.copy)
     rows = slice(part.start, part.stop)
     return images.array[rows], labels.array[rows], labels.copy

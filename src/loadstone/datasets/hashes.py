@@ -1,4 +1,4 @@
-"""Hold a copy against the hashes of the file that it claims to be."""
+"""Verify a copy against the hashes of the published file."""
 
 import hashlib
 from collections.abc import Iterator
@@ -14,7 +14,7 @@ from loadstone.limits import MIB, Limits
 
 
 class OtherFileError(MismatchError):
-    """A copy is a sound file of another dataset or split. It is misplaced, not damaged."""
+    """A copy is a valid file of another dataset or split. It is misplaced, not damaged."""
 
 
 class UnverifiableError(MismatchError):
@@ -25,9 +25,9 @@ class UnverifiableError(MismatchError):
 class CheckedStream:
     info: IdxInfo
     chunks: Iterator[bytes]
-    """The unpacked file. A fault in its content is raised after the last piece."""
+    """The unpacked file. A wrong hash is raised after the last chunk."""
     raw_sha256: str = ""
-    """Set once all pieces are read."""
+    """Set once all chunks are read."""
 
 
 def hash_stream(stream: IO[bytes], algorithm: str = "sha256") -> str:
@@ -48,11 +48,6 @@ def _refuse_other_file(name: object, file: File, digest: str) -> None:
         )
 
 
-def without_advice(error: Exception) -> str:
-    """A message without its last sentence, for a caller that knows a better next step."""
-    return str(error).rsplit(". ", 1)[0]
-
-
 def wrong_hash(name: object, file: File, found: str) -> MismatchError:
     return MismatchError(
         f"{name}: wrong hash: its {file.algorithm} is {found}, and that of {file.name} is {file.digest}. "
@@ -69,7 +64,7 @@ def read_checked(copy: Copy, file: File, *, name: object = None) -> Iterator[Che
         is_published = stored in (file.digest, file.raw_sha256)
         if not is_published:
             _refuse_other_file(name, file, stored)
-        # A hash vouches for any ratio of compression, and a known shape is a cap of its own.
+        # The published file is no decompression bomb, and a known shape already bounds the size.
         limits = Limits(max_decompressed_bytes=1 << 62) if is_published or file.shape else Limits()
         info, chunks = unpack(stream, size, name, limits)
         if file.shape not in (None, info.shape):
