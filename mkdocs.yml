@@ -60,7 +60,6 @@ nav:
           - ray.md
       - Moving over:
           - from-torch-load.md
-          - from-torchvision.md
           - from-transformers.md
   - Reference:
       - api.md
@@ -74,7 +73,6 @@ nav:
       - commands.md
       - checkpoint-contents.md
       - run-rules.md
-      - dataset-files.md
       - processor-options.md
       - models.md
       - chat-rows.md

@@ -1,3 +1,0 @@
-from tests.docs.setups.datasets import prepare
-
-__all__ = ["prepare"]
