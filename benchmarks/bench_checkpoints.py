@@ -1,8 +1,6 @@
 """Loading and inspecting 1 GiB, with a warm file cache."""
 
 import os
-import subprocess
-import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -12,7 +10,7 @@ import ztensor.numpy
 from safetensors.torch import load_file, save_file
 
 import loadstone
-from benchmarks.harness import Row, race
+from benchmarks.harness import Row, process, race
 
 GIB = 1 << 30
 BLOCK = 32 << 20
@@ -33,10 +31,6 @@ def bare_read(path):
 
     with path.open("rb") as file, ThreadPoolExecutor(min(os.cpu_count(), 4)) as pool:
         return list(pool.map(read_block, range(0, path.stat().st_size, BLOCK)))
-
-
-def process(*arguments):
-    return lambda: subprocess.run([sys.executable, *map(str, arguments)], check=True, capture_output=True)
 
 
 def loading_rows(large, plain):

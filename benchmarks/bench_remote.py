@@ -11,8 +11,8 @@ import torch
 from safetensors.torch import save_file
 
 import loadstone
-from benchmarks.bench_checkpoints import GIB, process, weights
-from benchmarks.harness import Row, peak_memory, race
+from benchmarks.bench_checkpoints import GIB, weights
+from benchmarks.harness import Row, peak_memory, process, race
 from tests.io.file_server import FileServer
 
 DELAY = 0.02

@@ -48,6 +48,7 @@ def race(
     rounds: int = 7,
     steady: bool = False,
     before: Callable[[], object] = lambda: None,
+    clock: Callable[[], float] = time.perf_counter,
 ) -> list[float]:
     """Each contender's median seconds. They take turns after a warm-up, so noise hits all alike.
 
@@ -59,9 +60,9 @@ def race(
     def timed(contender: Callable[[], object]) -> float:
         before()
         gc.collect()
-        start = time.perf_counter()
+        start = clock()
         _result = contender()  # freeing it is not part of the time
-        return time.perf_counter() - start
+        return clock() - start
 
     seconds: list[list[float]] = [[] for _ in contenders]
     gc.collect()
@@ -74,6 +75,11 @@ def race(
                 timed(contender)
             taken.append(timed(contender))
     return [statistics.median(taken) for taken in seconds]
+
+
+def process(*arguments: object) -> Callable[[], object]:
+    """A contender that is a whole Python process."""
+    return lambda: subprocess.run([sys.executable, *map(str, arguments)], check=True, capture_output=True)
 
 
 def peak_memory(code: str) -> int:

@@ -12,7 +12,7 @@ from loadstone.tensors.frameworks import Array
 from loadstone.tensors.memory import in_threads
 from loadstone.tensors.tensor import Tensor, identity, stored_bytes, stream
 
-_CHUNK_BYTES = MIB  # each is passed over several times, so it should stay in the processor's cache
+_CHUNK_BYTES = MIB // 2  # each is passed over several times, so it should stay in the processor's cache
 
 
 @dataclass
