@@ -34,6 +34,11 @@ def zipped_safetensors(path):
         return safetensors.torch.load(archive.read("model.safetensors"))
 
 
+def unpickle(path, opener=open):
+    with opener(path, "rb") as file:
+        return pickle.load(file)
+
+
 def write_zipped(tensors, path):
     with zipfile.ZipFile(path, "w") as archive:
         archive.writestr("model.safetensors", safetensors.torch.save(tensors))
@@ -53,13 +58,13 @@ def formats(tensors):
         "m.pkl",
         lambda path: path.write_bytes(pickle.dumps(arrays, 5)),
         "pickle",
-        lambda path: pickle.load(path.open("rb")),
+        unpickle,
     )
     yield (
         "m.pkl.gz",
         lambda path: path.write_bytes(gzip.compress(pickle.dumps(arrays, 5), 0)),
         "gzip and pickle",
-        lambda path: pickle.load(gzip.open(path)),
+        partial(unpickle, opener=gzip.open),
     )
     yield "m.joblib", partial(joblib.dump, arrays), "joblib", joblib.load
     yield (
@@ -133,6 +138,7 @@ def rows(scratch):
         yield from format_rows(scratch, label, tensors)
         yield from module_rows(scratch, label, tensors)
         yield from command_rows(scratch, label)
-    build = f"import torch, loadstone; m = torch.nn.ParameterDict({{f'layer_{{n}}': torch.ones({values}) for n in range({count})}})"
+    layers = f"{{f'layer_{{n}}': torch.ones({values}) for n in range({count})}}"
+    build = f"import torch, loadstone; m = torch.nn.ParameterDict({layers})"
     extra = peak_memory(f"{build}; loadstone.load_into(m, {str(scratch / 'm.pt')!r})") - peak_memory(build)
     yield Row("load_into, memory beyond the module's 268 MB", extra, "bytes", at_most=60e6)

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from loadstone.checkpoints.compare.diff import diff
     from loadstone.checkpoints.convert.conversion import average, convert
     from loadstone.checkpoints.load import load
+    from loadstone.checkpoints.modules.load_into import load_into
     from loadstone.checkpoints.security.scan import scan
     from loadstone.datasets import read_idx, write_idx
     from loadstone.interop.guard import guard
@@ -43,6 +44,7 @@ __all__ = [
     "diff",
     "guard",
     "load",
+    "load_into",
     "media",
     "open",
     "read_idx",
@@ -66,6 +68,7 @@ _HOMES = {
     "diff": "checkpoints.compare.diff",
     "guard": "interop.guard",
     "load": "checkpoints.load",
+    "load_into": "checkpoints.modules.load_into",
     "open": "checkpoints.checkpoint",
     "read_idx": "datasets",
     "scan": "checkpoints.security.scan",

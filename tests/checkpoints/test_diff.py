@@ -11,7 +11,7 @@ from hypothesis.extra import numpy as arrays
 from safetensors.torch import save
 
 import loadstone
-from loadstone.checkpoints.compare import values
+from loadstone.checkpoints.compare import distance
 from loadstone.errors import FormatError, LimitError, UsageError
 from tests.checkpoints.helpers import saved
 from tests.support import run_python
@@ -37,7 +37,7 @@ def test_the_same_weights_in_three_formats():
 
 
 def test_each_kind_of_change(monkeypatch):
-    monkeypatch.setattr(values, "_CHUNK_BYTES", 28)
+    monkeypatch.setattr(distance, "_CHUNK_BYTES", 28)
     base = torch.arange(100.0)
     moved = base.clone()
     moved[[3, 99]] += torch.tensor([0.5, -2])

@@ -11,6 +11,7 @@ from loadstone.cli.options import (
     LimitOption,
     RenameOption,
     StorageOption,
+    WorldSizeOption,
     limits_from,
     renames_from,
     storage_options_from,
@@ -40,6 +41,7 @@ def diff(
     all_tensors: Annotated[
         bool, typer.Option("--all", help="Compare every tensor, by its full path.")
     ] = False,
+    world_size: WorldSizeOption = None,
     rename: RenameOption = None,
     limit: LimitOption = None,
     storage_option: StorageOption = None,
@@ -59,6 +61,7 @@ def diff(
         ignore_dtype=ignore_dtype,
         select=(select if select_a is None else select_a, select if select_b is None else select_b),
         all_tensors=all_tensors,
+        world_size=world_size,
         rename=renames_from(rename),
         limits=limits_from(limit),
         storage_options=storage_options_from(storage_option),
@@ -85,6 +88,8 @@ def _show(result: "Difference") -> None:
     for side, keys in (("A", only_a), ("B", only_b)):
         if keys:
             say_list(f"Only in {side}:", keys, _MAX_ROWS)
+    if result.changed_settings:
+        say_list("Settings that differ:", [(name,) for name in result.changed_settings], _MAX_ROWS)
     for note in result.notes:
         say(f"Note: {note}")
     if result.equal:
@@ -96,6 +101,7 @@ def _show(result: "Difference") -> None:
         "likely renamed": len(result.renamed),
         "only in A": len(only_a),
         "only in B": len(only_b),
+        "of their settings": len(result.changed_settings),
         "equal": result.compared - len(result.changed),
     }
     say(f"Different: {', '.join(f'{count:,} {what}' for what, count in counts.items() if count)}.")

@@ -1,5 +1,6 @@
 """Casts that round as torch does, and notice a value that the new dtype cannot hold."""
 
+from contextlib import suppress
 from importlib import import_module
 from typing import Any
 
@@ -61,5 +62,24 @@ def cast(tensor: Tensor, element: DType, *, name: str = "") -> Tensor:
                 f"{name or tensor} holds {largest:g}, which is too large for {element.name}. "
                 f"Choose a dtype with a wider range{', such as bfloat16' * (element.name == 'float16')}."
             )
+
+    return computed_from(tensor.shape, element, fill, [tensor])
+
+
+def cast_exactly(tensor: Tensor, element: DType, *, name: str = "") -> Tensor:
+    """As `cast`, for any dtype. A value that would change raises `UsageError`."""
+    if tensor._element is element:
+        return tensor
+
+    def fill(box: Box, out: Array, checked: bool) -> None:
+        values = values_in(tensor, box, checked)
+        with np.errstate(all="ignore"), suppress(TypeError):
+            out[...] = values
+            if np.array_equal(out.astype(values.dtype), values) and np.array_equal(out < 0, values < 0):
+                return
+        raise UsageError(
+            f"{name or tensor} holds {tensor.dtype_name} values that {element.name} would change. "
+            f"Give the module's tensor the dtype {tensor.dtype_name}."
+        )
 
     return computed_from(tensor.shape, element, fill, [tensor])

@@ -1,26 +1,24 @@
 """What differs between two checkpoints."""
 
-import os
-from collections.abc import Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 from loadstone.checkpoints import checkpoint
 from loadstone.checkpoints.checkpoint import Checkpoint
+from loadstone.checkpoints.compare.distance import Buffers, distance
+from loadstone.checkpoints.compare.folders import changed_settings, further_weights
 from loadstone.checkpoints.compare.renames import likely_renames
-from loadstone.checkpoints.compare.values import Buffers, distance
-from loadstone.checkpoints.weights.dense_parts import dense_parts, layout_of, refuse_many_copies
+from loadstone.checkpoints.compare.sides import Pair, Side, sides_of
+from loadstone.checkpoints.convert.model_files import folder_with_config
+from loadstone.checkpoints.formats.folders import config_in
 from loadstone.errors import UsageError
-from loadstone.io.locations import StorageOptions
-from loadstone.io.sources import Source
-from loadstone.limits import MIB, Limits
+from loadstone.io.locations import Location, StorageOptions
+from loadstone.io.sources import Source, as_source
+from loadstone.limits import Limits
 from loadstone.progress import Advance, progress
-from loadstone.tensors.composite import Composite
+from loadstone.tensors.memory import in_threads
 from loadstone.tensors.tensor import identity
-
-_MAX_THREADS = 4
-_WORTH_A_THREAD = MIB // 4
 
 
 @dataclass(frozen=True)
@@ -57,11 +55,13 @@ class Difference:
     """The largest over those keys, also if it is within the tolerance."""
     notes: tuple[str, ...]
     """What was not compared, and what else to know about the two."""
+    changed_settings: tuple[str, ...] = ()
+    """Files of two folders that make equal tensors another model: an adapter's scale, a module's config."""
 
     @property
     def equal(self) -> bool:
-        """Whether both sides have the same keys, and none has changed."""
-        return not (self.only_in_a or self.only_in_b or self.changed)
+        """Whether both sides have the same keys, and nothing has changed."""
+        return not (self.only_in_a or self.only_in_b or self.changed or self.changed_settings)
 
 
 def diff(
@@ -73,13 +73,15 @@ def diff(
     ignore_dtype: bool = False,
     select: str | tuple[str | None, str | None] | None = None,
     all_tensors: bool = False,
+    world_size: int | None = None,
     rename: Mapping[str, str] | None = None,
     limits: Limits = Limits(),
     storage_options: StorageOptions | None = None,
 ) -> Difference:
     """Compare the weights of two checkpoints of any formats, streaming.
 
-    Values are equal if |a - b| <= atol + rtol * |b|, or if both are NaN.
+    Values are equal if |a - b| <= atol + rtol * |b|, or if both are NaN. Every set of weights that both
+    hold is compared, and quantized weights by their real values.
 
     Args:
         a: Anything that `open` takes.
@@ -87,8 +89,9 @@ def diff(
         atol: The absolute tolerance.
         rtol: The relative tolerance.
         ignore_dtype: Another dtype is no difference, if the values agree.
-        select: The path of the weights, or a pair with one for each side.
+        select: The path of the weights, or a pair with one for each side. Only those are then compared.
         all_tensors: Compare every tensor, under its full path.
+        world_size: As in `open`.
         rename: As in `open`.
         limits: Bounds on the work that the input can cause.
         storage_options: The settings and credentials for a URI.
@@ -108,91 +111,59 @@ def diff(
         raise UsageError("select must be one path for both sides, or a pair.")
     if all_tensors and selects != (None, None):
         raise UsageError("Give either select (--select) or all_tensors (--all), not both.")
-    with (
-        checkpoint.open(a, rename=rename, limits=limits, storage_options=storage_options) as first,
-        checkpoint.open(b, rename=rename, limits=limits, storage_options=storage_options) as second,
-    ):
+    with ExitStack() as stack:
+        opened: list[Checkpoint] = []
+
+        def open_one(source: Source) -> Checkpoint:
+            each = checkpoint.open(source, world_size=world_size, rename=rename, limits=limits)
+            opened.append(stack.enter_context(each))
+            return each
+
+        sources = [as_source(each, storage_options) for each in (a, b)]
+        pair = open_one(sources[0]), open_one(sources[1])
+        folders = [each for each in sources if isinstance(each, Location) and each.is_folder()]
+        config = next(filter(None, (config_in(folder_with_config(folder)) for folder in folders)), None)
         notes: list[str] = []
-        chosen = None if all_tensors else _weights((first, second), selects, notes)
-        left, right = (
-            _Side(label, opened, values, notes)
-            for label, opened, values in zip("AB", (first, second), chosen or (None, None), strict=True)
-        )
-        if (ours := first.metadata()) and (theirs := second.metadata()) and not chosen and ours != theirs:
-            notes.append("Their other values, such as steps and settings, differ. Only tensors are compared.")
-        with (
-            first._reader.read_ahead(left.tensors.values()),
-            second._reader.read_ahead(right.tensors.values()),
-        ):
-            in_order = first._reader.parallel_reads or second._reader.parallel_reads
-            threads = in_order or min(os.cpu_count() or 1, _MAX_THREADS)
-            return replace(
-                _Comparison(left, right, atol, rtol, ignore_dtype, threads).result(), notes=tuple(notes)
-            )
+        left, right = sides = sides_of(pair, None if all_tensors else selects, config, notes)
+        settings = []
+        if len(folders) == 2 and selects == (None, None):
+            _add_further_weights(sides, pair, folders, open_one, notes)
+            settings = changed_settings(*folders)
+        for each, side in zip(pair, sides, strict=True):
+            stack.enter_context(each._reader.checksums_deferred())
+            stack.enter_context(each._reader.read_ahead(side.tensors.values()))
+        threads = next(filter(None, (each._reader.parallel_reads for each in opened)), None)
+        result = _Comparison(left, right, atol, rtol, ignore_dtype, threads).result()
+    return replace(result, notes=tuple(notes), changed_settings=tuple(settings))
 
 
-def _weights(
-    sides: tuple[Checkpoint, Checkpoint], selects: tuple[str | None, ...], notes: list[str]
-) -> list[dict[str, Any]] | None:
-    """None for two files without one set of weights, such as optimizers. All their tensors then count."""
-    found, refusals = [], []
-    for opened, select in zip(sides, selects, strict=True):
-        try:
-            found.append(opened._weights.select(select))
-        except UsageError as error:
-            refusals.append(error)
-    if len(refusals) == 2 and selects == (None, None):
-        notes.append("Neither has one set of weights, so all tensors were compared, by their full paths.")
-        return None
-    if refusals:
-        raise refusals[0]
-    return found
-
-
-class _Side:
-    """The dense tensors to compare, by key."""
-
-    def __init__(
-        self, label: str, opened: Checkpoint, weights: Mapping[str, Any] | None, notes: list[str]
-    ) -> None:
-        reader = opened._reader
-        values = dict(opened.tensors if weights is None else weights)
-        chosen = {identity(part) for _, part, _ in dense_parts(values)}
-        self.dtypes: dict[str, str] = {}
-        """Where a tensor's own dtype does not say all."""
-        for key, value in values.items():
-            if isinstance(value, Composite) and value.decode:
-                values[key], self.dtypes[key] = value.dequantize(), value.layout
-        self.tensors = {key: part for key, part, _ in dense_parts(values)}
-        self.layouts = {
-            next(dense_parts({key: value}))[0]: layout
-            for key, value in values.items()
-            if (layout := layout_of(value))
-        }
-        if not self.tensors:
-            raise UsageError(
-                f"{reader.name}: it holds no tensors to compare. Look at it with `loadstone inspect`."
-            )
-        refuse_many_copies(reader.name, list(self.tensors.values()), reader.container.size, reader.limits)
-        notes += [f"{label}: {note}" for note in opened._weights.notes]
-        if others := [path for path, tensor in opened.tensors.items() if identity(tensor) not in chosen]:
-            notes.append(
-                f"{label}: tensors outside the weights were not compared: {len(others):,}, "
-                f"such as {others[0]}. --all compares every tensor."
-            )
-
-    def dtype(self, key: str) -> str:
-        return self.dtypes.get(key, self.tensors[key].dtype_name)
+def _add_further_weights(
+    sides: list[Side],
+    pair: Pair,
+    folders: list[Location],
+    open_one: Callable[[Source], Checkpoint],
+    notes: list[str],
+) -> None:
+    held = [further_weights(folder, opened) for folder, opened in zip(folders, pair, strict=True)]
+    for name, further in (held[0] | held[1]).items():
+        if name in held[0] and name in held[1]:
+            inner = open_one(held[0][name].location), open_one(held[1][name].location)
+            for side, more in zip(sides, sides_of(inner, (None, None), None, notes), strict=True):
+                side.add(f"{name}/", more)
+        elif further.is_loaded:
+            sides[name in held[1]].add(f"{name}/", Side(dict(open_one(further.location).tensors)))
+        else:
+            notes.append(f"{'AB'[name in held[1]]}: only it holds {name}, which was not compared.")
 
 
 @dataclass
 class _Comparison:
-    a: _Side
-    b: _Side
+    a: Side
+    b: Side
     atol: float
     rtol: float
     ignore_dtype: bool
-    threads: int
+    threads: int | None
     buffers: Buffers = field(default_factory=Buffers)
 
     def result(self) -> Difference:
@@ -215,9 +186,12 @@ class _Comparison:
         found = {
             key: change
             for key, change in changes.items()
-            if change.differing != 0 or not (self.ignore_dtype or change.dtypes[0] == change.dtypes[1])
+            if change.differing != 0 or (change.dtypes[0] != change.dtypes[1] and self._dtype_counts(key))
         }
         return dict(sorted(found.items(), key=lambda item: -_rank(item[1])))
+
+    def _dtype_counts(self, key: str) -> bool:
+        return not (self.ignore_dtype or key in self.a.any_dtype or key in self.b.any_dtype)
 
     def _changes(self, pairs: dict[str, str]) -> Iterator[tuple[str, Change]]:
         """Tensors that are tied on both sides are read once."""
@@ -226,16 +200,7 @@ class _Comparison:
         distinct = [key for key in pairs if first[same[key]] == key]
         sizes = {key: self.a.tensors[key].nbytes for key in distinct}
         with progress("Comparing", sum(sizes.values()), unit="bytes") as advance:
-            pool = ThreadPoolExecutor(self.threads)
-            try:
-                large = [key for key in distinct if self.threads > 1 and sizes[key] >= _WORTH_A_THREAD]
-                pending = {key: pool.submit(self._change, key, pairs[key], advance) for key in large}
-                found = {
-                    key: self._change(key, pairs[key], advance) for key in distinct if key not in pending
-                }
-                found |= {key: future.result() for key, future in pending.items()}
-            finally:
-                pool.shutdown(cancel_futures=True)
+            found = in_threads(lambda key: self._change(key, pairs[key], advance), sizes, self.threads)
         return ((key, found[first[same[key]]]) for key in pairs)
 
     def _change(self, key_a: str, key_b: str, advance: Advance) -> Change:
@@ -248,7 +213,9 @@ class _Comparison:
             return change
         if a.is_meta:
             return replace(change, differing=0)
-        found = distance(a, b, self.atol, self.rtol, self.buffers, advance)
+        is_exact = key_a in self.a.exact or key_b in self.b.exact
+        atol, rtol = (0.0, 0.0) if is_exact else (self.atol, self.rtol)
+        found = distance(a, b, atol, rtol, self.buffers, advance)
         return replace(change, max_difference=found.largest, differing=found.differing)
 
 

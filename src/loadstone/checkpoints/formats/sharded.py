@@ -35,7 +35,7 @@ USUAL_WEIGHTS = [
 ]
 NUMBERED_SHARD = re.compile(r".+-\d{5}-of-(?!00001)(\d{5})\.(?:safetensors|bin)")
 # accelerate numbers a job's further models. The same model in another format is no rival.
-_OTHER_MODEL = re.compile(r"adapter_model\.\w+|(pytorch_)?model(_fsdp)?_\d+\.(safetensors|bin)")
+OTHER_MODEL = re.compile(r"adapter_model\.(safetensors|bin)|(pytorch_)?model(_fsdp)?_\d+\.(safetensors|bin)")
 
 
 class Sharded(Container):
@@ -127,7 +127,7 @@ def open_usual_weights(folder: Folder, opener: Opener) -> Container | None:
         other
         for other in folder.names
         if other == f"{name}.index.json"
-        or (_OTHER_MODEL.fullmatch(other) and not other.startswith(f"{stem}."))
+        or (OTHER_MODEL.fullmatch(other) and not other.startswith(f"{stem}."))
     ]:
         container.notes.append(passed_over(name, rivals))
     return container

@@ -101,7 +101,7 @@ class Quantized:
         dropped: dict[object, str | None] = {}
         for key, value in chosen.items():
             if type(value) is Tensor and value.dtype_name == "void16":
-                result.weights[key] = self._as_bfloat16(key, value, casts)
+                result.weights[key] = value if keeps_unknown else self._as_bfloat16(key, value, casts)
                 result.absorbed.append(value)
                 continue
             same = identity(next(iter(value.parts.values())) if isinstance(value, Composite) else value)

@@ -1,0 +1,1 @@
+"""`load_into`: fills a live torch module from a checkpoint, in place."""
