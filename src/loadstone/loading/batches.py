@@ -1,7 +1,9 @@
 """From indices to a batch."""
 
+import copy
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, MutableMapping, Sequence
+from dataclasses import fields, is_dataclass
 from numbers import Number
 from typing import Any
 
@@ -95,10 +97,25 @@ def _tensor_of(value: Any) -> Any:
     return to_torch(value) if numeric else value
 
 
+def map_values(batch: Any, change: Callable[[Any], Any]) -> Any:
+    """A batch of the same form: dicts, sequences, dataclasses and the likes of transformers' BatchFeature."""
+    if type(batch) is dict:
+        return {key: map_values(value, change) for key, value in batch.items()}
+    if isinstance(batch, tuple | list):
+        return _like(batch, [map_values(value, change) for value in batch])
+    if isinstance(batch, MutableMapping):
+        changed = copy.copy(batch)
+        for key, value in batch.items():
+            changed[key] = map_values(value, change)
+        return changed
+    if is_dataclass(batch) and not isinstance(batch, type):
+        record = copy.copy(batch)
+        for field in fields(batch):
+            object.__setattr__(record, field.name, map_values(getattr(batch, field.name), change))
+        return record
+    return change(batch)
+
+
 def in_framework(batch: Any, framework: str) -> Any:
     """`batch` with its numeric arrays or tensors converted. Text and other objects stay as they are."""
-    if type(batch) is dict:
-        return {key: in_framework(value, framework) for key, value in batch.items()}
-    if isinstance(batch, tuple | list):
-        return _like(batch, [in_framework(value, framework) for value in batch])
-    return _tensor_of(batch) if framework == "torch" else _array_of(batch)
+    return map_values(batch, _tensor_of if framework == "torch" else _array_of)

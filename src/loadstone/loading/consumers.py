@@ -1,4 +1,4 @@
-"""What stands between a `Sampler` and the training loop.
+"""What stands between a `Sampler` or a stream and the training loop.
 
 torch's sampler protocol does not tell a sampler that its indices are fetched ahead, or sharded again. The
 objects that do so are the callers of its `__iter__` and `__len__`, so they are read from the call stack.
@@ -11,6 +11,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from types import FrameType
 from typing import Any
+
+from loadstone.errors import UsageError
 
 _TORCH = "torch.utils.data"
 _ACCELERATE = "accelerate.data_loader"
@@ -67,6 +69,26 @@ def find_consumers() -> Consumers:
             elif kind == "DataLoaderShard":
                 found.held_back = 1
     return found
+
+
+def is_sharded_by_accelerate() -> bool:
+    """Whether accelerate takes all of a stream on a rank, and deals it out itself."""
+    for frame, module in _callers():
+        kind = frame.f_code.co_qualname.partition(".")[0] if module == _ACCELERATE else ""
+        if kind == "DataLoaderDispatcher":
+            dispatcher = frame.f_locals["self"]
+            if dispatcher.state.num_processes > 1:
+                raise UsageError(
+                    "accelerate would cut this stream's batches along their first axis, which parts samples "
+                    "from their media. Give TrainingArguments accelerator_config="
+                    '{"dispatch_batches": False}, or the Accelerator '
+                    "DataLoaderConfiguration(dispatch_batches=False)."
+                )
+            # Even alone, it cuts every array to as many entries as the batch has rows.
+            dispatcher.slice_fn = lambda batch, *_, **__: batch
+        if kind in ("DataLoaderDispatcher", "IterableDatasetShard"):
+            return True
+    return False
 
 
 def is_starting_a_pass() -> bool:

@@ -1,16 +1,22 @@
-"""Batches of any indexable dataset, sharded over ranks and resumable at every step."""
+"""Batches of an indexable dataset or a stream, sharded over ranks and resumable at every step."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
 from functools import partial
 from typing import Any
+
+import numpy as np
 
 from loadstone.arguments import whole_number
 from loadstone.errors import UsageError
 from loadstone.loading.batches import fetch_batch, fetch_samples, in_framework
 from loadstone.loading.cursor import Cursor, Resumable
+from loadstone.loading.devices import Mover
 from loadstone.loading.order import Indices, Uneven
 from loadstone.loading.prefetch import ordered_map
+from loadstone.loading.streams.cursor import StreamCursor
+from loadstone.loading.streams.passes import Unit
+from loadstone.loading.streams.stream import Stream
 from loadstone.tensors.frameworks import Framework, check_framework, import_torch
 
 
@@ -21,7 +27,7 @@ class Loader(Resumable):
     count. An error of the dataset is raised at the step that caused it.
 
     Args:
-        dataset: Anything with `__len__` and `__getitem__`.
+        dataset: Anything with `__len__` and `__getitem__`, or a `ChatStream`.
         batch_size: Samples a step, on each rank.
         shuffle: Use a new order in each epoch.
         seed: Of that order. Give every rank the same.
@@ -31,10 +37,14 @@ class Loader(Resumable):
             gives equal shards.
         drop_last: Leave out a last step that is not full on every rank.
         framework: "torch" turns the batch's arrays into tensors.
+        device: Gives tensors there, such as on "cuda". A GPU gets them from pinned memory, beside the step
+            before. The uint8 pixels of chats are normalised there.
         collate: A function from a list of samples to a batch. By default they are stacked.
         transform: A function of the whole batch, applied last.
         threads: How many fetch batches ahead of time. The order stays the same.
     """
+
+    _cursor: Cursor | StreamCursor
 
     def __init__(
         self,
@@ -48,6 +58,7 @@ class Loader(Resumable):
         uneven: Uneven = "exact",
         drop_last: bool = False,
         framework: Framework = "numpy",
+        device: Any = None,
         collate: Callable[[list[Any]], Any] | None = None,
         transform: Callable[[Any], Any] | None = None,
         threads: int = 0,
@@ -55,24 +66,34 @@ class Loader(Resumable):
         check_framework(framework)
         if framework == "torch":
             import_torch()
+        self._mover = None if device is None else Mover(device)
         for name, function in (("collate", collate), ("transform", transform)):
             if function is not None and not callable(function):
                 raise UsageError(f"{name} must be a function, not {function!r}.")
-        self._framework = framework
+        self._framework = framework if device is None else "torch"
         self._collate = collate
         self._transform = transform
         self._threads = whole_number("threads", threads, least=0)
-        self._cursor = Cursor(
-            dataset=dataset,
-            batch_size=batch_size,
-            shuffle=bool(shuffle),
-            seed=seed,
-            rank=rank,
-            world_size=world_size,
-            uneven=uneven,
-            drop_last=drop_last,
-            arranges=hasattr(dataset, "arranged"),
-        )
+        options: dict[str, Any] = {
+            "shuffle": bool(shuffle),
+            "seed": seed,
+            "rank": rank,
+            "world_size": world_size,
+            "uneven": uneven,
+        }
+        if isinstance(dataset, Stream):
+            # What the stream was given holds where the loader has its default.
+            defaults = {"shuffle": False, "seed": 0, "rank": None, "world_size": None, "uneven": "exact"}
+            options |= {
+                name: getattr(dataset.cursor, name) for name in defaults if options[name] == defaults[name]
+            }
+            self._cursor = StreamCursor(
+                dataset=dataset, batch_size=batch_size, drop_last=drop_last, **options
+            )
+        else:
+            self._cursor = Cursor(
+                dataset=dataset, batch_size=batch_size, drop_last=drop_last, arranges=True, **options
+            )
 
     @property
     def dataset(self) -> Any:
@@ -95,22 +116,43 @@ class Loader(Resumable):
         return self._cursor.ranks().world_size
 
     def __iter__(self) -> Iterator[Any]:
-        run = self._cursor.begin()
-        steps = run.batches(self.batch_size)
-        with closing(ordered_map(partial(self._batch, run.dataset), steps, self._threads)) as batches:
-            yield from self._cursor.deliver(run, batches)
+        cursor = self._cursor
+        if isinstance(cursor, StreamCursor):
+            batches = cursor.run(self._streamed, self._threads, cursor.ranks())
+        else:
+            batches = self._indexed(cursor)
+        with closing(batches):
+            for batch in batches:
+                yield self._mover.receive(*batch) if self._mover else batch
 
-    def _batch(self, dataset: Any, indices: Indices) -> Any:
+    def _indexed(self, cursor: Cursor) -> Generator[Any, None, None]:
+        run = cursor.begin()
+        steps = run.batches(self.batch_size)
+        with closing(ordered_map(partial(self._named, run.dataset), steps, self._threads)) as batches:
+            yield from cursor.deliver(run, batches)
+
+    def _named(self, dataset: Any, indices: Indices) -> Any:
         try:
-            if self._collate is None:
-                batch = fetch_batch(dataset, indices)
-            else:
-                batch = self._collate(fetch_samples(dataset, indices))
-            # Tensors that the caller's own collate made are left as tensors.
-            if self._collate is None or self._framework == "torch":
-                batch = in_framework(batch, self._framework)
-            return batch if self._transform is None else self._transform(batch)
+            return self._batch(dataset, indices)
         except Exception as error:
             shown = ", ".join(map(str, indices[:32])) + (", ..." if len(indices) > 32 else "")
             error.add_note(f"Raised while loading the batch of samples {shown}.")
             raise
+
+    def _streamed(self, units: list[Unit]) -> Any:
+        return self._batch(self.dataset.dataset_of(units), np.arange(len(units)))
+
+    def _batch(self, dataset: Any, indices: Indices) -> Any:
+        if self._collate is None:
+            batch = fetch_batch(dataset, indices)
+        else:
+            batch = self._collate(fetch_samples(dataset, indices))
+        # Tensors that the caller's own collate made are left as tensors.
+        if self._collate is None or self._framework == "torch":
+            batch = in_framework(batch, self._framework)
+        return self._mover.send(batch, self._finished) if self._mover else self._finished(batch)
+
+    def _finished(self, batch: Any) -> Any:
+        if self._mover and hasattr(self.dataset, "finish_on_device"):
+            batch = self.dataset.finish_on_device(batch)
+        return batch if self._transform is None else self._transform(batch)

@@ -49,6 +49,18 @@ def ordered_map(work: Callable[[A], B], inputs: Iterable[A], threads: int) -> Ge
             tasks.put(None)
 
 
+def in_background(work: Callable[[], B]) -> Future[B]:
+    future: Future[B] = Future()
+    _unfinished.add(future)
+    tasks: SimpleQueue[tuple[None, Future[B]] | None] = SimpleQueue()
+    tasks.put((None, future))
+    tasks.put(None)
+    threading.Thread(
+        target=_serve, args=(lambda _: work(), tasks), name="loadstone-reader", daemon=True
+    ).start()
+    return future
+
+
 def _serve(work: Callable[[A], B], tasks: SimpleQueue[tuple[A, Future[B]] | None]) -> None:
     while task := tasks.get():
         item, future = task

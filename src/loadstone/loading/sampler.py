@@ -19,6 +19,8 @@ class Sampler(Resumable):
     all the indices.
     """
 
+    _cursor: Cursor
+
     def __init__(
         self,
         dataset: Any,
@@ -50,6 +52,8 @@ class Sampler(Resumable):
     def __iter__(self) -> Iterator[int]:
         consumers = find_consumers()
         run = self._cursor.begin(sharded=self._shards(consumers))
+        if hasattr(run.dataset, "in_epoch"):
+            run.dataset.set_epoch(run.epoch, seed=self._cursor.seed)
         indices = (int(batch[0]) for batch in run.batches(1))
         self._reordered_by = ""
         if consumers.iterator is None:
@@ -77,7 +81,7 @@ class Sampler(Resumable):
         return super().state_dict()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Make the next pass the rest of the epoch in `state`, as `Loader.load_state_dict` does."""
+        """Make the next pass the rest of the epoch in `state`. Raises as a `Loader` does."""
         super().load_state_dict(state)
         self._reordered_by = ""
 
