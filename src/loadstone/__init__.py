@@ -8,7 +8,7 @@ from loadstone.limits import Limits
 
 if TYPE_CHECKING:
     from loadstone import datasets, media
-    from loadstone.chat.data import ChatDataset, PreparedDataset
+    from loadstone.chat.data import ChatDataset, ChatStream, PreparedDataset
     from loadstone.chat.processor import Processor
     from loadstone.checkpoints.checkpoint import Checkpoint, open
     from loadstone.checkpoints.compare.diff import diff
@@ -27,6 +27,7 @@ __version__ = "0.2.0"
 
 __all__ = [
     "ChatDataset",
+    "ChatStream",
     "Checkpoint",
     "Limits",
     "Loader",
@@ -55,6 +56,7 @@ __all__ = [
 # Each part is imported on first use, so that a user of one never pays for the others.
 _HOMES = {
     "ChatDataset": "chat.data",
+    "ChatStream": "chat.data",
     "Checkpoint": "checkpoints.checkpoint",
     "Loader": "loading",
     "PreparedDataset": "chat.data",

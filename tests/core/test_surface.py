@@ -27,7 +27,8 @@ def commands(command=None, words=()):
 
 def test_the_public_names():
     assert " ".join(loadstone.__all__) == (
-        "ChatDataset Checkpoint Limits Loader LoadstoneError LoadstoneWarning PreparedDataset Processor Run "
+        "ChatDataset ChatStream "
+        "Checkpoint Limits Loader LoadstoneError LoadstoneWarning PreparedDataset Processor Run "
         "Stub Tensor average convert datasets describe diff guard load load_into media open "
         "read_idx scan write_idx"
     )

@@ -6,6 +6,7 @@ import os
 import posixpath
 import re
 import shutil
+import time
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
@@ -108,6 +109,20 @@ class Location:
     @property
     def is_local(self) -> bool:
         return not self.store.is_remote
+
+    @property
+    def has_latency(self) -> bool:
+        """Whether each read waits for a request, so that few long ones are better than many short ones."""
+        return self.store.is_remote
+
+    @property
+    def cache_key(self) -> str | None:
+        """Stands for the pinned content, in any process. None where a change could keep the version."""
+        if not (self.pin and self.pin.version):
+            return None
+        # A file system's clock is coarse, so a write right after the last may leave the time as it is.
+        is_fresh = self.pin.sample and 0 <= time.time_ns() - self.pin.changed_ns < 2 * 10**9
+        return None if is_fresh else ascii((self.store.address, self.path, self.pin, self.pin.sample))
 
     @property
     def local_path(self) -> Path | None:

@@ -1,6 +1,7 @@
 """Cut CSV and TSV text into rows, as spreadsheets and pandas save it."""
 
 import ast
+import codecs
 import csv
 import io
 import json
@@ -9,14 +10,16 @@ from collections.abc import Collection, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import chain, islice
+from statistics import mode
 from typing import Any
 
 from loadstone.errors import FormatError
 from loadstone.limits import past_limit
+from loadstone.rows.json_files import parse_json, whole_lines
 from loadstone.rows.row_file import Hints, RowError, Span
 
 _SEPARATORS = ",\t;|"
-_HEADER_WITHIN = 20  # rows: a sheet may have a title and notes above its table
+_RECORDS_LOOKED_AT = 64
 _TURNS = re.compile(r"""\[\s*\{\s*["'](?:role|from|content|value|type)["']""")
 _NOT_UTF8 = re.compile("[\udc80-\udcff]")
 _LONGEST_LITERAL = 1 << 20
@@ -38,14 +41,15 @@ class Header:
         return json.dumps(self.names).encode() + content
 
     def parse_row(self, content: bytes) -> dict[str, Any]:
-        cells = json.loads(content)
-        width = max(at for at, name in enumerate(self.names, start=1) if name)
+        cells, width = parse_json(content), _filled(self.names)
         if len(cells) < width or any(cell.strip() for cell in cells[len(self.names) :]):
             raise RowError(
                 f"the row has {len(cells)} cells, and the header {len(self.names)}. "
                 f"Fill in the missing ones, or put a cell that holds {self.separator!r} in double quotes."
             )
-        if any(map(_NOT_UTF8.search, cells)):
+        if b"\\u0000" in content and any("\0" in cell for cell in cells):
+            raise RowError("the row holds zero bytes, as a damaged file does. Copy the file again.")
+        if b"\\udc" in content and any(map(_NOT_UTF8.search, cells)):
             raise RowError('the row is not UTF-8. Save the file as "CSV UTF-8".')
         names = (name or f"column {at}" for at, name in enumerate(self.names, start=1))
         return {
@@ -65,7 +69,7 @@ def _value(name: str, cell: str, is_nested: bool) -> Any:
             if len(bare) <= _LONGEST_LITERAL:
                 return ast.literal_eval(bare)
         if _TURNS.match(bare):
-            raise RowError(f'the list under "{name}" is not valid JSON. Mend the row.')
+            raise RowError(f'the list under "{name}" is not valid JSON. Fix the row.')
     return bare if is_nested else cell
 
 
@@ -78,62 +82,83 @@ def _names(cells: list[str], known: Collection[str]) -> tuple[str, ...]:
     )
 
 
+def _filled(cells: tuple[str, ...]) -> int:
+    """A spreadsheet fills every row up with empty cells."""
+    return max((at for at, cell in enumerate(cells, start=1) if cell), default=0)
+
+
+def _header_by(separator: str, lines: list[str], hints: Hints) -> tuple[tuple[int, ...], Header] | None:
+    """The header under this separator, after a measure of how well the rows fit it."""
+    reader, records = csv.reader(lines, delimiter=separator, skipinitialspace=True), []
+    with suppress(csv.Error):
+        for cells in islice(reader, _RECORDS_LOOKED_AT):
+            names = _names(cells, hints.known)
+            if any(names) and not names[0].lower().startswith("sep="):
+                records.append((names, reader.line_num))
+    if not records:
+        return None
+    # From the later half, since a sheet may have many notes above a short table.
+    table = [names for names, _ in records[len(records) // 2 :]]
+    width = min(mode(map(len, reversed(table))), max(map(_filled, table)))
+    for at, (names, end) in enumerate(records):
+        known = sum(name in hints.known for name in names)
+        # A title is passed over only where it has fewer cells than the table.
+        if known >= 2 or _filled(names) >= width:
+            line = lines[end - 1]
+            is_spaced = line.count(separator) == line.count(f"{separator} ")
+            fitting = sum(len(cells) == len(names) for cells, _ in records[at:])
+            fit = (
+                known if known >= 2 else 0,
+                len(names) > 1 and 2 * fitting > len(records),
+                fitting,
+                len(names),
+            )
+            return fit, Header(names, separator, end, known, is_spaced, hints.nested)
+    return None
+
+
 def find_header(start: str, hints: Hints, name: object) -> Header | None:
-    """The first row with two known names, or else the first of the widest, by any separator."""
-    known = hints.known
-    found, lines = [], list(io.StringIO(start, newline=None))
-    for separator in _SEPARATORS:
-        reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
-        with suppress(csv.Error):
-            for cells in islice(reader, _HEADER_WITHIN):
-                names = _names(cells, known)
-                if any(names) and not names[0].lower().startswith("sep="):
-                    line = lines[reader.line_num - 1]
-                    is_spaced = line.count(separator) == line.count(f"{separator} ")
-                    count = sum(each in known for each in names)
-                    found.append(Header(names, separator, reader.line_num, count, is_spaced, hints.nested))
+    lines = list(io.StringIO(start, newline=None))
+    found = [each for separator in _SEPARATORS if (each := _header_by(separator, lines, hints))]
     if not found:
         return None
-    header = min((each for each in found if each.known >= 2), key=lambda each: each.line, default=None)
-    if header is None:
-        # With one known name or none, a later row that has it may as well be data.
-        tables = [each for each in found if sum(map(bool, each.names)) > 1]
-        alone = [each for each in found if each.known and each.line == found[0].line]
-        header = min(alone or tables or found, key=lambda each: (each.line, -len(each.names)))
+    _, header = max(found, key=lambda each: each[0])
     if twice := [each for each in header.names if each and header.names.count(each) > 1]:
         raise FormatError(f'{name}:{header.line}: two columns are called "{twice[0]:.40}". Rename one.')
     return header
 
 
-def _lines(chunks: Iterator[bytes], name: object, max_row_bytes: int) -> Iterator[str]:
-    pending: list[bytes] = []
-    for chunk in chain(chunks, [None]):
-        if chunk is not None and not (b"\n" in chunk or b"\r" in chunk):
-            pending.append(chunk)
-            if sum(map(len, pending)) > max_row_bytes:
-                raise past_limit(name, "a row has too many bytes", "max_row_bytes", max_row_bytes)
-            continue
-        lines = b"".join([*pending, chunk or b""]).splitlines(keepends=True)
-        # The last line may go on in the next chunk, if only by the LF of a CRLF.
-        pending = [] if chunk is None else [lines.pop()]
-        for line in lines:
-            yield line.rstrip(b"\r\n").decode("utf-8-sig", "surrogateescape") + "\n"
-
-
 def split_rows(chunks: Iterator[bytes], header: Header, name: object, max_row_bytes: int) -> Iterator[Span]:
     """The cells of each row under the header, as a JSON list."""
-    csv.field_size_limit(max(csv.field_size_limit(), min(int(max_row_bytes), 2**31 - 1)))
-    lines = islice(_lines(chunks, name, max_row_bytes), header.line, None)
+    csv.field_size_limit(max(csv.field_size_limit(), min(int(max_row_bytes) + 1, 2**31 - 1)))
+    lines = (
+        line.rstrip(b"\r\n").removeprefix(codecs.BOM_UTF8).decode("utf-8", "surrogateescape") + "\n"
+        for line in islice(chain.from_iterable(whole_lines(chunks, name, max_row_bytes)), header.line, None)
+    )
     reader = csv.reader(lines, delimiter=header.separator, skipinitialspace=header.is_spaced, strict=True)
     line, names = header.line + 1, [each.lower() for each in header.names]
     try:
         for cells in reader:
-            is_header = [cell.strip().lower() for cell in cells] == names  # as in files joined with `cat`
-            if any(cell.strip() for cell in cells) and not is_header:
-                yield Span(line, 0, json.dumps(cells).encode())
+            # Files that were joined with `cat` repeat their header.
+            is_header = len(cells) == len(names) and all(map(_is_name, cells, names))
+            if any(map(str.strip, cells)) and not is_header:
+                content = json.dumps(cells).encode()
+                if len(content) > max_row_bytes and _size_of(cells) > max_row_bytes:
+                    raise past_limit(
+                        f"{name}:{line}", "the row has too many bytes", "max_row_bytes", max_row_bytes
+                    )
+                yield Span(line, line, content)
             line = header.line + reader.line_num + 1
     except csv.Error as error:
         raise FormatError(
             f"{name}:{line}: the quotes of this row do not match, or the file is cut off ({error}). "
             'Put a cell that holds " in double quotes, and write each " within it twice.'
         ) from error
+
+
+def _is_name(cell: str, name: str) -> bool:
+    return cell.strip().lower() == name
+
+
+def _size_of(cells: list[str]) -> int:
+    return sum(len(cell.encode(errors="surrogateescape")) + 1 for cell in cells)

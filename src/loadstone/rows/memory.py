@@ -3,14 +3,18 @@
 import hashlib
 import marshal
 import os
+from abc import abstractmethod
 from collections.abc import Iterator, Mapping
-from typing import Any
+from itertools import islice
+from operator import itemgetter
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from loadstone.errors import UsageError
-from loadstone.rows.row_file import Address, Decoder, RowFile, Span, Spools
-from loadstone.rows.tables import MARSHAL_VERSION, ROWS_AT_ONCE, TABLE_DECODER, rows_of
+from loadstone.rows.row_file import Decoder, RowFile, Span
+from loadstone.rows.spool import Address, Spool
+from loadstone.rows.tables import MARSHAL_VERSION, TABLE_DECODER, batch_rows, rows_between, rows_of
 
 
 def _plain(value: Any) -> Any:
@@ -40,7 +44,7 @@ def _identify(row: Any) -> bytes:
 
 
 def _as_given(row: Any) -> Any:
-    return row
+    return {"messages": row} if isinstance(row, list | tuple) else row
 
 
 class _Numbered(RowFile):
@@ -50,54 +54,145 @@ class _Numbered(RowFile):
     def count(self) -> int:
         return len(self.rows)
 
-    def index(self, spools: Spools) -> Iterator[tuple[Span, Address]]:
+    @abstractmethod
+    def _spans(self, rows: range) -> Iterator[Span]: ...
+
+    def spans(self) -> Iterator[Span]:
+        return self._spans(range(len(self.rows)))
+
+    def index(self, spool: Spool) -> Iterator[tuple[Span, Address]]:
         return ((span, (0, 0)) for span in self.spans())
+
+    def load(self, line: int, address: Address, spool: Spool) -> Any:
+        return next(self._spans(range(line - 1, line))).content
+
+    def snap(self, place: float) -> float:
+        return place
+
+    def share(self, start: float, stop: float, first: int) -> Iterator[tuple[Span, float]]:
+        count = len(self.rows)
+        return ((span, span.id / count) for span in self._spans(rows_between(start, stop, first, count)))
 
 
 class ListRows(_Numbered):
     decoder = Decoder(_as_given, _identify)
 
-    def spans(self) -> Iterator[Span]:
-        return (Span(at + 1, 0, self.rows[at]) for at in range(len(self.rows)))
-
-    def load(self, line: int, address: Address, spools: Spools) -> Any:
-        return self.rows[line - 1]
+    def _spans(self, rows: range) -> Iterator[Span]:
+        return (Span(at + 1, at + 1, self.rows[at]) for at in rows)
 
 
 class TableRows(_Numbered):
     """Anything whose slices are Arrow tables. Its media stay encoded, so that planning decodes nothing."""
 
+    decoder = TABLE_DECODER
+
     def __init__(self, rows: Any, name: str) -> None:
         super().__init__(rows, name)
         self.column_names = list(rows.column_names)
-        self.decoder = TABLE_DECODER
+
+    def _spans(self, rows: range) -> Iterator[Span]:
+        first, step = rows.start, 1
+        while first < rows.stop:
+            batch = self.rows[first : min(first + step, rows.stop)]
+            for line, row in enumerate(rows_of(batch), start=first + 1):
+                yield Span(line, line, row)
+            first, step = first + step, batch_rows(step, batch.nbytes)
+
+
+class _Transformed(NamedTuple):
+    stored: Any
+    row: Any
+
+
+def _stored(content: _Transformed) -> bytes:
+    return _identify(content.stored)
+
+
+class TransformedRows(TableRows):
+    """A `Dataset` with a transform. That may be random, so the stored rows say which dataset it is."""
+
+    decoder = Decoder(itemgetter(1), _stored)
+    is_repeatable = False
+
+    def __init__(self, data: Any, name: str) -> None:
+        super().__init__(data.with_format("arrow"), name)
+        self._data, self.column_names = data, None
+
+    def _spans(self, rows: range) -> Iterator[Span]:
+        for span in super()._spans(rows):
+            yield span._replace(content=_Transformed(span.content, self._data[span.line - 1]))
+
+
+class IterableRows(RowFile):
+    """One shard of a `datasets.IterableDataset`."""
+
+    decoder = Decoder(_as_given, _identify)
+
+    def __init__(self, data: Any, shard: int) -> None:
+        self._data, self.shard, self.name = data, shard, f"<shard {shard} of {type(data).__name__}>"
 
     def spans(self) -> Iterator[Span]:
-        for first in range(0, len(self.rows), ROWS_AT_ONCE):
-            for line, row in enumerate(rows_of(self.rows[first : first + ROWS_AT_ONCE]), start=first + 1):
-                yield Span(line, 0, row)
+        data = self._data.shard(self._data.num_shards, self.shard)
+        # In batches, because its own iterator would shard it again among a DataLoader's workers.
+        batches = (data.decode(False) if data.features else data).iter(1)
+        for line, batch in enumerate(batches, start=1):
+            yield Span(line, line, {key: values[0] for key, values in batch.items()})
 
-    def load(self, line: int, address: Address, spools: Spools) -> Any:
-        return rows_of(self.rows[line - 1 : line])[0]
+    def index(self, spool: Spool) -> Iterator[tuple[Span, Address]]:
+        raise _streamed(self._data)
+
+    def load(self, line: int, address: Address, spool: Spool) -> Any:
+        raise _streamed(self._data)
+
+
+def is_iterable_dataset(data: Any) -> bool:
+    return all(hasattr(data, name) for name in ("num_shards", "shard", "iter")) and not hasattr(
+        data, "__len__"
+    )
+
+
+def _streamed(data: Any) -> UsageError:
+    return UsageError(
+        f"The data is a {type(data).__name__}. Give a path, a URI, a list of dicts or a datasets.Dataset "
+        "that is not streamed. A ChatStream also takes a datasets.IterableDataset."
+    )
 
 
 def open_rows(data: Any) -> RowFile:
     """Neither datasets nor pandas is imported: each is known by what it offers."""
-    kind = type(data).__name__
+    name = f"<{type(data).__name__}>"
     if isinstance(data, Mapping):
         keys = ", ".join(map(repr, list(data)[:8]))
         raise UsageError(
-            f"The data is a {kind} with the keys {keys}. Choose one split, or give a list of rows."
+            f"The data is a {name[1:-1]} with the keys {keys}. Choose one split, or give a list of rows."
         )
     if not (hasattr(data, "__len__") and hasattr(data, "__getitem__")) or isinstance(data, bytes):
-        raise UsageError(
-            f"The data is a {kind}. Give a path, a URI, a list of dicts "
-            "or a datasets.Dataset that is not streamed."
+        raise _streamed(data)
+    if hasattr(data, "with_format"):
+        return (
+            TransformedRows(data, name)
+            if data.format["type"] == "custom"
+            else TableRows(data.with_format("arrow"), name)
         )
-    if hasattr(data, "with_format") and data.format["type"] != "custom":  # with_transform makes other rows
-        return TableRows(data.with_format("arrow"), f"<{kind}>")
     if hasattr(data, "to_pylist") and hasattr(data, "schema"):
-        return TableRows(data, f"<{kind}>")
+        return TableRows(data, name)
     if hasattr(data, "iloc"):
-        return ListRows(data.to_dict("records"), f"<{kind}>")
-    return ListRows(list(data) if isinstance(data, list) else data, f"<{kind}>")
+        return ListRows(data.to_dict("records"), name)
+    return ListRows(list(data) if isinstance(data, list) else data, name)
+
+
+def _has_picture(value: Any) -> bool:
+    if isinstance(value, str | bytes | int | float | None):
+        return False
+    if isinstance(value, Mapping | list | tuple):
+        return any(map(_has_picture, value.values() if isinstance(value, Mapping) else value))
+    if getattr(value, "dtype", None) == np.dtype(object):  # a list in a cell of pandas
+        return any(map(_has_picture, np.ravel(value)))
+    return hasattr(value, "getbands") or getattr(value, "ndim", 0) >= 2
+
+
+def holds_pixels(file: RowFile) -> bool:
+    """Whether a row has a decoded picture: a PIL image, an array or a tensor."""
+    if isinstance(file, TransformedRows):
+        return any(_has_picture(span.content.row) for span in islice(file.spans(), 16))
+    return isinstance(file, ListRows) and any(_has_picture(span.content) for span in file.spans())

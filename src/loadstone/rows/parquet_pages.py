@@ -8,11 +8,10 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import lru_cache
-from typing import IO, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from loadstone.extras import require
 from loadstone.io.locations import Location
-from loadstone.rows.row_file import read_range
 
 LEAST_BYTES = 64
 LEAST_TEXT = 4096
@@ -28,7 +27,7 @@ _CODECS = {
 }
 _DATA_PAGE, _DICTIONARY_PAGE, _DATA_PAGE_V2 = 0, 2, 3
 _PLAIN = 0
-_SNAPPY_BLOCK = 1 << 16
+SNAPPY_BLOCK = 1 << 16
 _TAGS_IN_A_BLOCK = 1024  # on average. More is text, where walking the tags would cost more than it saves
 
 
@@ -47,17 +46,17 @@ def key_of(value: bytes) -> tuple[int, int]:
     return len(value), hash(value)
 
 
-def _varint(file: IO[bytes]) -> int:
+def _varint(file: Any) -> int:
     value = 0
     for shift in range(0, 70, 7):
-        byte = file.read(1)[0]
+        byte: int = file.read(1)[0]
         value |= (byte & 0x7F) << shift
         if byte < 0x80:
             return value
     raise ValueError("the number never ends")
 
 
-def _struct(file: IO[bytes]) -> dict[int, Any]:
+def _struct(file: Any) -> dict[int, Any]:
     """The fields of a struct in Thrift's compact protocol, as far as page headers use it."""
     fields: dict[int, Any] = {}
     number = 0
@@ -83,10 +82,10 @@ def _snappy_restarts(packed: bytes, unpacked_size: int) -> list[tuple[int, int]]
     """
     at = next(at for at, byte in enumerate(packed[:5], start=1) if byte < 0x80)
     restarts, done, block = [(at, 0)], 0, 0
-    for _ in range(_TAGS_IN_A_BLOCK * (unpacked_size // _SNAPPY_BLOCK + 1)):
+    for _ in range(_TAGS_IN_A_BLOCK * (unpacked_size // SNAPPY_BLOCK + 1)):
         if at >= len(packed):
             return [*restarts, (len(packed), unpacked_size)]
-        if done > block and not done % _SNAPPY_BLOCK:
+        if done > block and not done % SNAPPY_BLOCK:
             restarts.append((at, block := done))
         tag = packed[at]
         kind, length = tag & 3, tag >> 2
@@ -109,10 +108,14 @@ def _unpack(packed: bytes, codec: str, size: int) -> bytes:
     return arrow.Codec(codec).decompress(packed, size, asbytes=True) if codec else packed
 
 
-def _plain_pages(file: IO[bytes], chunk: Any, column: Any) -> Iterator[tuple[Extent, bytes, bytes]]:
-    """Each page whose values lie one after another, packed and unpacked. `skip` is where they begin."""
+def range_of(chunk: Any) -> range:
     start = (chunk.has_dictionary_page and chunk.dictionary_page_offset) or chunk.data_page_offset
-    end = start + chunk.total_compressed_size
+    return range(start, start + chunk.total_compressed_size)
+
+
+def _plain_pages(file: Any, chunk: Any, column: Any) -> Iterator[tuple[Extent, bytes, bytes]]:
+    """Each page whose values lie one after another, packed and unpacked. `skip` is where they begin."""
+    start, end = range_of(chunk).start, range_of(chunk).stop
     while start < end:
         file.seek(start)
         header = _struct(file)
@@ -159,7 +162,7 @@ def _values(whole: Extent, packed: bytes, page: bytes, least: int) -> Iterator[t
         yield page[at:end], extent
 
 
-def locate_values(file: IO[bytes], table: Any, group: int) -> dict[tuple[int, int], Extent]:
+def locate_values(file: Any, table: Any, group: int) -> dict[tuple[int, int], Extent]:
     """The large values in a row group of a `ParquetFile`, by `key_of` their bytes."""
     found: dict[tuple[int, int], Extent] = {}
     chunks = table.metadata.row_group(group)
@@ -174,16 +177,14 @@ def locate_values(file: IO[bytes], table: Any, group: int) -> dict[tuple[int, in
 
 
 @lru_cache(maxsize=4)
-def _whole_page(
-    location: Location, _stamp: object, start: int, size: int, codec: str, unpacked_size: int
-) -> bytes:
-    return _unpack(read_range(location, start, size), codec, unpacked_size)
+def _whole_page(location: Location, start: int, size: int, codec: str, unpacked_size: int) -> bytes:
+    return _unpack(location.read_range(start, size), codec, unpacked_size)
 
 
-def read_value(location: Location, stamp: object, extent: Extent) -> bytes:
+def read_value(location: Location, extent: Extent) -> bytes:
     if extent.codec in ("", "snappy"):
         packed, size, prefix = (
-            read_range(location, extent.start, extent.size),
+            location.read_range(extent.start, extent.size),
             extent.unpacked_size,
             bytearray(),
         )
@@ -192,5 +193,5 @@ def read_value(location: Location, stamp: object, extent: Extent) -> bytes:
             size >>= 7
         page = _unpack(bytes(prefix) + packed, extent.codec, extent.unpacked_size)
     else:
-        page = _whole_page(location, stamp, *extent[:4])
+        page = _whole_page(location, *extent[:4])
     return page[extent.skip : extent.skip + extent.length]

@@ -1,19 +1,23 @@
-"""What every kind of data file offers: its rows in order, and any one of them again."""
+"""What every kind of data file offers: its rows in order, a share of them, and any one of them again."""
 
-import os
-import tempfile
-import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
-from contextlib import suppress
-from typing import IO, Any, NamedTuple
+from collections.abc import Callable, Generator, Iterator
+from contextlib import closing
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
-from loadstone.errors import FormatError, MismatchError, UsageError
+from loadstone.errors import FormatError, UsageError
+from loadstone.io.compression import decompress_chunks
 from loadstone.io.locations import Location
-from loadstone.limits import Limits, past_limit
+from loadstone.io.sniff import COMPRESSIONS, HEAD_BYTES, sniff
+from loadstone.limits import MIB, Limits, past_limit
+from loadstone.rows.spool import Address, Spool
 
-Address = tuple[int, int]
-"""An offset and a size, which mean something to the file that gave them."""
+BLOCK = 4 * MIB
+"""What a stream asks for at once. A longer request would stay open while the job trains."""
+
+_WORTH_A_REQUEST = 8 << 10
+_GOLDEN_RATIO = 0.6180339887498949  # its multiples spread evenly over any interval
 
 
 class RowError(FormatError, UsageError):
@@ -21,7 +25,7 @@ class RowError(FormatError, UsageError):
 
 
 class Hints(NamedTuple):
-    """What the caller knows of the columns, for formats that have no types."""
+    """What the caller knows of the rows, for formats that do not say it."""
 
     known: frozenset[str]
     """Names that a header may spell in another case."""
@@ -35,9 +39,13 @@ class Span(NamedTuple):
     """A row that is not parsed yet, so that a worker can do it."""
 
     line: int
-    offset: int
+    """From 1, or 0 where reading began in the middle of the file."""
+    id: int
+    """It grows through the file, wherever reading began: the row's byte offset, or else its line."""
     content: Any
     """Bytes, or the dict of a row that comes as one."""
+    offset: int = 0
+    """Where the content lies."""
 
 
 class Decoder(NamedTuple):
@@ -45,53 +53,7 @@ class Decoder(NamedTuple):
 
     parse: Callable[[Any], Any]
     identify: Callable[[Any], bytes] = bytes
-    """What a digest takes of a row's content. Saved loader states and prepared folders depend on it."""
-
-
-def _remove(path: str, owner: int) -> None:
-    # A forked DataLoader worker inherits this finalizer, and the file must outlive it.
-    if os.getpid() == owner:
-        with suppress(OSError):
-            os.unlink(path)
-
-
-class Spool:
-    """Rows that cannot be read in place. Those that do not fit in `memory` bytes go to a temporary file."""
-
-    def __init__(self, memory: int = 0) -> None:
-        self._memory, self._head, self._size = memory, bytearray(), 0
-        self._location: Location | None = None
-        self._file: IO[bytes] | None = None
-
-    def add(self, content: bytes) -> Address:
-        offset, self._size = self._size, self._size + len(content)
-        if self._size <= self._memory:
-            self._head += content
-            return offset, len(content)
-        if self._file is None or self._location is None:
-            descriptor, path = tempfile.mkstemp(prefix="loadstone-rows-")
-            weakref.finalize(self, _remove, path, os.getpid())
-            self._location, self._file = Location.of(path), open(descriptor, "wb")  # noqa: SIM115
-        with self._location.errors("write"):
-            self._file.write(content)
-        return offset, len(content)
-
-    def finish(self) -> None:
-        if self._file and self._location:
-            with self._location.errors("write"):
-                self._file.close()
-        self._file = None
-
-    def read(self, offset: int, size: int) -> bytes:
-        if self._location is None or offset < len(self._head):
-            return bytes(self._head[offset : offset + size])
-        return read_range(self._location, offset - len(self._head), size)
-
-
-def read_range(location: Location, offset: int, size: int) -> bytes:
-    with location.open() as file, location.errors():
-        file.seek(offset)
-        return file.read(size)
+    """What a fingerprint takes of a row's content. Saved loader states depend on it."""
 
 
 class RowFile(ABC):
@@ -99,6 +61,11 @@ class RowFile(ABC):
     decoder: Decoder
     column_names: list[str] | None = None
     """Where all rows have the same."""
+    version = ""
+    has_latency = False
+    """Whether reading the rows again costs requests."""
+    is_repeatable = True
+    """Whether a row is sure to be the same each time."""
 
     @abstractmethod
     def spans(self) -> Iterator[Span]: ...
@@ -107,35 +74,109 @@ class RowFile(ABC):
         return sum(1 for _ in self.spans())
 
     @abstractmethod
-    def index(self, spools: "Spools") -> Iterator[tuple[Span, Address]]:
+    def index(self, spool: Spool) -> Iterator[tuple[Span, Address]]:
         """As `spans`, and with each row what `load` needs to find it again."""
 
     @abstractmethod
-    def load(self, line: int, address: Address, spools: "Spools") -> Any:
+    def load(self, line: int, address: Address, spool: Spool) -> Any:
         """The content of one row."""
 
+    def snap(self, place: float) -> float:
+        """The first place from there on where reading can begin. Places run from 0 to 1 through the file."""
+        return float(place > 0)
 
-class Spools(NamedTuple):
-    copies: Spool
-    """Whole rows of text files."""
-    outlines: Spool
-    """Rows of tables, less their media."""
+    def share(self, start: float, stop: float, first: int) -> Iterator[tuple[Span, float]]:
+        """The rows from one place up to another, with ids from `first` on, and a place just past each start.
+
+        Shares that meet have each row once. A file that can only be read from its start is read whole, and
+        its rows are dealt out evenly.
+        """
+        for number, span in enumerate(self.spans()):
+            if span.id >= first and start <= number * _GOLDEN_RATIO % 1 < stop:
+                yield span, 0
+
+
+@dataclass
+class Content:
+    """The bytes of one version of a file. Those that were read to tell its format are not fetched again."""
+
+    location: Location
+    limits: Limits
+    head: bytes
+    is_streamed: bool
+    tail: bytes = b""
+
+    @staticmethod
+    def of(location: Location, limits: Limits, *, head_bytes: int, is_streamed: bool) -> "Content":
+        with closing(location.chunks(0, head_bytes)) as chunks:
+            return Content(location.pinned(chunks.stat), limits, b"".join(chunks), is_streamed)
+
+    @property
+    def size(self) -> int:
+        return self.location.pin.size if self.location.pin else 0
+
+    @property
+    def compression(self) -> str | None:
+        kind = sniff(self.head[:HEAD_BYTES])
+        return kind if kind in COMPRESSIONS else None
+
+    def chunks(self, start: int = 0, stop: int | None = None) -> Generator[bytes, None, None]:
+        stop = self.size if stop is None else min(stop, self.size)
+        if known := self.head[start:stop]:
+            yield known
+        start, step = start + len(known), BLOCK if self.is_streamed else self.size
+        tail_at, end = self.size - len(self.tail), stop
+        stop = min(stop, tail_at)
+        for at in range(start, stop, step or 1):
+            if self.is_streamed:
+                yield self.location.read_range(at, min(step, stop - at))
+                continue
+            with closing(self.location.chunks(at, stop - at)) as chunks:
+                yield from chunks
+        if end > max(start, tail_at):
+            yield self.tail[max(start - tail_at, 0) : end - tail_at]
+
+    def growing_chunks(self, start: int) -> Iterator[bytes]:
+        """For a search that will most likely end soon."""
+        count = MIB // 16
+        while start < self.size:
+            yield b"".join(self.chunks(start, start + count))
+            start, count = start + count, min(2 * count, BLOCK)
+
+    def unpacked(self, *, briefly: bool = False) -> Iterator[bytes]:
+        """With `briefly`, only the start is wanted."""
+        chunks = self.growing_chunks(0) if briefly else self.chunks()
+        if not (kind := self.compression):
+            return chunks
+        most = self.limits.decompressed_bytes_for(self.size)
+        return decompress_chunks(_Readable(chunks), kind, name=self.location, max_bytes=most)
+
+    def start(self, count: int) -> bytes:
+        """About `count` bytes of what the file unpacks to."""
+        if not self.compression:
+            self.head = self.head if len(self.head) >= count else b"".join(self.chunks(0, count))
+            return self.head[:count]
+        start = b""
+        for chunk in self.unpacked(briefly=True):
+            if len(start := start + chunk) >= count:
+                break
+        return start[:count]
+
+
+class _Readable(NamedTuple):
+    chunks: Iterator[bytes]
+
+    def read(self, size: int, /) -> bytes:
+        return next(self.chunks, b"")
 
 
 class StoredRows(RowFile):
-    """Rows in a file, which must not change while it is in use."""
+    """Rows in a file. Every read gives the version that was opened, or raises."""
 
-    def __init__(self, location: Location, limits: Limits) -> None:
-        self.location, self.limits, self.name = location, limits, location.name
-        self.stamp = location.stamp()
-
-    def check_unchanged(self) -> None:
-        now, then = self.location.stamp() or (-1, 0), self.stamp or (-1, 0)
-        # A store may give no time of change, as the hub's listings do not.
-        if now[0] != then[0] or (now[1] and then[1] and now[1] != then[1]):
-            raise MismatchError(
-                f"{self.name}: the file has changed since it was opened. Open the dataset again."
-            )
+    def __init__(self, content: Content) -> None:
+        self.content, self.location, self.limits = content, content.location, content.limits
+        self.name, self.has_latency = self.location.name, self.location.has_latency
+        self.version = self.location.pin.version if self.location.pin else ""
 
     def check_size(self, line: int, size: int) -> None:
         if size > (limit := self.limits.max_row_bytes):
@@ -143,18 +184,18 @@ class StoredRows(RowFile):
 
 
 class ByteRows(StoredRows):
-    """Each row is some bytes."""
+    """Each row is some bytes. Its address is in the spool, or is (-1 - offset, size) in the file."""
 
     in_place: bool
     """Whether they are worth reading from the file itself, where they lie at the span's offset."""
 
-    def index(self, spools: Spools) -> Iterator[tuple[Span, Address]]:
+    def index(self, spool: Spool) -> Iterator[tuple[Span, Address]]:
         for span in self.spans():
-            yield span, (span.offset, len(span.content)) if self.in_place else spools.copies.add(span.content)
+            if self.in_place and not (self.has_latency and len(span.content) < _WORTH_A_REQUEST):
+                yield span, (-1 - span.offset, len(span.content))
+            else:
+                yield span, spool.add(span.content)
 
-    def load(self, line: int, address: Address, spools: Spools) -> bytes:
-        if not self.in_place:
-            return spools.copies.read(*address)
-        content = read_range(self.location, *address)
-        self.check_unchanged()
-        return content
+    def load(self, line: int, address: Address, spool: Spool) -> bytes:
+        offset, size = address
+        return self.location.read_range(-1 - offset, size) if offset < 0 else spool.read(offset, size)

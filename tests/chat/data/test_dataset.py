@@ -1,10 +1,8 @@
 """ChatDataset gives the processor's samples, to loadstone's Loader and to torch's."""
 
-import gc
 import gzip
 import pickle
 import shutil
-import tempfile
 
 import pytest
 import torch
@@ -48,8 +46,7 @@ def test_a_file_that_changes_is_not_misread(tmp_path, processor):
         dataset[0]
 
 
-def test_both_loaders_give_the_same_batches(data, processor, tmp_path, monkeypatch):
-    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+def test_both_loaders_give_the_same_batches(data, processor, tmp_path):
     (tmp_path / "a.gz").write_bytes(gzip.compress(data.read_bytes()))
     dataset = ChatDataset(tmp_path / "a.gz", processor, media_root=data.parent)
     ours = Loader(pickle.loads(pickle.dumps(dataset)), batch_size=5, framework="torch", threads=2)
@@ -58,10 +55,6 @@ def test_both_loaders_give_the_same_batches(data, processor, tmp_path, monkeypat
     )
     for one, other in zip(ours, theirs, strict=True):
         assert_same(one, other)
-    assert len(list(tmp_path.glob("loadstone-rows-*"))) == 1
-    del dataset, theirs
-    gc.collect()
-    assert not list(tmp_path.glob("loadstone-rows-*"))
 
 
 def test_a_saved_position_follows_the_rows_and_the_processor(data, model, processor, tmp_path):

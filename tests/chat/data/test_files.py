@@ -107,7 +107,8 @@ def test_rows_and_lines_do_not_depend_on_the_chunks(values, size, newline, as_ar
     rows = values if as_array else [{"k": value} for value in values]
     text = json.dumps(rows, indent=1) if as_array else "\n\n".join(map(json.dumps, rows))
     content = codecs.BOM_UTF8 + text.replace("\n", newline).encode()
-    spans = list(split_rows((content[at : at + size] for at in range(0, len(content), size)), "x", 10_000))
+    chunks = (content[at : at + size] for at in range(0, len(content), size))
+    spans = list(split_rows(chunks, "arrays" if as_array else "lines", "x", 10_000))
     assert [json.loads(span.content) for span in spans] == rows
     for span in spans:
         assert content[span.offset :].startswith(span.content)

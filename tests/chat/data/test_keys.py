@@ -478,8 +478,8 @@ def test_check_refuses_a_file_that_shrinks(tmp_path, processor):
         write_rows(tmp_path / "a.jsonl", [PLAIN])
         yield from map(work, batches)
 
-    with pytest.raises(MismatchError, match="changed while it was read, from 2 rows to 1"):
-        check(write_rows(tmp_path / "a.jsonl", [PLAIN] * 2), processor, engine=engine)
+    with pytest.raises(MismatchError, match="has changed"):
+        check(write_rows(tmp_path / "a.jsonl", [PLAIN] * 100), processor, engine=engine)
 
 
 def test_the_command_maps_keeps_lists_and_warns(tmp_path, model):

@@ -292,7 +292,7 @@ def test_a_folder_of_others_is_left_alone(data, processor, tmp_path):
 @pytest.mark.parametrize(
     ("old", "new", "cause"),
     [
-        ('"version": 1', '"version": 3', "Upgrade loadstone"),
+        ('"version": 3', '"version": 4', "Upgrade loadstone"),
         ('"rows": 24', '"rows": 25', "do not add up"),
         ('"000000.parquet"', '"../000000.parquet"', "a name that"),
         ('"train": true', '"train": null', r"got `null` - at `\$.recipe.train`"),

@@ -71,7 +71,7 @@ def test_a_shard_does_not_depend_on_where_its_media_lay(processor, tmp_path):
 def test_a_disk_that_is_too_small_stops_it_before_anything_is_lost(data, processor, tmp_path, monkeypatch):
     prepare(texts(2), processor, tmp_path)
     before = files_of(tmp_path)
-    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=100_000))
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=100_000, total=10**9))
     with pytest.raises(FileError, match="--store source"):
         prepare(data, processor, tmp_path, force=True)
     assert files_of(tmp_path) == before
@@ -140,8 +140,9 @@ def test_a_folder_behind_a_uri_is_read_through_a_bounded_cache(
         assert least <= sum(block.stat().st_size for block in cache.glob("*")) <= size
     next(cache.iterdir()).write_bytes(b"damaged")
     assert_same_samples(dataset, expected)
-    monkeypatch.delattr("loadstone.chat.data.prepared.cache.read_range")
-    assert_same_samples(dataset, expected)
+    with monkeypatch.context() as patch:
+        patch.setattr("loadstone.io.locations.Location.read_range", None)
+        assert_same_samples(dataset, expected)
     assert dataset.lengths.tolist() == [len(sample["input_ids"]) for sample in expected]
 
 
@@ -151,8 +152,9 @@ def stored_pair():
 
 
 @pytest.mark.parametrize("store", ["pixels", "source"])
-def test_a_folder_of_version_2_still_opens(processor, store):
-    dataset = PreparedDataset(SAMPLES / f"prepared-v2-{store}", processor)
+@pytest.mark.parametrize("version", [2, 3])
+def test_a_folder_of_each_version_still_opens(processor, store, version):
+    dataset = PreparedDataset(SAMPLES / f"prepared-v{version}-{store}", processor)
     expected = ChatDataset(stored_pair(), processor, task="preference")[0]
     assert dataset[0]["id"] == 7
     for side in ("chosen", "rejected"):

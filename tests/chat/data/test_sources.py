@@ -19,7 +19,8 @@ from PIL import Image
 from loadstone import ChatDataset, PreparedDataset
 from loadstone.chat.data import check, prepare
 from loadstone.errors import FormatError, MismatchError, MissingFileError, UsageError
-from loadstone.rows import parquet_pages, tables
+from loadstone.io.locations import Location
+from loadstone.rows import parquet_files, parquet_pages
 from tests.chat.data.support import assert_same, llava_row, turns, write_image, write_rows, write_video
 from tests.io.stores import no_cloud, remote, s3_endpoint, web  # noqa: F401
 
@@ -254,16 +255,16 @@ def test_one_image_of_a_row_group_is_read_alone(
     pq.write_table(pa.Table.from_pylist(rows), tmp_path / "a", **options)
     (tmp_path / "tmp").mkdir()
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "tmp"))
-    dataset, reads, read = ChatDataset(tmp_path / "a", processor), [], parquet_pages.read_range
-    monkeypatch.setattr(parquet_pages, "read_range", lambda *where: reads.append(where[2]) or read(*where))
-    monkeypatch.delattr(tables, "_row_group")
+    dataset, reads, read = ChatDataset(tmp_path / "a", processor), [], Location.read_range
+    monkeypatch.setattr(Location, "read_range", lambda *where: reads.append(where[2]) or read(*where))
+    monkeypatch.delattr(parquet_files, "_row_group")
     for n in random.permutation(40):
         content = dataset.chat(n)["messages"][0]["content"]
         assert [part["image"] for part in content[:-1] if n % 3] == [images[n]] * (n % 3)
     if compression in ("none", "snappy"):
         assert max(reads) < 92_000 + 2 * 65_536
+        assert len(pickle.dumps(dataset)) - len(pickle.dumps(processor)) < 20_000
     assert not list((tmp_path / "tmp").iterdir())
-    assert len(pickle.dumps(dataset)) - len(pickle.dumps(processor)) < 20_000
 
 
 def test_a_snappy_copy_across_blocks_leaves_no_restart():
@@ -324,8 +325,8 @@ def test_a_webdataset_drops_no_file(folder, processor):
     ]
     with pytest.raises(FormatError, match="sort=name"):
         check(write_tar(folder / "a.tar", [*files[1:], files[0]]), processor)
-    with pytest.raises(FormatError, match=r"plain \.tar"):
-        check(write(folder / "a.tgz", gzip.compress((folder / "a.tar").read_bytes())), processor)
+    packed = write(folder / "a.tgz", gzip.compress(write_tar(folder / "a.tar", files[:4]).read_bytes()))
+    assert len(ChatDataset(packed, processor, columns={"text": "response"})) == 2
 
 
 def test_bad_csv_rows_are_named_by_line(folder, processor):

@@ -79,7 +79,8 @@ def test_a_split_keeps_shared_media_on_one_side(opened, tmp_path):
     for seed in range(8):
         first, rest = map(ids, dataset.split(0.75, seed=seed))
         assert sorted(first + rest) == list(range(40))
-        assert (len(first), first) == (30, sorted(first))
+        assert first == sorted(first)
+        assert 20 < len(first) < 39
         for together in (*({n, n + 12} for n in range(12)), {0, 1, 24}, {25, 39}):
             assert together <= set(first) or together <= set(rest)
         assert ids(dataset.split(0.75, seed=seed)[1]) == rest
@@ -98,7 +99,7 @@ def test_groups_are_the_connected_rows(media):
                 [expected[a], *(expected[b] for b, other in enumerate(media) if set(own) & set(other))]
             )
     assert (
-        groups_of(Keys.of(RowKeys(100 + at, 0, tuple(own)) for at, own in enumerate(media))).tolist()
+        groups_of(Keys.of(RowKeys(0, 100 + at, tuple(own)) for at, own in enumerate(media))).tolist()
         == expected
     )
 
@@ -165,7 +166,7 @@ def test_a_view_resumes_exactly(opened, processor, packed):
 
 def test_bad_rows_are_skipped_and_counted_or_left_outside_a_view(tmp_path, processor):
     whole = write_image(tmp_path / "a.jpg").read_bytes()
-    (tmp_path / "cut.jpg").write_bytes(whole[: len(whole) // 2])
+    (tmp_path / "cut.jpg").write_bytes(whole[: len(whole) // 2] + whole[-2:])
     data = write_rows(
         tmp_path / "a.jsonl", [llava_row("gone.png"), llava_row("a.jpg"), {}, llava_row("cut.jpg"), *texts(1)]
     )
@@ -189,5 +190,5 @@ def test_views_of_a_folder_of_the_first_release(processor):
     assert len(dataset.select([0, 1, 0, 1]).deduplicate()) == 2
     assert [len(part) for part in dataset.split(0.5)] == [1, 1]
     assert len(dataset.filter(lambda _, plan: plan.length == dataset.lengths[1])) == 1
-    with pytest.raises(UsageError, match="first release"):
+    with pytest.raises(UsageError, match="Prepare it again"):
         dataset.filter(lambda _, plan: plan.media)

@@ -12,6 +12,7 @@ from loadstone.errors import (
     LoadstoneError,
     MissingDependencyError,
     MissingFileError,
+    OutageError,
 )
 
 # Subclasses come before their bases.
@@ -37,9 +38,12 @@ class Problem:
     file: str
     """The data file that holds it."""
     line: int
-    """Where the row starts, from 1. In a table, a tar or a list, the row's number within that."""
+    """Where the row starts, from 1. In a table, a tar or a list, the row's number within that.
+
+    It is 0 where a stream began to read in the middle of the file.
+    """
     row: int
-    """The index in the dataset, from 0."""
+    """The index in the dataset, from 0. It is -1 in a stream."""
     cause: str
     """A short name, such as "missing file"."""
     message: str
@@ -53,11 +57,11 @@ class Problem:
 
 
 def row_label(file: object, line: int, row: int) -> str:
-    return f"{file}:{line} (row {row})"
+    return f"{file}{f':{line}' if line else ''}{f' (row {row})' if row >= 0 else ''}"
 
 
 def cause_of(error: LoadstoneError) -> str:
     """The short name of what `error` says about a row. An error that is no row's fault is raised."""
-    if isinstance(error, MissingDependencyError):
+    if isinstance(error, MissingDependencyError | OutageError):
         raise error
     return next((cause for kind, cause in _CAUSES.items() if isinstance(error, kind)), "bad row")

@@ -1,25 +1,27 @@
 """The files of a chat dataset, as a stream of unparsed rows that any process can turn into conversations."""
 
-import hashlib
 import os
-from array import array
-from collections.abc import Iterable, Iterator, Mapping
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import closing, suppress
-from dataclasses import dataclass, replace
-from typing import Any, NamedTuple, TypedDict, Unpack
+from dataclasses import replace
+from functools import cached_property
+from importlib import metadata
+from itertools import chain, islice
+from itertools import count as count_from
+from typing import Any, NamedTuple, TypedDict, TypeVar, Unpack
 
 import numpy as np
 
 from loadstone.arguments import flag
 from loadstone.chat.data.dataset_info import DatasetInfos
-from loadstone.chat.data.indexing import check_processor, position_of
-from loadstone.chat.data.problems import Problem, cause_of, row_label
+from loadstone.chat.data.indexing import check_processor, digest_of
+from loadstone.chat.data.records import Origin, Record, RecordReader
 from loadstone.chat.data.table_hash import table_decoder
 from loadstone.chat.messages.media_root import MediaRoot
 from loadstone.chat.messages.row_formats.columns import STANDARD_NAME, Columns
 from loadstone.chat.messages.row_formats.unknown_rows import mapping_advice
 from loadstone.chat.messages.rows import (
-    Conversation,
     RowReader,
     Task,
     checked_keep,
@@ -31,18 +33,24 @@ from loadstone.errors import FormatError, LoadstoneError, MismatchError, Missing
 from loadstone.io.archives import Member
 from loadstone.io.atomic import StrPath
 from loadstone.io.locations import Location
+from loadstone.io.threads import each
 from loadstone.limits import MIB
 from loadstone.rows.formats import open_file
-from loadstone.rows.memory import open_rows
+from loadstone.rows.json_files import is_turn
+from loadstone.rows.memory import IterableRows, holds_pixels, is_iterable_dataset, open_rows
 from loadstone.rows.paths import find_files
-from loadstone.rows.row_file import Decoder, Hints, RowFile, Spool, Spools
+from loadstone.rows.row_file import Hints, RowFile, StoredRows
 from loadstone.rows.tables import TABLE_DECODER, size_of
 
+T = TypeVar("T")
 Data = Any
 """A path, URI, folder or pattern, a list of dicts, a `datasets.Dataset`, or a list of any of those."""
 
 _BATCH_BYTES = 32 * MIB
-_OUTLINES_IN_MEMORY = 32 * MIB
+_WORTH_CACHING = 16 * MIB
+_READ_TWICE = 1024 * MIB
+_FIRST_ROWS, _FIRST_BYTES = 500, 2 * MIB
+_SAMPLED = 64
 _TEXT_COLUMNS = ("prompt", "input", "response", "reasoning", "system")
 
 
@@ -57,58 +65,6 @@ class ReadOptions(TypedDict):
     media_root: StrPath | None
     confine_media: bool
     storage_options: Mapping[str, Any] | None
-
-
-class Record(NamedTuple):
-    row: int
-    file: int
-    line: int
-    content: Any
-
-
-class _Origin(NamedTuple):
-    name: str
-    decoder: Decoder
-    reader: RowReader
-
-
-@dataclass(frozen=True)
-class RecordReader:
-    """It holds no rows, so it is cheap to send to a worker."""
-
-    origins: list[_Origin]
-    choices: str
-    """The caller's options that change the samples, for digests. It is empty for the defaults."""
-
-    def conversation(self, record: Record) -> Conversation:
-        """With its media ready for the processor."""
-        _, decoder, reader = self.origins[record.file]
-        return reader.read(decoder.parse(record.content))
-
-    def row(self, record: Record) -> Any:
-        """As the file has it."""
-        return self.origins[record.file].decoder.parse(record.content)
-
-    def with_media_files(self, record: Record) -> tuple[Conversation, list[Location | Member]]:
-        """The conversation as written, and the files that it names. None of them is read."""
-        _, decoder, reader = self.origins[record.file]
-        conversation = reader.parse(decoder.parse(record.content))
-        named = conversation.named_media()
-        found = (reader.root.files(name, modality) for name, modality in named)
-        lists = (each if isinstance(each, list) else [each] for each in found)
-        return conversation, [file for files in lists for file in files if file]
-
-    def identity(self, record: Record) -> bytes:
-        return self.origins[record.file].decoder.identify(record.content)
-
-    def columns(self, record: Record) -> Columns:
-        return self.origins[record.file].reader.columns
-
-    def where(self, record: Record) -> str:
-        return row_label(self.origins[record.file].name, record.line, record.row)
-
-    def problem(self, record: Record, error: LoadstoneError) -> Problem:
-        return Problem(self.origins[record.file].name, record.line, record.row, cause_of(error), str(error))
 
 
 def _hints(reader: RowReader) -> Hints:
@@ -134,6 +90,11 @@ def _check_columns(file: RowFile, reader: RowReader) -> None:
     )
 
 
+def _described(columns: Columns) -> object:
+    """Its sets are sorted, since their order differs between processes."""
+    return [sorted(value) if isinstance(value, frozenset) else value for value in vars(columns).values()]
+
+
 def _is_name(data: Data) -> bool:
     return isinstance(data, str | os.PathLike | Location)
 
@@ -143,7 +104,12 @@ def _items(data: Data) -> list[Data]:
         return [data]
     if not data:
         raise UsageError("No data file or row was given. Give at least one.")
-    return [data] if any(isinstance(item, Mapping) for item in data[:100]) else list(data)
+    is_rows = any(isinstance(item, Mapping) or _is_chat(item) for item in data[:100])
+    return [data] if is_rows else list(data)
+
+
+def _is_chat(item: Any) -> bool:
+    return isinstance(item, list | tuple) and bool(item) and is_turn(item[0])
 
 
 def _media_folder(given: StrPath, storage_options: Mapping[str, Any] | None) -> Location:
@@ -154,8 +120,18 @@ def _media_folder(given: StrPath, storage_options: Mapping[str, Any] | None) -> 
     return folder
 
 
+class RowSample(NamedTuple):
+    records: list[Record]
+    total: int
+    """The rows of the source, or a guess."""
+
+
 class DataFiles:
-    def __init__(self, data: Data, processor: Processor, **options: Unpack[ReadOptions]) -> None:
+    """Making one lists the files, and opens none."""
+
+    def __init__(
+        self, data: Data, processor: Processor, *, is_streamed: bool = False, **options: Unpack[ReadOptions]
+    ) -> None:
         check_processor(processor)
         limits, storage, given = processor.limits, options["storage_options"], options["columns"]
         root = None if options["media_root"] is None else _media_folder(options["media_root"], storage)
@@ -168,51 +144,141 @@ class DataFiles:
             template=processor.chat_template,
             template_variables=processor.options["template_variables"],
         )
+        made: list[tuple[Columns, Location, RowReader]] = []
 
-        def reader_at(columns: Columns, folder: Location) -> RowReader:
-            media = MediaRoot(root or folder, options["confine_media"], limits)
-            return replace(shared, columns=columns.changed(given), root=media)
+        def schema_at(columns: Columns, folder: Location) -> RowReader:
+            if not made or made[-1][:2] != (columns, folder):
+                media = MediaRoot(root or folder, options["confine_media"], limits)
+                made.append((columns, folder, replace(shared, columns=columns.changed(given), root=media)))
+            return made[-1][2]
 
-        self.files: list[RowFile] = []
-        origins, infos = [], DatasetInfos()
+        self.sources: list[Location | RowFile] = []
+        self._schemas: list[RowReader] = []
+        infos = DatasetInfos()
         for item in _items(data):
-            for location in find_files(item, storage) if _is_name(item) else [None]:
-                reader = (
-                    reader_at(*infos.find(location)) if location else reader_at(Columns(), Location.of(""))
-                )
-                file = open_file(location, limits, _hints(reader)) if location else open_rows(item)
-                _check_columns(file, reader)
-                self.files.append(file)
-                is_table = file.decoder is TABLE_DECODER
-                decoder = table_decoder(file.column_names or [], reader) if is_table else file.decoder
-                origins.append(_Origin(file.name, decoder, reader))
-        if not self.files:
+            if _is_name(item):
+                locations = find_files(item, storage, limits)
+                self.sources += locations
+                self._schemas += (schema_at(*infos.find(location)) for location in locations)
+                continue
+            is_sharded = is_streamed and is_iterable_dataset(item)
+            files = (
+                [IterableRows(item, at) for at in range(item.num_shards)] if is_sharded else [open_rows(item)]
+            )
+            self.sources += files
+            self._schemas += [schema_at(Columns(), Location.of(""))] * len(files)
+        if not self.sources:
             raise MissingFileError(f"{data}: it names no data file. Check it.")
-        choices = ascii((list((given or {}).items()), plain_text)) if given or plain_text else ""
         self.task, self.train = shared.task, shared.train
-        self.reader = RecordReader(origins, choices + ("" if self.task == "sft" else self.task))
+        choices = ascii((list((given or {}).items()), plain_text)) if given or plain_text else ""
+        self.choices = choices + ("" if self.task == "sft" else self.task)
+        """The caller's options that change the samples, for hashes. It is empty for the defaults."""
+        self.has_latency = any(source.has_latency for source in self.sources)
+        self._processor, self._is_streamed = processor, is_streamed
+        self._read: int | None = None
+        self._ahead: tuple[list[Record], Iterator[Record]] | None = None
+        self.count: int | None = None
+        """The number of rows, once they have all been read."""
 
     def __str__(self) -> str:
-        others = len(self.files) - 1
-        return self.files[0].name + (f" and {others} more" if others else "")
+        others = len(self.sources) - 1
+        return self.sources[0].name + (f" and {others} more" if others else "")
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_ahead": None}
 
     def no_rows(self) -> FormatError:
         return FormatError(f"{self}: there are no rows. Check that this is the right file.")
 
-    def records(self) -> Iterator[Record]:
-        row = 0
+    def open(self, number: int, *, whole: bool = False) -> RowFile:
+        source, schema = self.sources[number], self._schemas[number]
+        if isinstance(source, Location):
+            limits = self._processor.limits
+            source = open_file(source, limits, _hints(schema), is_streamed=self._is_streamed, whole=whole)
+        _check_columns(source, schema)
+        return source
+
+    def origin(self, number: int, file: RowFile) -> Origin:
+        schema, is_table = self._schemas[number], file.decoder is TABLE_DECODER
+        return Origin(
+            file.name, table_decoder(file.column_names or [], schema) if is_table else file.decoder, schema
+        )
+
+    @cached_property
+    def files(self) -> list[RowFile]:
+        return each(self.open, range(len(self.sources)), at_once=16 if self.has_latency else 1)
+
+    @cached_property
+    def reader(self) -> RecordReader:
+        return RecordReader({number: self.origin(number, file) for number, file in enumerate(self.files)})
+
+    @cached_property
+    def holds_pixels(self) -> bool:
+        return any(isinstance(source, RowFile) and holds_pixels(source) for source in self.sources)
+
+    @property
+    def _size(self) -> int:
+        return sum(file.content.size for file in self.files if isinstance(file, StoredRows))
+
+    @property
+    def version(self) -> str | None:
+        """Stands for the rows and for how they are read, where they are worth caching and have a version."""
+        stored = [file.location for file in self.files if isinstance(file, StoredRows)]
+        if len(stored) < len(self.files) or not (self.has_latency or self._size > _WORTH_CACHING):
+            return None
+        if not all(keys := [location.cache_key for location in stored]):
+            return None
+        schemas = {id(schema): schema for schema in self._schemas}.values()
+        reading = [
+            (_described(each.columns), each.keep, each.root.folder.name, each.root.confine)
+            for each in schemas
+        ]
+        processor = self._processor
+        made_by = processor.fingerprint, processor.unhashed_settings, processor.limits
+        return digest_of(metadata.version("loadstone"), keys, reading, self.choices, self.train, *made_by)
+
+    def surveyed(self, records: Iterable[Record]) -> Iterator[Record]:
+        """Pass on all the records, and raise at their end if the rows are not fit to be read."""
+        count = 0
+        for count, record in enumerate(records, start=1):  # noqa: B007
+            yield record
+        if not count:
+            raise self.no_rows()
+        self.count = count
+
+    def _records(self) -> Iterator[Record]:
+        rows = count_from()
         for number, file in enumerate(self.files):
             for span in file.spans():
-                yield Record(row, number, span.line, span.content)
-                row += 1
-        if not row:
-            raise self.no_rows()
+                yield Record(next(rows), number, span.line, span.id, span.content)
 
-    def count(self) -> int:
-        """The number of rows. A file that cannot be cut into rows fails here, before any long work."""
-        if total := sum(file.count() for file in self.files):
-            return total
-        raise self.no_rows()
+    def records(self) -> Iterator[Record]:
+        (first, rest), self._ahead = self._ahead or ([], self._records()), None
+        count = 0
+        for count, record in enumerate(chain(first, rest), start=1):  # noqa: B007
+            yield record
+        self._read = count
+
+    def survey(self) -> None:
+        """Fail before any long work. A source that is costly to read twice shows only its start."""
+        if not (self.has_latency or self._size > _READ_TWICE):
+            deque(self.surveyed(self._records()), maxlen=0)
+            return
+        rest = self._records()
+        first = list(self.surveyed(first_rows(rest, lambda record: record.content)))
+        self._ahead, self.count = (first, rest), None
+
+    def sample(self) -> RowSample:
+        """After `survey`: rows from all over the source, since it is often sorted, or else its first."""
+        if self.count is None:
+            first = self._ahead[0] if self._ahead else list(islice(self._records(), _SAMPLED))
+            row_bytes = max(sum(size_of(record.content) for record in first) // len(first), 1)
+            return RowSample(first[:_SAMPLED], max(self._size // row_bytes, len(first)))
+        drawn = np.random.RandomState(0).randint(self.count, size=_SAMPLED).tolist()
+        wanted = set(drawn if self.count > _SAMPLED else range(self.count))
+        return RowSample(
+            [each for each in islice(self._records(), max(wanted) + 1) if each.row in wanted], self.count
+        )
 
     def batches(self, rows: int) -> Iterator[list[Record]]:
         """Runs of at most `rows` records, shorter where embedded media make them large."""
@@ -233,43 +299,25 @@ class DataFiles:
             "Run this again."
         )
 
-    def check_all_done(self, counted: int, done: int) -> None:
-        """Refuse a result that does not cover the rows that were counted at the start."""
-        if done == counted:
-            return
-        if (now := sum(file.count() for file in self.files)) != counted:
+    def check_all_done(self, done: int) -> None:
+        """Refuse a result that does not cover the rows."""
+        if self._read is not None and self.count not in (None, self._read):
             raise MismatchError(
-                f"{self}: the data has changed while it was read, from {counted:,} rows to {now:,}. "
+                f"{self}: the data has changed while it was read, from {self.count:,} rows to "
+                f"{self._read:,}. Run this again."
+            )
+        if done != self._read:
+            total = self.count or self._read
+            raise MismatchError(
+                f"{self}: the engine gave results for {done:,}{f' of {total:,}' if total else ''} rows. "
                 "Run this again."
             )
-        raise MismatchError(
-            f"{self}: the engine gave results for {done:,} of {counted:,} rows. Run this again."
-        )
 
 
-class RowIndex:
-    """Any row by its number, in 32 bytes for each. Making it reads every row once."""
-
-    def __init__(self, data: DataFiles) -> None:
-        self._files, self._spools = data.files, Spools(Spool(), Spool(_OUTLINES_IN_MEMORY))
-        entries, digest = array("q"), hashlib.sha256()
-        try:
-            for number, file in enumerate(data.files):
-                for span, address in file.index(self._spools):
-                    entries.extend((number, span.line, *address))
-                    digest.update(data.reader.origins[number].decoder.identify(span.content))
-        finally:
-            for spool in self._spools:
-                spool.finish()
-        if not entries:
-            raise data.no_rows()
-        digest.update(data.reader.choices.encode())
-        self._entries, self.digest = np.frombuffer(entries, np.int64).reshape(-1, 4), digest.hexdigest()
-
-    def __len__(self) -> int:
-        return len(self._entries)
-
-    def __getitem__(self, index: int) -> Record:
-        row = position_of(index, len(self))
-        number, line, offset, size = self._entries[row].tolist()
-        return Record(row, number, line, self._files[number].load(line, (offset, size), self._spools))
+def first_rows(rows: Iterator[T], content_of: Callable[[T], Any]) -> Iterator[T]:
+    """Enough to tell what the columns hold."""
+    size = 0
+    for row in islice(rows, _FIRST_ROWS):
+        yield row
+        if (size := size + size_of(content_of(row))) > _FIRST_BYTES:
+            return

@@ -1,27 +1,25 @@
 """What every dataset of chats offers, and the views that choose among its rows without copying them."""
 
+import copy
 import hashlib
 import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from numbers import Real
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
 from loadstone.arguments import whole_number
-from loadstone.chat.data.identity import Keys, first_with_the_same, groups_of, key_of
+from loadstone.chat.data.identity import Keys, first_with_the_same, places_of
 from loadstone.chat.data.indexing import RowIndexError, Sample, digest_of, position_of
 from loadstone.chat.examples import Example, as_item, collate_sides, kept_lists
 from loadstone.chat.messages.rows import SAMPLE, Task
 from loadstone.chat.processor import Processor
-from loadstone.errors import LimitError, MismatchError, UsageError
-from loadstone.loading import permutation
+from loadstone.errors import UsageError
 from loadstone.progress import progress
 from loadstone.tensors.frameworks import Array
-
-_LARGEST_MIX = 10**9
 
 
 def one_or_both(sides: Mapping[str, Any]) -> Any:
@@ -29,7 +27,7 @@ def one_or_both(sides: Mapping[str, Any]) -> Any:
     return sides[SAMPLE] if SAMPLE in sides else dict(sides)
 
 
-class Examples(ABC):
+class BaseChatDataset(ABC):
     """The base of `ChatDataset`, `PreparedDataset` and their views."""
 
     processor: Processor
@@ -37,6 +35,9 @@ class Examples(ABC):
     task: Task
     """"sft", "preference" or "prompt"."""
     train: bool
+    holds_pixels = False
+    """Whether rows have pictures in memory, beside which all pictures are compared by their pixels."""
+    _lengths: tuple[object, Array] | None = None
 
     @abstractmethod
     def __len__(self) -> int: ...
@@ -69,7 +70,7 @@ class Examples(ABC):
     def lengths_at(self, rows: Array) -> Array: ...
 
     @abstractmethod
-    def keys_at(self, rows: Array) -> Keys: ...
+    def keys_at(self, rows: Array, *, by_pixels: bool) -> Keys: ...
 
     def __getitem__(self, index: int) -> Sample:
         example = self.example(index)
@@ -93,10 +94,12 @@ class Examples(ABC):
         batch = collate_sides([example.sides for example in examples], self.processor.collate)
         return kept_lists([example.kept for example in examples]) | batch
 
-    @cached_property
+    @property
     def lengths(self) -> Array:
         """Each row's length in tokens, or that of its longer side. Rows are planned once, from headers."""
-        return self.lengths_at(np.arange(len(self)))
+        if self._lengths is None or self._lengths[0] != self.draws:
+            self._lengths = self.draws, self.lengths_at(np.arange(len(self)))
+        return self._lengths[1]
 
     def select(self, indices: Iterable[int] | slice) -> "View":
         """Return a view of the rows at `indices`, in that order: row numbers, a slice, or a mask."""
@@ -124,58 +127,86 @@ class Examples(ABC):
 
         It gets `row(i)`, and `plan(i)` if it has a second argument.
         """
-        if not callable(predicate):
-            raise UsageError(f"filter takes a function such as lambda row, plan: ..., not {predicate!r:.60}.")
-        wants_plan, chosen = _needs_two_arguments(predicate), np.zeros(len(self), bool)
+        (predicate, wants_plan), chosen = checked_predicate(predicate), np.zeros(len(self), bool)
         with progress("Filtering", len(self)) as advance:
             for index in range(len(self)):
                 chosen[index] = bool(predicate(self.row(index), *([self.plan(index)] if wants_plan else [])))
                 advance(1)
         return self.select(chosen)
 
+    def _keys(self) -> Keys:
+        return self.keys_at(np.arange(len(self)), by_pixels=self.holds_pixels)
+
     def deduplicate(self) -> "View":
         """Return a view without the rows that repeat an earlier one, in their turns and their media.
 
-        Raises as `plan` does.
+        Raises `OutageError` if a medium cannot be fetched now. Bad rows stay.
         """
-        rows = np.arange(len(self))
-        keys = self.keys_at(rows)
-        distinct = np.flatnonzero(first_with_the_same(keys.likeness * np.uint64(31) + keys.proof) == rows)
-        first = first_with_the_same(keys.likeness[distinct])
-        # Only the pixels can tell whether two large files under other names are the same.
-        in_doubt = distinct[np.bincount(first, minlength=1)[first] > 1]
-        seen: dict[tuple[int, ...], int] = {}
-        repeats = [
-            row
-            for row in in_doubt.tolist()
-            if seen.setdefault((keys.likeness[row], *self._pixel_keys(row)), row) != row
-        ]
-        return self._view(np.setdiff1d(distinct, repeats, assume_unique=True))
-
-    def _pixel_keys(self, index: int) -> Iterator[int]:
-        return (key_of(each.tobytes()) for side in self.example(index).sides.values() for each in side.pixels)
+        return self.select(first_with_the_same(self._keys().rows) == np.arange(len(self)))
 
     def split(self, fraction: float, *, seed: int = 0) -> "tuple[View, View]":
-        """Return two views in this dataset's order. `seed` picks about `fraction` of the rows for the first.
+        """Return two views in this dataset's order, the first with about `fraction` of the rows.
 
-        Rows that share a medium, and equal rows, stay on one side. Raises `UsageError` if all are so joined.
+        A row's side follows from its content and `seed`, under any task and in any order. Rows that share a
+        medium stay on one side, and so do rows without media that have the same prompt. Raises `UsageError`
+        if all are so joined.
         """
         if isinstance(fraction, bool) or not (isinstance(fraction, Real) and 0 < fraction < 1):
             raise UsageError(f"split takes the share of the first part, between 0 and 1, not {fraction!r}.")
-        groups = groups_of(self.keys_at(np.arange(len(self))))
-        sizes = np.bincount(groups, minlength=len(self))
-        leaders = np.flatnonzero(sizes)
-        if len(leaders) < 2:
+        places = places_of(self._keys(), whole_number("seed", seed, least=0))
+        if not len(places) or places.min() == places.max():
             raise UsageError(
-                f"The {len(self):,} rows cannot be split, since shared media or equal rows join them all. "
+                f"The {len(self):,} rows cannot be split, since shared media or equal prompts join them all. "
                 "To split them anyway, use select."
             )
-        leaders = leaders[permutation(len(leaders), seed=whole_number("seed", seed, least=0), epoch=0)]
-        first = round(fraction * len(self))
-        taken = np.zeros(len(self), bool)
-        taken[leaders[_filling(sizes[leaders], min(first, len(self) - first))]] = True
-        in_first = taken[groups] ^ (2 * first >= len(self))
+        # Among very few rows, one group may have to cross so that neither side is empty.
+        in_first = (places == places.min()) | ((places < fraction) & (places < places.max()))
         return self.select(in_first), self.select(~in_first)
+
+    def prompts(self) -> "BaseChatDataset":
+        """Return the same rows as task="prompt" gives them, to generate from and to score.
+
+        Raises `UsageError` for prepared rows, whose task is fixed.
+        """
+        if self.task == "prompt":
+            return self
+        raise UsageError(f'A {type(self).__name__} cannot give prompts. Prepare the data with task="prompt".')
+
+    def in_epoch(self, epoch: int, *, seed: int = 0) -> Self:
+        """Return the dataset with the draws that its transform has in `epoch`. A `Loader` calls this."""
+        return self
+
+    def set_epoch(self, epoch: int, *, seed: int | None = None) -> None:  # noqa: B027
+        """Give the transform the draws of `epoch`, in a DataLoader's workers too.
+
+        A `Sampler` and the Trainer call this. Without `seed`, that stays as it is. Raises `UsageError` for
+        an epoch under 0.
+        """
+
+    @property
+    def draws(self) -> object:
+        """It changes whenever a transform may have changed the samples."""
+        return None
+
+    def finish_on_device(self, batch: Any) -> Any:
+        """Normalise the pixels of `batch` if they are uint8. A `Loader` with a device calls this."""
+        return finished(batch, self.processor)
+
+
+def finished(batch: Any, processor: Processor) -> Any:
+    if not isinstance(batch, Mapping):
+        return batch
+    if "input_ids" not in batch:
+        return {key: finished(value, processor) for key, value in batch.items()}
+    dtypes = (str(getattr(batch.get(name), "dtype", "")) for name in processor.model_input_names)
+    return processor.finish_pixels(batch) if any(dtype.endswith("uint8") for dtype in dtypes) else batch
+
+
+def checked_predicate(predicate: Callable[..., object]) -> tuple[Callable[..., object], bool]:
+    """The function, and whether it takes a plan."""
+    if not callable(predicate):
+        raise UsageError(f"filter takes a function such as lambda row, plan: ..., not {predicate!r:.60}.")
+    return predicate, _needs_two_arguments(predicate)
 
 
 def _needs_two_arguments(function: Callable[..., object]) -> bool:
@@ -188,20 +219,10 @@ def _needs_two_arguments(function: Callable[..., object]) -> bool:
     return False
 
 
-def _filling(sizes: Array, room: int) -> Array:
-    """The groups that go to the smaller side: each in its turn if it still fits, and at least one."""
-    taken, left = [], np.arange(len(sizes))
-    while len(left := left[sizes[left] <= room]):
-        count = np.searchsorted(np.cumsum(sizes[left]), room, side="right")
-        taken.append(left[:count])
-        room, left = room - sizes[left[:count]].sum(), left[count:]
-    return np.concatenate(taken) if taken else np.array([sizes.argmin()])
-
-
-class View(Examples):
+class View(BaseChatDataset):
     """Some rows of other datasets, as `select`, `filter`, `deduplicate`, `split` and `mix` give them."""
 
-    def __init__(self, datasets: Sequence[Examples], rows: Array) -> None:
+    def __init__(self, datasets: Sequence[BaseChatDataset], rows: Array) -> None:
         """`rows` count through `datasets`, laid end to end."""
         self._datasets, self._rows = list(datasets), rows
         self._starts = np.cumsum([0, *map(len, datasets)])
@@ -213,7 +234,27 @@ class View(Examples):
     def _view(self, rows: Array) -> "View":
         return View(self._datasets, self._rows[rows])
 
-    def origin(self, index: int) -> tuple[Examples, int]:
+    @property
+    def holds_pixels(self) -> bool:  # type: ignore[override]
+        return any(dataset.holds_pixels for dataset in self._datasets)
+
+    @property
+    def draws(self) -> object:
+        return [dataset.draws for dataset in self._datasets if dataset.draws]
+
+    def prompts(self) -> "View":
+        return View([dataset.prompts() for dataset in self._datasets], self._rows)
+
+    def in_epoch(self, epoch: int, *, seed: int = 0) -> Self:
+        view = copy.copy(self)
+        view._datasets = [dataset.in_epoch(epoch, seed=seed) for dataset in self._datasets]
+        return view
+
+    def set_epoch(self, epoch: int, *, seed: int | None = None) -> None:
+        for dataset in self._datasets:
+            dataset.set_epoch(epoch, seed=seed)
+
+    def origin(self, index: int) -> tuple[BaseChatDataset, int]:
         """Return the dataset that row `index` comes from, and its number there."""
         row = int(self._rows[position_of(index, len(self))])
         number = int(np.searchsorted(self._starts, row, side="right")) - 1
@@ -245,7 +286,7 @@ class View(Examples):
     def reference(self, index: int) -> Any:
         return self._ask("reference", index)
 
-    def _by_dataset(self, rows: Array) -> Iterator[tuple[Examples, Array, Array]]:
+    def _by_dataset(self, rows: Array) -> Iterator[tuple[BaseChatDataset, Array, Array]]:
         """Each dataset, which of `rows` lie in it, and their numbers there."""
         joined = self._rows[rows]
         for dataset, start in zip(self._datasets, self._starts, strict=False):
@@ -258,8 +299,10 @@ class View(Examples):
             lengths[at] = dataset.lengths_at(own)
         return lengths
 
-    def keys_at(self, rows: Array) -> Keys:
-        parts = [(at, dataset.keys_at(own)) for dataset, at, own in self._by_dataset(rows)]
+    def keys_at(self, rows: Array, *, by_pixels: bool) -> Keys:
+        parts = [
+            (at, dataset.keys_at(own, by_pixels=by_pixels)) for dataset, at, own in self._by_dataset(rows)
+        ]
         if len(parts) == 1:
             return parts[0][1]
         order = np.empty(len(rows), np.int64)
@@ -270,52 +313,3 @@ class View(Examples):
     def fingerprint(self) -> str:
         rows = hashlib.sha256(self._rows.astype("<i8").tobytes()).hexdigest()
         return digest_of("view", [dataset.fingerprint for dataset in self._datasets], rows)
-
-
-def mix(datasets: Iterable[Examples], *, weights: Iterable[float] | None = None, seed: int = 0) -> View:
-    """Return a view of the rows of several `datasets`, shuffled by `seed`.
-
-    Without `weights` it has each row once. With them, each dataset has that share of the view, which is just
-    long enough to hold every row: those of the others repeat, as evenly as they can. A weight of 0 leaves a
-    dataset out. Raises `MismatchError` unless all have the same processor and task.
-    """
-    parts = [] if isinstance(datasets, Examples) or not isinstance(datasets, Iterable) else list(datasets)
-    if not parts or not all(isinstance(part, Examples) for part in parts):
-        raise UsageError("mix takes a list of ChatDatasets, PreparedDatasets or views. Pack after mixing.")
-    for number, part in enumerate(parts):
-        if len({(each.processor.fingerprint, each.task, each.train) for each in (part, parts[0])}) > 1:
-            raise MismatchError(
-                f"datasets[{number}] has another processor, task or train than datasets[0]. Open them alike."
-            )
-    seed, sizes = whole_number("seed", seed, least=0), np.array([len(part) for part in parts])
-    counts = sizes if weights is None else _weighted_counts(sizes, weights)
-    rows = []
-    for number, (start, size, count) in enumerate(
-        zip(np.cumsum(sizes) - sizes, sizes.tolist(), counts, strict=True)
-    ):
-        rows.append(start + np.resize(permutation(size, seed=seed, epoch=1 + number), count))
-    joined = np.concatenate(rows).astype(np.int64)
-    return View(parts, joined[permutation(len(joined), seed=seed, epoch=0)])
-
-
-def _weighted_counts(sizes: Array, weights: Iterable[float]) -> Array:
-    given = list(weights) if isinstance(weights, Iterable) and not isinstance(weights, Mapping) else []
-    if (
-        len(given) != len(sizes)
-        or not all(isinstance(w, Real) and 0 <= float(w) < np.inf for w in given)
-        or not any(given)
-    ):
-        raise UsageError(
-            f"weights must be {len(sizes)} numbers of 0 or more, not all 0, and not {weights!r:.60}."
-        )
-    shares = np.array(given, float) / sum(given)
-    if len(empty := np.flatnonzero((sizes == 0) & (shares > 0))):
-        raise UsageError(f"datasets[{empty[0]}] has no rows to fill its share with. Give it a weight of 0.")
-    total = (sizes[shares > 0] / shares[shares > 0]).max()
-    if total > _LARGEST_MIX:
-        raise LimitError(
-            f"With these weights, a mix that holds every row has {total:,.0f}. "
-            "Raise the smallest weight, or select a part of that dataset."
-        )
-    counts: Array = np.rint(total * shares).astype(np.int64)
-    return counts

@@ -62,3 +62,8 @@ def _tower(vision: VisionInput) -> dict[str, Any]:
         "merge": arrangement.merge,
         "temporal": arrangement.temporal,
     }
+
+
+def corrected_frames(family: str) -> int:
+    """The frames of a sample where that release chose them wrongly, or else 0."""
+    return 16 if family.startswith("tarsier") else 0

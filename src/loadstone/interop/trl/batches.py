@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from loadstone.chat.data import PackedDataset
-from loadstone.chat.data.views import Examples
+from loadstone.chat.data.views import BaseChatDataset
 from loadstone.chat.errors import TooLongError
 from loadstone.chat.messages.row_formats.preferences import SIDES
 from loadstone.chat.messages.rows import SAMPLE
@@ -20,7 +20,7 @@ Sides = dict[str, Resized]
 class Items:
     """A dataset's rows with their pixels in uint8. An item of a packed one is a list of them."""
 
-    dataset: Examples | PackedDataset
+    dataset: BaseChatDataset | PackedDataset
     max_length: int | None
     """TRL's own setting, at which it would cut a row, even inside an image."""
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any, ClassVar
 
 from loadstone.chat.data import ChatDataset, PackedDataset
-from loadstone.chat.data.views import Examples
+from loadstone.chat.data.views import BaseChatDataset
 from loadstone.chat.messages.rows import Task
 from loadstone.chat.processor import Processor
 from loadstone.errors import UsageError
@@ -27,7 +27,7 @@ def _each(data: Any, convert: Callable[[Any], Any]) -> Any:
     return None if data is None else convert(data)
 
 
-def _examples(dataset: Examples | PackedDataset) -> Examples:
+def _examples(dataset: BaseChatDataset | PackedDataset) -> BaseChatDataset:
     return dataset.dataset if isinstance(dataset, PackedDataset) else dataset
 
 
@@ -51,7 +51,7 @@ class _FedByLoadstone:
         train, evaluation = given.get("train_dataset"), given.get("eval_dataset")
         if train is None:
             raise UsageError("train_dataset is missing. Give a ChatDataset, or any data that one reads.")
-        if isinstance(train, Examples | PackedDataset):
+        if isinstance(train, BaseChatDataset | PackedDataset):
             processor = processor or _examples(train).processor
         model = given["model"]
         self._processor = processor or Processor.from_pretrained(getattr(model, "name_or_path", model))
@@ -80,7 +80,7 @@ class _FedByLoadstone:
             self.eval_dataset = own
 
     def _opened(self, data: Any) -> Any:
-        if not isinstance(data, Examples | PackedDataset):
+        if not isinstance(data, BaseChatDataset | PackedDataset):
             # TRL gives no template to a prompt and a completion that are strings.
             return ChatDataset(data, self._processor, task=self._task, keep=self._keep, plain_text=True)
         dataset = _examples(data)

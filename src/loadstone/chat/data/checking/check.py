@@ -1,6 +1,7 @@
 """Find the bad rows of a dataset before training does."""
 
 from array import array
+from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import closing
 from dataclasses import dataclass
@@ -11,12 +12,14 @@ from typing import Any
 import numpy as np
 
 from loadstone.chat.data.checking.page import write_page
-from loadstone.chat.data.checking.repeats import media_digests, media_of_rows, repeated_rows, row_digest
+from loadstone.chat.data.checking.repeats import links, links_of_rows, repeated_rows
 from loadstone.chat.data.checking.report import EXAMPLES, CheckReport
 from loadstone.chat.data.checking.suspects import RULES, PlannedRow
 from loadstone.chat.data.engine import Engine, choose_engine
+from loadstone.chat.data.identity import keys_of
 from loadstone.chat.data.problems import Problem
-from loadstone.chat.data.sources import Data, DataFiles, ReadOptions, Record, RecordReader
+from loadstone.chat.data.records import Record, RecordReader
+from loadstone.chat.data.sources import Data, DataFiles, ReadOptions
 from loadstone.chat.examples import plans_of, resize_example
 from loadstone.chat.messages.rows import Conversation, Task
 from loadstone.chat.plan import Plan
@@ -30,10 +33,8 @@ _PLANNED_AT_ONCE = 512
 _DECODED_AT_ONCE = 32
 _IN_A_RUN = 64
 _REPEATED = "duplicate row", "It would count twice. Drop these with dataset.deduplicate()."
-_LEAKED = (
-    "image in the evaluation set",
-    "The model would be scored on what it has seen. Remove it from one set.",
-)
+_LEAKED_MEDIUM, _LEAKED_PROMPT = "image in the evaluation set", "prompt in the evaluation set"
+_LEAKED = "The model would be scored on what it has seen. Remove it from one set."
 
 
 @dataclass(frozen=True)
@@ -41,8 +42,9 @@ class _CheckJob:
     reader: RecordReader
     processor: Processor
     decode: bool
+    by_pixels: bool
     evaluation: dict[int, str]
-    """The digest of each medium of the evaluation set, and a row there that has it."""
+    """The key of each medium and text prompt of the evaluation set, and a row there that has it."""
 
     def __call__(self, batch: list[Record]) -> tuple[int, CheckReport, "array[int]"]:
         """The number of the batch's first row, its report, and each row's digest."""
@@ -74,19 +76,19 @@ class _CheckJob:
             )
             for side, plan in plans.items()
         ]
-        turns = [turn for own in conversation.sides.values() for turn in own]
-        media = media_digests(turns, by_content=self.decode or bool(self.evaluation))
+        keys = keys_of(conversation, by_pixels=self.by_pixels)
         report.count(list(plans.values()))
         for rule in RULES:
             if found := next((found for sample in samples for found in rule.find(sample)), None):
                 report.warn(
                     rule.cause, rule.advice, [record.row], [_noted(self.reader, record, rule.cause, found)]
                 )
-        if other := next(filter(None, map(self.evaluation.get, media)), None):
+        if other := next(filter(None, map(self.evaluation.get, links(keys))), None):
+            cause = _LEAKED_MEDIUM if keys.media else _LEAKED_PROMPT
             report.warn(
-                *_LEAKED, [record.row], [_noted(self.reader, record, _LEAKED[0], f"{other} has it too")]
+                cause, _LEAKED, [record.row], [_noted(self.reader, record, cause, f"{other} has it too")]
             )
-        return row_digest((sample.plan for sample in samples), media)
+        return keys.row
 
 
 def _runs(rows: Iterable[tuple[Any, ...]]) -> Iterator[list[tuple[Any, ...]]]:
@@ -105,24 +107,51 @@ def _noted(reader: RecordReader, record: Record, cause: str, message: str) -> Pr
     return Problem(reader.origins[record.file].name, record.line, record.row, cause, message)
 
 
-def _evaluation_media(files: DataFiles, run: Engine) -> dict[int, str]:
-    media: dict[int, str] = {}
-    with closing(run(partial(media_of_rows, files.reader), files.batches(_PLANNED_AT_ONCE))) as parts:
+def _evaluation_links(files: DataFiles, run: Engine, by_pixels: bool) -> dict[int, str]:
+    found: dict[int, str] = {}
+    files.survey()
+    with closing(
+        run(partial(links_of_rows, files.reader, by_pixels), files.batches(_PLANNED_AT_ONCE))
+    ) as parts:
         for part in parts:
-            media.update({digest: where for digest, where in part.items() if digest not in media})
-    return media
+            found.update({link: where for link, where in part.items() if link not in found})
+    return found
 
 
-def _warn_of_repeats(report: CheckReport, files: DataFiles, digests: "array[int]") -> None:
-    repeats = repeated_rows(np.frombuffer(digests, np.uint64))
+def _warn_of_repeats(report: CheckReport, files: DataFiles, keys: "array[int]", places: "_Places") -> None:
+    repeats = repeated_rows(np.frombuffer(keys, np.uint64))
     if firsts := dict(islice(repeats, EXAMPLES)):
         examples = [
-            _noted(files.reader, record, _REPEATED[0], f"it repeats row {firsts[record.row]}")
-            for record in islice(files.records(), max(firsts) + 1)
-            if record.row in firsts
+            _noted(files.reader, places.of(row), _REPEATED[0], f"it repeats row {first}")
+            for row, first in firsts.items()
         ]
         report.warn(*_REPEATED, firsts, examples)
         report.warn(*_REPEATED, (row for row, _ in repeats), [])
+
+
+class _Places:
+    """The file and line of each row, without reading it again. Only a change in their steps is kept."""
+
+    def __init__(self) -> None:
+        self._rows, self._files, self._lines, self._steps = (array("q") for _ in range(4))
+
+    def noted(self, batches: Iterable[list[Record]]) -> Iterator[list[Record]]:
+        file = line = -1
+        for batch in batches:
+            for record in batch:
+                if record.file != file or record.line - line != self._steps[-1]:
+                    self._steps.append(record.line - line if record.file == file else 1)
+                    self._rows.append(record.row)
+                    self._files.append(record.file)
+                    self._lines.append(record.line)
+                file, line = record.file, record.line
+            yield batch
+
+    def of(self, row: int) -> Record:
+        at = bisect_right(self._rows, row) - 1
+        return Record(
+            row, self._files[at], self._lines[at] + (row - self._rows[at]) * self._steps[at], 0, None
+        )
 
 
 def check(
@@ -150,7 +179,8 @@ def check(
 
     Args:
         decode: Also decode the media, which finds damage past the header.
-        against: An evaluation set, read in the same way. Rows that have one of its media get a warning.
+        against: An evaluation set, read in the same way. Rows that have one of its media, or one of its
+            prompts without media, get a warning.
         html: A file to write the report to, as a page with sample rows.
         workers: How many processes to use. By default one for each core.
         engine: What runs the work in their place, such as a `RayEngine`.
@@ -173,22 +203,23 @@ def check(
         storage_options=storage_options,
     )
     files = DataFiles(data, processor, **reading)
-    report, total = CheckReport(max_length=processor.max_length), files.count()
-    digests = array("Q", [0]) * total  # at once, since growing it leaves its old copies in the heap
-    evaluation = {}
-    if against is not None:
-        evaluation = _evaluation_media(DataFiles(against, processor, **reading | {"task": "prompt"}), run)
-    job = _CheckJob(files.reader, processor, decode, evaluation)
-    batches = files.batches(_DECODED_AT_ONCE if decode else _PLANNED_AT_ONCE)
-    with progress("Checking", total) as advance, closing(run(job, batches)) as parts:
-        for first_row, part, part_digests in parts:
+    files.survey()
+    held_out = None if against is None else DataFiles(against, processor, **reading | {"task": "prompt"})
+    by_pixels = files.holds_pixels or bool(held_out and held_out.holds_pixels)
+    evaluation = _evaluation_links(held_out, run, by_pixels) if held_out else {}
+    report, places = CheckReport(max_length=processor.max_length), _Places()
+    keys = array("Q", [0]) * (files.count or 0)  # at once, since growing it leaves its old copies in the heap
+    job = _CheckJob(files.reader, processor, decode, by_pixels, evaluation)
+    batches = places.noted(files.batches(_DECODED_AT_ONCE if decode else _PLANNED_AT_ONCE))
+    with progress("Checking", files.count) as advance, closing(run(job, batches)) as parts:
+        for first_row, part, part_keys in parts:
             if first_row != report.rows:
                 raise files.out_of_order(report.rows, first_row)
             report.add(part)
-            digests[first_row : report.rows] = part_digests
+            keys[first_row : report.rows] = part_keys
             advance(part.rows)
-    files.check_all_done(total, report.rows)
-    _warn_of_repeats(report, files, digests)
+    files.check_all_done(report.rows)
+    _warn_of_repeats(report, files, keys, places)
     if html is not None:
         write_page(html, report, files, processor, storage_options=storage_options)
     return report

@@ -6,7 +6,8 @@ from itertools import groupby, islice
 
 from loadstone.chat.data.indexing import position_of
 from loadstone.chat.data.problems import Problem
-from loadstone.chat.data.sources import DataFiles, Record, RecordReader
+from loadstone.chat.data.records import Record, RecordReader
+from loadstone.chat.data.sources import DataFiles
 from loadstone.chat.examples import plans_of, resize_example
 from loadstone.chat.messages.rows import SAMPLE
 from loadstone.chat.plan import Plan
@@ -72,10 +73,10 @@ def show_rows(
     files: DataFiles, processor: Processor, rows: range, *, images: StrPath | None, decode: bool
 ) -> list[ShownRow | Problem]:
     """With `images`, also write each resized image, tile and frame there as a PNG."""
-    first = position_of(rows[0], files.count()) if rows[0] < 0 else rows[0]
+    first = position_of(rows[0], sum(file.count() for file in files.files)) if rows[0] < 0 else rows[0]
     records = list(islice(files.records(), first, first + len(rows)))
     if len(records) < len(rows):
-        position_of(rows[-1], files.count())
+        position_of(rows[-1], sum(file.count() for file in files.files))
     return [
         shown for record in records for shown in show_row(files.reader, record, processor, images, decode)
     ]

@@ -3,17 +3,17 @@
 import copy
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from loadstone.arguments import flag, whole_number
 from loadstone.chat.data.indexing import Sample, digest_of, position_of
 from loadstone.chat.data.packing.binpack import deal, plan_slots
-from loadstone.chat.data.views import Examples
-from loadstone.chat.examples import kept_lists
-from loadstone.chat.processor import Processor
-from loadstone.errors import LimitError, UsageError
+from loadstone.chat.data.packing.rows import join_rows, packed_batch, packed_length, past_max_length
+from loadstone.chat.data.views import BaseChatDataset
+from loadstone.chat.messages.rows import SAMPLE
+from loadstone.errors import MismatchError, UsageError
 from loadstone.loading import permutation
 from loadstone.tensors.frameworks import Array, Framework, check_framework
 
@@ -31,15 +31,43 @@ def _order(length: int, seed: int, epoch: int, shuffle: bool) -> Array:
     return permutation(length, seed=seed, epoch=epoch) if shuffle else np.arange(length)
 
 
-def _join(processor: Processor, rows: Sequence[list[Any]], **options: Any) -> dict[str, Any]:
-    if not rows or not all(isinstance(row, list) for row in rows):
-        raise UsageError(
-            "Expected a list of a PackedDataset's items. Collate other samples with the processor."
-        )
-    return processor.pack((sample for row in rows for sample in row), **options)
+class _Slots(NamedTuple):
+    lengths: Array
+    sizes: Array
+    starts: Array
 
 
-class PackedDataset:
+class _Deal(NamedTuple):
+    lengths: Array
+    starts: Array
+    members: Array
+    rows: Array
+
+
+class _Wrapper:
+    """Passes on to its dataset what a loader or a trainer tells it."""
+
+    dataset: BaseChatDataset
+
+    def in_epoch(self, epoch: int, *, seed: int = 0) -> Self:
+        """As the dataset's own."""
+        if not getattr(self.dataset, "draws", None):
+            return self
+        changed = copy.copy(self)
+        changed.dataset = self.dataset.in_epoch(epoch, seed=seed)
+        return changed
+
+    def set_epoch(self, epoch: int, *, seed: int | None = None) -> None:
+        """As the dataset's own."""
+        if getattr(self.dataset, "draws", None):
+            self.dataset.set_epoch(epoch, seed=seed)
+
+    def finish_on_device(self, batch: Any) -> Any:
+        """As the dataset's own."""
+        return self.dataset.finish_on_device(batch)
+
+
+class PackedDataset(_Wrapper):
     """Rows of at most `max_length` tokens, each a list of whole samples of `dataset`.
 
     `max_length` is the processor's unless given. A shuffling `Loader` packs anew in every epoch.
@@ -49,40 +77,38 @@ class PackedDataset:
     """
 
     def __init__(
-        self, dataset: Examples, *, max_length: int | None = None, dummy_image: bool = False
+        self, dataset: BaseChatDataset, *, max_length: int | None = None, dummy_image: bool = False
     ) -> None:
         _check_dataset(dataset)
-        processor = dataset.processor
-        processor.check_packable()
-        if getattr(dataset, "task", None) == "preference":
-            raise UsageError("Each answer of a preference row needs a loss of its own. Use GroupedDataset.")
-        if max_length is None and processor.max_length is None:
-            raise UsageError("The processor has no max_length. Pass max_length=, the tokens in a packed row.")
         self.dataset = dataset
         self.dummy_image = flag("dummy_image", dummy_image)
-        self.max_length = whole_number(
-            "max_length", processor.max_length if max_length is None else max_length, least=1
-        )
+        self.max_length = packed_length(dataset.processor, getattr(dataset, "task", "sft"), max_length)
         """The most tokens in a row."""
-        too_long = np.flatnonzero(dataset.lengths > self.max_length)
-        if len(too_long):
-            raise LimitError(
-                f"Row {too_long[0]} has {dataset.lengths[too_long[0]]:,} tokens, past "
-                f"max_length={self.max_length:,} ({len(too_long):,} such in all). "
-                "Raise it, or give the processor a max_length and an overflow."
-            )
-        self._slots, self._starts = plan_slots(dataset.lengths, self.max_length)
-        self._members = deal(dataset.lengths, self._slots, np.arange(len(dataset)))
-        self._rows: Array = np.arange(len(self._starts) - 1)
         self._arrangement: tuple[int, int] | None = None
+        self._slots: _Slots | None = None
+        self._dealt: _Deal | None = None
+        self._deal()
+
+    def _deal(self) -> _Deal:
+        """Planned again once a transform has changed the lengths."""
+        lengths = self.dataset.lengths
+        if self._dealt and self._dealt.lengths is lengths:
+            return self._dealt
+        if not (self._slots and np.array_equal(self._slots.lengths, lengths)):
+            if len(too_long := np.flatnonzero(lengths > self.max_length)):
+                row = int(too_long[0])
+                raise past_max_length(f"Row {row}", int(lengths[row]), self.max_length, len(too_long))
+            self._slots = _Slots(lengths, *plan_slots(lengths, self.max_length))
+        (seed, epoch), shuffle = self._arrangement or (0, 0), self._arrangement is not None
+        members = deal(lengths, self._slots.sizes, _order(len(lengths), seed, epoch, shuffle))
+        rows = _order(len(self._slots.starts) - 1, seed, -1 - epoch, shuffle)
+        self._dealt = _Deal(lengths, self._slots.starts, members, rows)
+        return self._dealt
 
     def arranged(self, *, seed: int = 0, epoch: int = 0, shuffle: bool = True) -> Self:
-        """Return the rows of `epoch`, packed by `seed` if `shuffle`. Every epoch has as many."""
+        """Return the rows of `epoch`, packed by `seed` if `shuffle`."""
         arranged = copy.copy(self)
-        order = _order(len(self.dataset), seed, epoch, shuffle)
-        arranged._members = deal(self.dataset.lengths, self._slots, order)
-        arranged._rows = _order(len(self), seed, -1 - epoch, shuffle)
-        arranged._arrangement = (seed, epoch) if shuffle else None
+        arranged._arrangement, arranged._dealt = (seed, epoch) if shuffle else None, None
         return arranged
 
     @property
@@ -96,14 +122,28 @@ class PackedDataset:
 
     def indices(self, index: int) -> list[int]:
         """Return which samples of the dataset row `index` holds."""
-        row = self._rows[position_of(index, len(self))]
-        return list(self._members[self._starts[row] : self._starts[row + 1]].tolist())
+        _, starts, members, rows = self._deal()
+        row = rows[position_of(index, len(rows))]
+        return list(members[starts[row] : starts[row + 1]].tolist())
 
     def __len__(self) -> int:
-        return len(self._rows)
+        return len(self._deal().rows)
+
+    def _check_length(self, member: int, input_ids: Array) -> None:
+        if len(input_ids) != (planned := self.dataset.lengths[member]):
+            raise MismatchError(
+                f"Row {member} has {len(input_ids):,} tokens, and had {planned:,} when the rows were packed. "
+                "If its file has changed, open the dataset again. To change rows at random, give the "
+                "ChatDataset a transform= that draws from its generator."
+            )
 
     def __getitem__(self, index: int) -> list[Sample]:
-        return [self.dataset[member] for member in self.indices(index)]
+        samples = []
+        for member in self.indices(index):
+            samples.append(self.dataset[member])
+            if isinstance(samples[-1], dict):
+                self._check_length(member, samples[-1]["input_ids"])
+        return samples
 
     def collator(
         self, *, framework: Framework = "torch", dummy_image: bool | None = None
@@ -114,24 +154,25 @@ class PackedDataset:
         """
         check_framework(framework)
         dummy = self.dummy_image if dummy_image is None else flag("dummy_image", dummy_image)
-        return partial(_join, self.dataset.processor, framework=framework, dummy_image=dummy)
+        return partial(join_rows, self.dataset.processor, framework=framework, dummy_image=dummy)
 
     def get_batch(self, indices: Array) -> dict[str, Any]:
         """The joined rows. A `Loader` with no `collate` of its own calls this."""
-        examples = [self.dataset.example(member) for index in indices for member in self.indices(index)]
-        samples = [side for example in examples for side in example.sides.values()]
-        batch = _join(self.dataset.processor, [samples], dummy_image=self.dummy_image)
-        return kept_lists([example.kept for example in examples]) | batch
+        examples = []
+        for member in (member for index in indices for member in self.indices(index)):
+            examples.append(self.dataset.example(member))
+            self._check_length(member, examples[-1].sides[SAMPLE].input_ids)
+        return packed_batch(examples, self.dataset.processor, self.dummy_image)
 
 
-class GroupedDataset:
+class GroupedDataset(_Wrapper):
     """`dataset` in an order where each run of `group_size` samples is of like length.
 
     Make `group_size` the batch size times the number of ranks. A shuffling `Loader` groups anew in
     every epoch.
     """
 
-    def __init__(self, dataset: Examples, *, group_size: int) -> None:
+    def __init__(self, dataset: BaseChatDataset, *, group_size: int) -> None:
         _check_dataset(dataset)
         self.dataset = dataset
         self.group_size = whole_number("group_size", group_size)

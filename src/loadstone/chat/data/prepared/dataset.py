@@ -7,10 +7,9 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from loadstone.chat.data.identity import Keys, RowKeys, key_of
+from loadstone.chat.data.identity import Keys, keys_of
 from loadstone.chat.data.indexing import check_processor, digest_of, position_of
 from loadstone.chat.data.prepared import index, source_store
-from loadstone.chat.data.prepared.cache import BlockCache
 from loadstone.chat.data.prepared.manifest import (
     LENGTHS,
     MANIFEST,
@@ -20,11 +19,14 @@ from loadstone.chat.data.prepared.manifest import (
     Manifest,
     Shard,
     check_shards,
+    find,
     read_manifest,
 )
-from loadstone.chat.data.prepared.shards import UnindexedShards
+from loadstone.chat.data.prepared.old.version_1 import UnindexedShards, refuse_wrong_frames
+from loadstone.chat.data.prepared.old.version_2 import keys_from
 from loadstone.chat.data.prepared.stored_rows import parted, stored_plans
-from loadstone.chat.data.views import Examples, one_or_both
+from loadstone.chat.data.transforms import Transform, Transformable, TransformFunction
+from loadstone.chat.data.views import one_or_both
 from loadstone.chat.examples import Example, plans_of, resize_example
 from loadstone.chat.messages.rows import Conversation
 from loadstone.chat.plan import Plan
@@ -33,9 +35,9 @@ from loadstone.chat.resized import Resized
 from loadstone.datasets.copies import home
 from loadstone.errors import FormatError, LoadstoneError, MismatchError, MissingFileError, UsageError
 from loadstone.io.atomic import StrPath
+from loadstone.io.cache import DiskCache
 from loadstone.io.locations import Location, local_path
 from loadstone.limits import parse_size
-from loadstone.rows.row_file import read_range
 from loadstone.tensors.frameworks import Array
 
 T = TypeVar("T")
@@ -62,12 +64,13 @@ def _read_into_array(file: Any, offset: int, size: int) -> Any:
     return content[: file.readinto(content)].data
 
 
-class PreparedDataset(Examples):
+class PreparedDataset(Transformable):
     """The samples in a prepared folder, each exactly as the processor makes it from the source row.
 
     Args:
         folder: What `prepare` wrote, or its URI.
         processor: One with the same model files and options as there.
+        transform: As for `ChatDataset`. It needs a folder with store="source".
         storage_options: The settings and credentials for a URI.
         cache_dir: Keeps what is read from a URI. By default it is under LOADSTONE_HOME.
         cache_size: The most that it keeps, such as "50GB". 0 keeps nothing.
@@ -82,6 +85,7 @@ class PreparedDataset(Examples):
         folder: StrPath,
         processor: Processor,
         *,
+        transform: TransformFunction | None = None,
         storage_options: Mapping[str, Any] | None = None,
         cache_dir: StrPath | None = None,
         cache_size: int | str = "10GB",
@@ -89,31 +93,37 @@ class PreparedDataset(Examples):
         check_processor(processor)
         self.processor = processor
         self._folder = Location.of(folder, storage_options)
-        self._stamp = (self._folder / MANIFEST).stamp()
+        self._stat = (self._folder / MANIFEST).stat()
         self._manifest = _open_manifest(self._folder)
-        if difference := self._manifest.recipe.difference(processor):
+        config = self._manifest.config
+        if difference := config.difference(processor):
             raise MismatchError(
                 f"{self._folder}: it was prepared with another processor ({difference}). "
                 "Load the processor as it was then, or prepare the data again."
             )
+        if transform and not self._keeps_source:
+            raise UsageError(
+                f"{self._folder}: it holds tokens and pixels, which a transform cannot change. "
+                'Prepare the data with --store source (store="source").'
+            )
         check_shards(self._folder, self._manifest)
-        self.task, self.train = self._manifest.recipe.task, self._manifest.recipe.train
+        refuse_wrong_frames(self._folder, self._manifest)
+        self.task, self.train = config.task, config.train
+        self._transform = transform and Transform(transform)
         self._starts = np.cumsum([0, *(shard.rows for shard in self._manifest.shards)])
-        self._unindexed = UnindexedShards(self._manifest.recipe.fingerprint)
-        size = 0 if cache_size in (0, "0") else parse_size(cache_size)
+        self._unindexed = UnindexedShards(config.fingerprint)
         blocks = home() / "prepared" if cache_dir is None else local_path(cache_dir, "A cache")
-        self._cache = BlockCache(blocks.absolute(), size) if size and not self._folder.is_local else None
+        self._cache = DiskCache(blocks.absolute(), 0 if cache_size in (0, "0") else parse_size(cache_size))
 
     def __len__(self) -> int:
         return self._manifest.rows
 
     def _check_not_replaced(self) -> None:
-        location = self._folder / MANIFEST
-        if (stamp := location.stamp()) == self._stamp and self._folder.is_local:
+        if (stat := (self._folder / MANIFEST).stat()) == self._stat:
             return
-        if stamp is None or read_manifest(self._folder) != self._manifest:
+        if stat is None or read_manifest(self._folder).content != self._manifest.content:
             raise MismatchError(f"{self._folder}: it has been replaced since it was opened. Open it again.")
-        self._stamp = stamp
+        self._stat = stat
 
     @contextmanager
     def _same_folder(self) -> Iterator[None]:
@@ -125,19 +135,17 @@ class PreparedDataset(Examples):
             raise
 
     def _from_index(self, shard: Shard, what: str, take: Callable[[index.Read], T]) -> T:
-        location = self._folder / SHARDS / shard.name
+        location = find(self._folder, self._manifest, f"{SHARDS}/{shard.name}")
+        cached = partial(location.read_cached, self._cache, f"{self._manifest.content} {shard}")
         with self._same_folder():
             try:
-                if location.is_local:
+                if location.local_path:
                     with location.open() as file, location.errors():
                         return take(partial(_read_into_array, file))
-                if self._cache is None:
-                    return take(partial(read_range, location))
-                key = f"{self._manifest.content} {shard}"
                 try:
-                    return take(partial(self._cache.read, location, key))
-                except index.DamageError:  # the copy at the URI may have been mended since
-                    return take(partial(self._cache.read, location, key, fresh=True))
+                    return take(cached)
+                except index.DamageError:  # the copy at the URI may have been repaired since
+                    return take(partial(cached, fresh=True))
             except index.DamageError:
                 raise FormatError(f"{location}: {what} is damaged (the checksum differs). {REPAIR}") from None
 
@@ -157,22 +165,26 @@ class PreparedDataset(Examples):
         return stored, None
 
     def _medium(self, location: Location, size: int) -> bytes:
-        if self._cache is None:
-            return location.read()
-        return self._cache.read(location, location.base_name, 0, size)
+        return location.read_cached(self._cache, location.base_name, 0, size)
 
-    def _planned(self, row: int) -> tuple[Conversation, dict[str, Plan]]:
+    def _source(self, row: int) -> tuple[Resized, Conversation]:
         stored, _ = self._stored(row, pixels=False)
         with self._same_folder():
             conversation = source_store.conversation_of(stored, self.train)
-            conversation = source_store.with_media(conversation, self._folder, self._medium)
+            return stored, source_store.with_media(conversation, self._folder, self._medium)
+
+    def _planned(self, row: int) -> tuple[Conversation, dict[str, Plan]]:
+        stored, conversation = self._source(row)
+        if self._transform:
+            conversation = self._transform(conversation, (0, position_of(row, len(self))))
         plans = plans_of(conversation, self.processor)
-        source_store.check_plans(stored, plans, self._folder)
+        if not self._transform:
+            source_store.check_plans(stored, plans, self._folder)
         return conversation, plans
 
     @property
     def _keeps_source(self) -> bool:
-        return self._manifest.recipe.store == "source"
+        return self._manifest.config.store == "source"
 
     def example(self, index: int) -> Example:
         if self._keeps_source:
@@ -194,8 +206,8 @@ class PreparedDataset(Examples):
         return parted(self._stored(index, pixels=False)[0]).reference
 
     @cached_property
-    def _lengths(self) -> Array:
-        location = self._folder / LENGTHS
+    def _stored_lengths(self) -> Array:
+        location = find(self._folder, self._manifest, LENGTHS)
         with self._same_folder():
             # The values end the file, and the manifest has their count and sum, so no header is needed.
             tail = location.read()[-4 * len(self) :]
@@ -206,23 +218,23 @@ class PreparedDataset(Examples):
         return lengths
 
     def lengths_at(self, rows: Array) -> Array:
-        return np.asarray(self._lengths[rows], np.int64)
+        if self._transform:
+            return np.array(
+                [max(each.length for each in self._planned(row)[1].values()) for row in rows], np.int64
+            )
+        return np.asarray(self._stored_lengths[rows], np.int64)
 
-    def _shard_keys(self, number: int) -> Keys:
-        shard = self._manifest.shards[number]
-        if shard.index:
-            return self._from_index(shard, "its index", lambda read: index.read_keys(read, shard))
-        stored = (self._stored(row, pixels=True)[0] for row in range(*self._starts[number : number + 2]))
-        return Keys.of(map(_keys_from_pixels, stored))
+    def _shard_keys(self, shard: Shard) -> Keys:
+        return self._from_index(shard, "its index", lambda read: index.read_keys(read, shard))
 
-    def keys_at(self, rows: Array) -> Keys:
-        return Keys.joined(map(self._shard_keys, range(len(self._manifest.shards)))).at(rows)
+    def keys_at(self, rows: Array, *, by_pixels: bool) -> Keys:
+        is_current = self._manifest.config.rules > 0
+        if self._keeps_source and (by_pixels or not is_current):
+            return Keys.of(keys_of(self._source(row)[1], by_pixels=by_pixels) for row in rows)
+        if not is_current:
+            return Keys.of(keys_from(self.example(row)) for row in rows)
+        return Keys.joined(map(self._shard_keys, self._manifest.shards)).at(rows)
 
     @property
     def fingerprint(self) -> str:
-        return digest_of(self._manifest.content, self._manifest.recipe.fingerprint)
-
-
-def _keys_from_pixels(row: Resized) -> RowKeys:
-    media = tuple(key_of(pixels.tobytes()) for pixels in row.pixels)
-    return RowKeys(key_of((key_of(row.input_ids.tobytes()), index.token_checksum(row), media)), 0, media)
+        return digest_of(self._manifest.content, self._manifest.config.fingerprint)

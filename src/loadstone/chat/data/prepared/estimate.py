@@ -1,29 +1,27 @@
 """How large the prepared data will be, from the plans of some rows."""
 
 import os
-import shutil
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from itertools import islice
 from typing import Any
 
 import numpy as np
 
 from loadstone.chat.data.identity import key_of
-from loadstone.chat.data.prepared.output_folder import stored_bytes
+from loadstone.chat.data.prepared.manifest import shard_sizes
+from loadstone.chat.data.prepared.output_folder import media_sizes
 from loadstone.chat.data.prepared.shard_job import ShardJob
-from loadstone.chat.data.sources import DataFiles, Record
+from loadstone.chat.data.records import Record
+from loadstone.chat.data.sources import RowSample
 from loadstone.chat.examples import plans_of
 from loadstone.chat.messages.conversation import media_of
 from loadstone.chat.messages.rows import Conversation
 from loadstone.chat.plan import Plan
 from loadstone.errors import FileError, LoadstoneError
-from loadstone.io.locations import Location
 from loadstone.limits import MIB
 from loadstone.rows.tables import size_of
 
 _FIRST_ROWS = 16
-_SPREAD_ROWS = 64
 _ROW_BYTES = 200  # its entry in the index, its keys, and its share of Parquet's own
 _WANTED_SHARDS = 128  # enough to keep many cores busy, and to lose little to a kill
 _SHARD_BYTES = (16 * MIB, 256 * MIB)
@@ -45,11 +43,11 @@ def _pixel_bytes(plans: list[Plan]) -> int:
     )
 
 
-def choose_shard_rows(job: ShardJob, files: DataFiles, total: int) -> int:
+def choose_shard_rows(job: ShardJob, rows: RowSample) -> int:
     """From the data alone, so that the shards are the same on any number of workers."""
-    sizes = [_pixel_bytes(plans) for _, plans in _planned(job, islice(files.records(), _FIRST_ROWS))]
+    sizes = [_pixel_bytes(plans) for _, plans in _planned(job, rows.records[:_FIRST_ROWS])]
     row_bytes = np.mean(sizes or [MIB])
-    shard_bytes = np.clip(row_bytes * total / _WANTED_SHARDS, *_SHARD_BYTES)
+    shard_bytes = np.clip(row_bytes * rows.total / _WANTED_SHARDS, *_SHARD_BYTES)
     return int(np.clip(shard_bytes // row_bytes, 1, _MAX_SHARD_ROWS))
 
 
@@ -59,16 +57,9 @@ def _source_bytes(source: Any) -> tuple[object, int]:
     return key_of(source) if isinstance(source, bytes) else id(source), size_of(source)
 
 
-def expected_bytes(job: ShardJob, files: DataFiles, total: int) -> int:
-    """From rows spread over all the data, since it is often sorted by kind."""
-    wanted = (
-        set(np.random.RandomState(0).randint(total, size=_SPREAD_ROWS).tolist())
-        if total > _SPREAD_ROWS
-        else set(range(total))
-    )
-    records = (record for record in islice(files.records(), max(wanted) + 1) if record.row in wanted)
+def expected_bytes(job: ShardJob, rows: RowSample) -> int:
     own, media = 0, dict[object, list[int]]()
-    for conversation, plans in _planned(job, records):
+    for conversation, plans in _planned(job, rows.records):
         own += _ROW_BYTES + (_pixel_bytes(plans) if job.store == "pixels" else 0)
         for turns in conversation.sides.values() if job.store == "source" else ():
             own += sum(size_of(turn.as_dict()) + 32 for turn in turns)
@@ -80,16 +71,17 @@ def expected_bytes(job: ShardJob, files: DataFiles, total: int) -> int:
     # A medium is stored once, and one that so few rows repeat is one that many rows share.
     shared = sum(sizes[0] for sizes in media.values() if len(sizes) > 1)
     own += sum(sizes[0] for sizes in media.values() if len(sizes) == 1)
-    return own * total // len(wanted) + shared
+    return own * rows.total // len(rows.records) + shared
 
 
-def check_room(folder: Location, expected: int) -> None:
-    if not folder.is_local or expected <= (free := shutil.disk_usage(folder.path).free):
+def check_room(job: ShardJob, expected: int) -> None:
+    if (free := job.folder.free_bytes()) is None or expected <= free:
         return
     # What an earlier run has left is kept or written over.
-    if (needed := expected - stored_bytes(folder)) > free:
+    left = sum(shard_sizes(job.results).values()) + sum(media_sizes(job.folder).values())
+    if (needed := expected - left) > free:
         raise FileError(
-            f"{folder}: the prepared data needs about {needed / 1e6:,.0f} MB, and the disk has "
+            f"{job.folder}: the prepared data needs about {needed / 1e6:,.0f} MB, and the disk has "
             f"{free / 1e6:,.0f} MB free. Choose another disk, lower max_pixels, or pass --store source "
             '(store="source").'
         )

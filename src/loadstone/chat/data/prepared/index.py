@@ -141,5 +141,5 @@ def read_keys(read: Read, shard: Shard) -> Keys:
     packed = head + bytes(read(start + fixed, 8 * media + 4))
     if _seal(packed[:-4], shard.checksum) != packed[-4:]:
         raise DamageError
-    likeness, proof, counts, rest = np.split(np.frombuffer(packed[:-4], "<u8"), np.arange(1, 4) * shard.rows)
-    return Keys(likeness, proof, counts.astype(np.int64), rest)
+    rows, prompts, counts, rest = np.split(np.frombuffer(packed[:-4], "<u8"), np.arange(1, 4) * shard.rows)
+    return Keys(rows, prompts, counts.astype(np.int64), rest)

@@ -1,9 +1,11 @@
-"""The layout of a prepared folder, and its manifest. These dataclasses are the stored schema."""
+"""The layout of a prepared folder, and its manifest. These classes are the stored schema."""
 
 import json
 import re
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Any, Literal, TypeVar
+
+import msgspec
 
 from loadstone.chat.messages.rows import Task
 from loadstone.chat.processor import Processor
@@ -20,12 +22,15 @@ REJECTS = "rejects.jsonl"
 MEDIA = "media"
 SHARDS = "shards"
 UNFINISHED = "unfinished"
-"""The folder that holds a run's recipe and receipts until the manifest is written."""
+"""The folder that holds a run's config and receipts, and its results while they replace older ones."""
+
+RULES = 3
+"""The revision of the rules that turn rows into samples. Raise it when a wrong result is corrected."""
 
 REPAIR = "Copy the folder again, or run `loadstone prepare` with --force."
 FORMAT = StoredFormat(
     "loadstone-prepared",
-    2,
+    3,
     refusal="this was not written by `loadstone prepare`. Check the path.",
     repair=REPAIR,
 )
@@ -40,7 +45,7 @@ def shard_name(number: int) -> str:
 
 
 @dataclass(frozen=True)
-class Recipe:
+class Config:
     """What decides the content of the shards, besides the rows."""
 
     fingerprint: str
@@ -51,16 +56,13 @@ class Recipe:
     shard_rows: Positive
     task: Task = "sft"
     store: Store = "pixels"
-
-    @property
-    def version(self) -> int:
-        """The oldest that can say what the shards hold."""
-        return 1 if (self.task, self.store) == ("sft", "pixels") else 2
+    rules: Count = 0
+    """Their revision, or 0 where the folder does not say."""
 
     @staticmethod
-    def of(processor: Processor, train: bool, shard_rows: int, task: Task, store: Store) -> "Recipe":
+    def of(processor: Processor, train: bool, shard_rows: int, task: Task, store: Store) -> "Config":
         options = processor.options | processor.unhashed_settings
-        return Recipe(processor.fingerprint, processor.family, options, train, shard_rows, task, store)
+        return Config(processor.fingerprint, processor.family, options, train, shard_rows, task, store, RULES)
 
     def difference(self, processor: Processor) -> str | None:
         """How `processor` differs from the one that this was made with, if it does."""
@@ -82,30 +84,28 @@ class Shard:
     rows: Count
     bytes: Count
     index: Count = 0
-    """Where its index starts, or 0 for a shard of the first release, which has none."""
+    """Where its index starts, or 0 if it has none."""
     checksum: Count = 0
     """Of its rows' checksums. It ties the index to this manifest."""
 
 
-@dataclass(frozen=True)
-class Manifest:
-    recipe: Recipe
+class Manifest(msgspec.Struct, frozen=True, rename={"config": "recipe"}):
+    config: Config
     source: str
-    """A digest of the source rows, and of the sizes and times of their media files."""
+    """A hash of the source rows, and of the sizes and times of their media files."""
     content: str
-    """A digest of the stored rows."""
+    """A hash of the stored rows."""
     rows: Count
     rejected: Count
     tokens: Count
     shards: list[Shard]
     media_bytes: Count = 0
+    staged: bool = False
+    """Whether some of its files may still lie under `UNFINISHED`, on their way to replace older ones."""
 
 
-def write_stored(location: Location, value: Recipe | Manifest) -> None:
-    version = (value.recipe if isinstance(value, Manifest) else value).version
-    location.write(
-        json.dumps(FORMAT.stamped({"version": version, **asdict(value)}), indent=1).encode() + b"\n"
-    )
+def write_stored(location: Location, value: Config | Manifest) -> None:
+    location.write(json.dumps(FORMAT.stamped(msgspec.to_builtins(value)), indent=1).encode() + b"\n")
 
 
 def read_stored(location: Location, kind: type[T]) -> T:
@@ -122,9 +122,19 @@ def read_manifest(folder: Location) -> Manifest:
     return manifest
 
 
+def find(folder: Location, manifest: Manifest, path: str) -> Location:
+    """Where a file of the result lies now."""
+    staged = folder / UNFINISHED / path
+    return staged if manifest.staged and staged.is_file() else folder / path
+
+
+def shard_sizes(results: Location) -> dict[str, int]:
+    return {name: stat.size for name, stat in (results / SHARDS).files().items()}
+
+
 def check_shards(folder: Location, manifest: Manifest) -> None:
     """An incomplete copy should fail now, and not hours into training."""
-    sizes = (folder / SHARDS).sizes()
+    sizes = shard_sizes(folder) | (shard_sizes(folder / UNFINISHED) if manifest.staged else {})
     for shard in manifest.shards:
         if sizes.get(shard.name) != shard.bytes:
             found = f"has {sizes[shard.name]:,}" if shard.name in sizes else "is missing"

@@ -1,9 +1,10 @@
-"""Take a folder for prepared data, and clear it of what a run leaves. Other files are never touched."""
+"""Take a folder for prepared data, and put a result in place there. Other files are never touched."""
 
 import re
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
-from pathlib import Path
+
+from msgspec.structs import replace
 
 from loadstone.chat.data.prepared import manifest
 from loadstone.chat.data.prepared.manifest import (
@@ -15,17 +16,19 @@ from loadstone.chat.data.prepared.manifest import (
     SHARD_NAME,
     SHARDS,
     UNFINISHED,
+    Manifest,
 )
 from loadstone.errors import UsageError
 from loadstone.io.atomic import STAGING_SUFFIX
 from loadstone.io.locations import Location
-from loadstone.io.locks import locked
+from loadstone.io.locks import Turn, locked
+from loadstone.io.threads import each
 
-RECIPE = "recipe.json"
+CONFIG = "recipe.json"
 _RECEIPT_NAME = re.compile(r"\d{6,}\.json")
 
 
-def _is_staged(name: str) -> bool:
+def _is_partial(name: str) -> bool:
     return name.startswith(".") and name.endswith(STAGING_SUFFIX)
 
 
@@ -34,7 +37,7 @@ def _refuse_foreign(folder: Location) -> None:
         raise UsageError(f"{folder}: this is a file. Give a new or empty folder for the output.")
     if (folder / MANIFEST).is_file():
         manifest.read_stored(folder / MANIFEST, object)
-    elif not (folder / UNFINISHED / RECIPE).is_file():
+    elif not (folder / UNFINISHED / CONFIG).is_file():
         inside = [*(name for name in folder.names() if name != UNFINISHED), *(folder / UNFINISHED).names()]
         if foreign := [name for name in inside if not name.startswith(".")]:
             raise UsageError(
@@ -43,58 +46,63 @@ def _refuse_foreign(folder: Location) -> None:
 
 
 @contextmanager
-def claimed(folder: Location) -> Iterator[None]:
-    """Hold a folder that is empty or ours. Other filesystems than the local one have no locks."""
+def claimed(folder: Location) -> Iterator[Turn]:
+    """Hold a folder that is empty or ours."""
     _refuse_foreign(folder)
-    if not folder.is_local:
-        yield
-        return
-    with locked(Path(folder.path, ".lock"), wait=False):
-        yield
+    with locked(folder / ".lock", wait=False, remove=True) as turn:
+        yield turn
+
+
+def _remove_shards(results: Location, keep: Collection[str] = ()) -> None:
+    """Also what killed writers left half done."""
+    names = (results / SHARDS).names()
+    (results / SHARDS).remove_all(
+        n for n in names if _is_partial(n) or (SHARD_NAME.fullmatch(n) and n not in keep)
+    )
+    results.remove_all(filter(_is_partial, results.names()))
 
 
 def remove_receipts(folder: Location) -> None:
     unfinished = folder / UNFINISHED
-    for name in unfinished.names():
-        if _RECEIPT_NAME.fullmatch(name) or _is_staged(name):
-            (unfinished / name).remove()
-
-
-def remove_results(folder: Location) -> None:
-    """The manifest goes first, so that no reader takes a half-cleared folder for a whole one."""
-    for name in (MANIFEST, LENGTHS, REJECTS):
-        (folder / name).remove()
-
-
-def remove_strays(folder: Location, shards: Collection[str]) -> None:
-    """Delete the shards that are not in `shards`, and what killed writers left half done."""
-    for name in (folder / SHARDS).names():
-        if _is_staged(name) or (SHARD_NAME.fullmatch(name) and name not in shards):
-            (folder / SHARDS / name).remove()
-    for name in filter(_is_staged, folder.names()):
-        (folder / name).remove()
-
-
-def sweep_media(folder: Location, wanted: Collection[str]) -> dict[str, int]:
-    """Delete the stored media that no row uses, and give the size of each of the others."""
-    sizes = {}
-    for path, size in (folder / MEDIA).walk().items() if (folder / MEDIA).is_folder() else ():
-        name = path.rpartition("/")[2]
-        if name in wanted:
-            sizes[name] = size
-        elif _is_staged(name) or MEDIUM_NAME.fullmatch(name):
-            (folder / MEDIA / path).remove()
-    return sizes
-
-
-def stored_bytes(folder: Location) -> int:
-    return sum(
-        sum((folder / name).walk().values()) for name in (SHARDS, MEDIA) if (folder / name).is_folder()
-    )
+    unfinished.remove_all(filter(_RECEIPT_NAME.fullmatch, unfinished.names()))
 
 
 def remove_unfinished(folder: Location) -> None:
+    unfinished = folder / UNFINISHED
     remove_receipts(folder)
-    (folder / UNFINISHED / RECIPE).remove()
-    if not (folder / UNFINISHED).names():
-        (folder / UNFINISHED).remove()
+    _remove_shards(unfinished)
+    unfinished.remove_all([LENGTHS, REJECTS, CONFIG])
+    for emptied in (unfinished / SHARDS, unfinished):
+        if not emptied.names():
+            emptied.remove()
+
+
+def settle(folder: Location, done: Manifest) -> None:
+    """Move the staged files of a written manifest into place, and delete what it does not list."""
+    names = {shard.name for shard in done.shards}
+    if done.staged:
+        paths = [LENGTHS, *[REJECTS] * bool(done.rejected), *(f"{SHARDS}/{name}" for name in names)]
+        staged = (folder / UNFINISHED).files(recursive=True)
+        each(
+            lambda path: (folder / UNFINISHED / path).move(folder / path), filter(staged.__contains__, paths)
+        )
+        manifest.write_stored(folder / MANIFEST, replace(done, staged=False))
+    if not done.rejected:
+        (folder / REJECTS).remove()
+    _remove_shards(folder, names)
+    remove_unfinished(folder)
+
+
+def media_sizes(folder: Location) -> dict[str, int]:
+    return {
+        path.rpartition("/")[2]: stat.size for path, stat in (folder / MEDIA).files(recursive=True).items()
+    }
+
+
+def remove_other_media(folder: Location, wanted: Collection[str]) -> None:
+    names = ((path, path.rpartition("/")[2]) for path in (folder / MEDIA).files(recursive=True))
+    (folder / MEDIA).remove_all(
+        path
+        for path, name in names
+        if name not in wanted and (_is_partial(name) or MEDIUM_NAME.fullmatch(name))
+    )

@@ -4,10 +4,12 @@ import io
 import json
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import closing
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial, reduce
+from itertools import zip_longest
 from typing import Any, TypeVar, get_args
 
+import msgspec
 import numpy as np
 
 from loadstone.arguments import check_choice, whole_number
@@ -19,24 +21,27 @@ from loadstone.chat.data.prepared.manifest import (
     LENGTHS,
     MANIFEST,
     REJECTS,
+    RULES,
     SHARDS,
     UNFINISHED,
+    Config,
     Manifest,
-    Recipe,
     Shard,
     Store,
 )
-from loadstone.chat.data.prepared.output_folder import RECIPE
+from loadstone.chat.data.prepared.output_folder import CONFIG
 from loadstone.chat.data.prepared.shard_job import NumberedBatch, Receipt, ShardJob, receipt_name, stamp_of
-from loadstone.chat.data.prepared.source_store import medium_location, size_of_medium
+from loadstone.chat.data.prepared.shards import read_column
+from loadstone.chat.data.prepared.source_store import medium_location, size_of_medium, summary_of
 from loadstone.chat.data.problems import Problem
 from loadstone.chat.data.sources import Data, DataFiles
 from loadstone.chat.messages.errors import RowError
 from loadstone.chat.messages.rows import Task
 from loadstone.chat.processor import Processor
-from loadstone.errors import FormatError, MismatchError, lines
+from loadstone.errors import FormatError, MismatchError, MissingFileError, lines
 from loadstone.io.atomic import StrPath
 from loadstone.io.locations import Location
+from loadstone.io.locks import Turn
 from loadstone.progress import progress
 from loadstone.tensors.frameworks import Array
 
@@ -90,7 +95,7 @@ class _Tally:
         self.reused_rows += rows if receipt.reused else 0
 
     def content(self) -> str:
-        """Row by row, so that the digest does not depend on where the shards are cut."""
+        """Row by row, so that the hash does not depend on where the shards are cut."""
         return reduce(digest_of, (crc for crcs in _in_order(self.checksums) for crc in crcs.tolist()), "")
 
 
@@ -105,84 +110,83 @@ def _refusal(folder: Location, why: str) -> MismatchError:
     )
 
 
-def _check_recipe(job: ShardJob, recipe: Recipe, shard_rows: int | None) -> None:
-    if difference := recipe.difference(job.processor):
-        raise _refusal(job.folder, f"the processor is another ({difference})")
+def _check_config(folder: Location, stored: Config, wanted: Config, processor: Processor) -> None:
+    if difference := stored.difference(processor):
+        raise _refusal(folder, f"the processor is another ({difference})")
     for name in ("task", "store"):
-        if getattr(recipe, name) != getattr(job, name):
-            raise _refusal(job.folder, f'that has the {name} "{getattr(recipe, name)}"')
-    if recipe.train != job.train:
-        raise _refusal(job.folder, f"that has {'' if recipe.train else 'no '}labels")
-    if shard_rows not in (None, recipe.shard_rows):
-        raise _refusal(job.folder, f"that has {recipe.shard_rows} rows in a shard")
+        if getattr(stored, name) != getattr(wanted, name):
+            raise _refusal(folder, f'that has the {name} "{getattr(stored, name)}"')
+    if stored.train != wanted.train:
+        raise _refusal(folder, f"that has {'' if stored.train else 'no '}labels")
+    if wanted.shard_rows not in (0, stored.shard_rows):
+        raise _refusal(folder, f"that has {stored.shard_rows} rows in a shard")
 
 
 def _check_finished(job: ShardJob, files: DataFiles, run: Engine, done: Manifest) -> None:
     """A job script may run again after it has succeeded. That is no error if nothing has changed."""
-    stamps = list(run(partial(stamp_of, job.reader), files.batches(done.recipe.shard_rows)))
+    stamps = list(run(partial(stamp_of, job.reader), files.batches(done.config.shard_rows)))
     if digest_of(stamps) != done.source:
         raise _refusal(job.folder, "the rows or their media files have changed since")
-    if done.rejected and not job.skip_bad:
-        raise _refusal(job.folder, f"that leaves out the bad rows listed in {REJECTS}")
     manifest.check_shards(job.folder, done)
 
 
-def _recipe_to_resume(job: ShardJob, shard_rows: int | None, force: bool) -> Recipe | None:
+def _config_to_resume(job: ShardJob, wanted: Config, force: bool) -> Config | None:
     """A run with `force` resumes too, since a job script repeats its arguments after a kill."""
-    location = job.folder / UNFINISHED / RECIPE
+    location = job.folder / UNFINISHED / CONFIG
     if not location.is_file():
         return None
     try:
-        recipe = manifest.read_stored(location, Recipe)
-        _check_recipe(job, recipe, shard_rows)
+        stored = manifest.read_stored(location, Config)
+        _check_config(job.folder, stored, wanted, job.processor)
     except (FormatError, MismatchError):
-        if force:
+        if force or job.is_replacing:
             return None
         raise
-    return recipe
+    return stored
 
 
-def _begin(
-    job: ShardJob, files: DataFiles, total: int, shard_rows: int | None, force: bool, announce: Announce
-) -> Recipe:
-    """Nothing of an earlier run is removed before the new one is known to fit."""
-    recipe = _recipe_to_resume(job, shard_rows, force)
-    expected = estimate.expected_bytes(job, files, total)
-    estimate.check_room(job.folder, expected)
+def _begin(job: ShardJob, files: DataFiles, wanted: Config, force: bool, announce: Announce) -> Config:
+    stored, rows = _config_to_resume(job, wanted, force), files.sample()
+    expected = estimate.expected_bytes(job, rows)
+    estimate.check_room(job, expected)
     if announce:
         announce(expected)
-    if recipe is None:
-        recipe = job.recipe(shard_rows or estimate.choose_shard_rows(job, files, total))
+    if stored is None:
         output_folder.remove_receipts(job.folder)
-        manifest.write_stored(job.folder / UNFINISHED / RECIPE, recipe)
-    output_folder.remove_results(job.folder)
-    return recipe
+    config = replace(
+        wanted, shard_rows=(stored or wanted).shard_rows or estimate.choose_shard_rows(job, rows)
+    )
+    manifest.write_stored(job.folder / UNFINISHED / CONFIG, config)
+    return config
 
 
-def _new_batches_first(job: ShardJob, files: DataFiles, recipe: Recipe) -> Iterator[NumberedBatch]:
-    """Comparing finished batches with their source can take minutes, so a resumed run leaves it for last."""
-    receipts = set((job.folder / UNFINISHED).names()) - {RECIPE}
+def _new_batches_first(job: ShardJob, files: DataFiles, config: Config) -> Iterator[NumberedBatch]:
+    """Comparing finished batches with their source can take minutes, so a resumed run leaves it for last.
+
+    That reads the rows twice, and is not worth it where they are remote.
+    """
+    receipts = set[str]() if files.has_latency else set((job.folder / UNFINISHED).names()) - {CONFIG}
     for is_finished in (False, True) if receipts else (False,):
-        for number, batch in enumerate(files.batches(recipe.shard_rows)):
+        for number, batch in enumerate(files.batches(config.shard_rows)):
             if (receipt_name(number) in receipts) == is_finished:
                 yield number, batch
 
 
-def _write_shards(job: ShardJob, files: DataFiles, run: Engine, recipe: Recipe, total: int) -> _Tally:
+def _write_shards(job: ShardJob, files: DataFiles, run: Engine, config: Config, turn: Turn) -> _Tally:
     tally, numbers = _Tally(), dict[int, int]()
 
     def batches() -> Iterator[NumberedBatch]:
-        for number, batch in _new_batches_first(job, files, recipe):
+        for number, batch in _new_batches_first(job, files, config):
             numbers[batch[0].row] = number
             yield number, batch
 
-    with progress("Preparing", total) as advance, closing(run(job, batches())) as receipts:
+    with progress("Preparing", files.count) as advance, closing(run(job, batches())) as receipts:
         for receipt in receipts:
             if receipt.problems and not job.skip_bad:
                 raise RowError(
                     lines(
                         receipt.problems[0],
-                        "Mend the row and run this again to go on from here. `loadstone check` lists all bad "
+                        "Fix the row and run this again to go on from here. `loadstone check` lists all bad "
                         "rows, and --skip-bad (skip_bad=True) leaves them out.",
                     )
                 )
@@ -190,42 +194,106 @@ def _write_shards(job: ShardJob, files: DataFiles, run: Engine, recipe: Recipe, 
             if (number := numbers.pop(receipt.first_row, None)) is not None:
                 tally.add(number, receipt)
                 advance(len(receipt.lengths) + len(receipt.problems))
-    files.check_all_done(total, tally.rows + len(tally.problems))
+    turn.check()
+    files.check_all_done(tally.rows + len(tally.problems))
     tally.problems.sort(key=lambda problem: problem.row)
     return tally
 
 
-def _finish(folder: Location, recipe: Recipe, tally: _Tally) -> Manifest:
+def _finish(job: ShardJob, config: Config, tally: _Tally) -> Manifest:
+    """Write all but the manifest, and give that."""
+    results, rejects = job.results, map(job.reader.shareable, tally.problems)
     if tally.problems:
-        with (folder / REJECTS).create() as file:
-            for problem in tally.problems:
-                file.write(json.dumps(problem.as_json()).encode() + b"\n")
+        with (results / REJECTS).create() as file:
+            file.writelines(json.dumps(problem.as_json()).encode() + b"\n" for problem in rejects)
     if not tally.shards:
-        raise RowError(lines(tally.problems[0], f"Every row is bad. {folder / REJECTS} has the reasons."))
+        raise RowError(lines(tally.problems[0], f"Every row is bad. {results / REJECTS} has the reasons."))
     lengths, shards = np.concatenate(_in_order(tally.lengths)), _in_order(tally.shards)
     np.save(content := io.BytesIO(), lengths)
-    (folder / LENGTHS).write(content.getvalue())
-    output_folder.remove_strays(folder, {shard.name for shard in shards})
-    sizes, media = (folder / SHARDS).sizes(), output_folder.sweep_media(folder, tally.media)
-    lost = [folder / SHARDS / shard.name for shard in shards if sizes.get(shard.name) != shard.bytes]
-    lost += [medium_location(folder, name) for name in tally.media if media.get(name) != size_of_medium(name)]
+    (results / LENGTHS).write(content.getvalue())
+    sizes, media = manifest.shard_sizes(results), output_folder.media_sizes(job.folder)
+    lost = [results / SHARDS / shard.name for shard in shards if sizes.get(shard.name) != shard.bytes]
+    lost += [
+        medium_location(job.folder, name) for name in tally.media if media.get(name) != size_of_medium(name)
+    ]
     if lost:
         raise FormatError(
             f"{lost[0]}: it was written, and is now missing or of another size. "
             "Run this again to write it anew. On several machines, give a folder that all of them share."
         )
-    done = Manifest(
-        recipe=recipe,
+    return Manifest(
+        config=config,
         source=digest_of(_in_order(tally.stamps)),
         content=tally.content(),
         rows=tally.rows,
         rejected=len(tally.problems),
         tokens=int(lengths.sum(dtype=np.int64)),
         shards=shards,
-        media_bytes=sum(media.values()),
+        media_bytes=sum(map(size_of_medium, tally.media)),
+        staged=job.is_replacing,
     )
-    manifest.write_stored(folder / MANIFEST, done)
+
+
+def _inputs(results: Location, done: Manifest) -> Iterator[object]:
+    """What each row gives the model, apart from labels and pixels that are stored."""
+    for location in (results / SHARDS / shard.name for shard in done.shards):
+        if done.config.store == "pixels":
+            yield from read_column(location, "input_ids")
+        else:
+            yield from map(summary_of, read_column(location, "description"))
+
+
+def _redone(job: ShardJob, old: Manifest, new: Manifest) -> Manifest:
+    """A result of older rules is replaced unasked only by the same rows, since the source may be another."""
+    pairs = zip_longest(_inputs(job.folder, old), _inputs(job.results, new))
+    if old.content != new.content and any(one != other for one, other in pairs):
+        raise _refusal(job.folder, "the rows have changed since, or an older loadstone read them otherwise")
+    # The same samples in other words keep their hash, which loader states hold.
+    return msgspec.structs.replace(new, content=old.content) if job.store == "source" else new
+
+
+def _found(folder: Location, force: bool) -> Manifest | None:
+    """The folder's result. If a job was killed while it put that in place, this completes it."""
+    try:
+        done = manifest.read_manifest(folder)
+    except MissingFileError:
+        return None
+    except FormatError:
+        if force:
+            return None
+        raise
+    if done.staged:
+        output_folder.settle(folder, done)
     return done
+
+
+def _prepare(
+    job: ShardJob, files: DataFiles, run: Engine, wanted: Config, force: bool, announce: Announce, turn: Turn
+) -> tuple[Manifest, int]:
+    """The result, and how many of its rows an earlier run had written."""
+    old = _found(job.folder, force)
+    if old and not force:
+        _check_config(job.folder, old.config, wanted, job.processor)
+        if old.rejected and not job.skip_bad:
+            raise _refusal(job.folder, f"that leaves out the bad rows listed in {REJECTS}")
+        if old.config.rules >= RULES:
+            _check_finished(job, files, run, old)
+            output_folder.remove_unfinished(job.folder)
+            return old, old.rows
+        if files.count not in (None, old.rows + old.rejected):
+            raise _refusal(job.folder, "the rows or their media files have changed since")
+        wanted = replace(wanted, shard_rows=old.config.shard_rows)
+    job = replace(job, is_replacing=(job.folder / MANIFEST).is_file())
+    config = _begin(job, files, wanted, force, announce)
+    tally = _write_shards(job, files, run, config, turn)
+    done = _finish(job, config, tally)
+    if old and not force:
+        done = _redone(job, old, done)
+    turn.check()
+    manifest.write_stored(job.folder / MANIFEST, done)
+    output_folder.settle(job.folder, done)
+    output_folder.remove_other_media(job.folder, tally.media)
+    return done, done.rows if old and not force and old.content == done.content else tally.reused_rows
 
 
 def prepare(
@@ -257,7 +325,7 @@ def prepare(
     Args:
         output: The folder or URI to write.
         skip_bad: List bad rows in rejects.jsonl, and go on.
-        force: Replace other prepared data.
+        force: Replace other prepared data. That stays whole until the new result is.
         shard_rows: The rows in each file. By default that follows from their size.
         store: "pixels", or "source" to keep the encoded media, each once, and decode them when read.
         announce: Called with the expected size in bytes, before anything is written.
@@ -287,19 +355,11 @@ def prepare(
         storage_options=storage_options,
     )
     folder = Location.of(output, storage_options)
-    job = ShardJob(files.reader, processor, folder, files.train, skip_bad, task, store)
-    total = files.count()
-    with output_folder.claimed(folder):
-        if (folder / MANIFEST).is_file() and not force:
-            done = manifest.read_manifest(folder)
-            _check_recipe(job, done.recipe, shard_rows)
-            _check_finished(job, files, run, done)
-            reused = done.rows
-        else:
-            recipe = _begin(job, files, total, shard_rows, force, announce)
-            tally = _write_shards(job, files, run, recipe, total)
-            done, reused = _finish(folder, recipe, tally), tally.reused_rows
-        output_folder.remove_unfinished(folder)
+    files.survey()
+    job = ShardJob(files.reader, processor, folder, skip_bad, store, files.holds_pixels)
+    wanted = Config.of(processor, files.train, shard_rows or 0, task, store)
+    with output_folder.claimed(folder) as turn:
+        done, reused = _prepare(job, files, run, wanted, force, announce, turn)
     size = sum(shard.bytes for shard in done.shards) + done.media_bytes
     rejects = (folder / REJECTS).name if done.rejected else None
     return PrepareReport(done.rows, done.rejected, done.tokens, len(done.shards), size, reused, rejects)

@@ -3,33 +3,32 @@
 import hashlib
 import json
 from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
+from functools import partial
 from itertools import chain
-from typing import Any
 
-from xxhash import xxh3_64_intdigest
+import msgspec
 
-from loadstone.chat.data.identity import key_of, keys_of
+from loadstone.chat.data.identity import keys_of, text_key
 from loadstone.chat.data.prepared import source_store
-from loadstone.chat.data.prepared.manifest import SHARDS, UNFINISHED, Recipe, Store, shard_name
+from loadstone.chat.data.prepared.manifest import RULES, SHARDS, UNFINISHED, Store, shard_name
 from loadstone.chat.data.prepared.shards import StoredRow, write_shard
 from loadstone.chat.data.prepared.stored_rows import as_json, joined, notes_on
 from loadstone.chat.data.problems import Problem, cause_of
-from loadstone.chat.data.sources import Record, RecordReader
+from loadstone.chat.data.records import Record, RecordReader, versions_of
 from loadstone.chat.examples import plans_of, resize_example
 from loadstone.chat.messages.errors import RowError
-from loadstone.chat.messages.rows import Task
 from loadstone.chat.processor import Processor
-from loadstone.errors import LimitError, LoadstoneError
+from loadstone.errors import LimitError, LoadstoneError, MissingFileError
 from loadstone.io.locations import Location
+from loadstone.io.versions import Stat
 
 NumberedBatch = tuple[int, list[Record]]
-_STORED = ("stamp", "bytes", "lengths", "checksums", "index", "media")
 
 
 @dataclass
 class Receipt:
-    """What became of a batch. It is written after the shard, and so proves that the shard is whole."""
+    """What became of a batch. It is written after the shard, and so shows that the shard is whole."""
 
     stamp: str
     bytes: int = 0
@@ -42,10 +41,6 @@ class Receipt:
     reused: bool = False
     first_row: int = 0
 
-    def as_json(self) -> dict[str, Any]:
-        stored = {name: getattr(self, name) for name in _STORED}
-        return stored | {"problems": [problem.as_json() for problem in self.problems]}
-
 
 def receipt_name(number: int) -> str:
     return f"{number:06}.json"
@@ -56,21 +51,16 @@ class _Stop(Exception):
 
 
 def stamp_of(reader: RecordReader, batch: list[Record]) -> str:
-    """Changes when a row of the batch does, or the size or time of a file that it names."""
-    digest = hashlib.sha256()
+    """Changes with the rules, a row of the batch, how it is read, or the size or time of a file it names."""
+    digest = hashlib.sha256(b"%d" % RULES)
     for record in batch:
         try:
             conversation, files = reader.with_media_files(record)
-            media: object = [file.stamp() for file in files]
-            digest.update(as_json(conversation.kept).encode() if conversation.kept else b"")
+            kept = as_json(conversation.kept) if conversation.kept else ""
+            read: object = text_key(conversation), kept, versions_of(files)
         except LoadstoneError as error:
-            media = cause_of(error)
-        digest.update(reader.identity(record) + reader.choices.encode())
-        # A manifest's `source` hashes this very text, so it stays as it is when a class is renamed.
-        names = reader.columns(record)
-        renames = f"Renames(columns={names.names!a}, turn_keys={names.turn_keys!a}, roles={names.roles!a})"
-        text = f"({record.row}, {renames}, {media!a})"
-        digest.update(hashlib.sha256(text.encode()).hexdigest()[:32].encode())
+            read = cause_of(error)
+        digest.update(reader.identity(record) + ascii((record.row, read)).encode())
     return digest.hexdigest()[:32]
 
 
@@ -79,50 +69,50 @@ class ShardJob:
     reader: RecordReader
     processor: Processor
     folder: Location
-    train: bool
     skip_bad: bool
-    task: Task
     store: Store
+    by_pixels: bool
+    is_replacing: bool = False
+    """Whether the folder holds a result, which must stay whole until this one is."""
 
-    def recipe(self, shard_rows: int) -> Recipe:
-        return Recipe.of(self.processor, self.train, shard_rows, self.task, self.store)
+    @property
+    def results(self) -> Location:
+        return self.folder / UNFINISHED if self.is_replacing else self.folder
 
     def __call__(self, numbered: NumberedBatch) -> Receipt:
         number, batch = numbered
-        shard = self.folder / SHARDS / shard_name(number)
-        proof = self.folder / UNFINISHED / receipt_name(number)
-        receipt = Receipt(stamp_of(self.reader, batch), first_row=batch[0].row)
-        if earlier := self._earlier(proof, shard, batch, receipt.stamp):
-            return earlier
-        proof.remove()
+        shard, stored = (
+            self.results / SHARDS / shard_name(number),
+            self.folder / UNFINISHED / receipt_name(number),
+        )
+        receipt, earlier = (
+            Receipt(stamp_of(self.reader, batch), first_row=batch[0].row),
+            self._read(stored, shard),
+        )
+        if earlier and earlier.stamp == receipt.stamp and self._still_holds(earlier, batch):
+            return replace(earlier, reused=True, first_row=receipt.first_row)
+        stored.remove()
         try:
             self._write(shard, batch, receipt)
         except _Stop:
             return receipt
-        proof.write(json.dumps(receipt.as_json()).encode())
-        return receipt
+        stored.write(json.dumps(asdict(receipt)).encode())
+        return replace(receipt, reused=bool(earlier and earlier.checksums == receipt.checksums))
 
-    def _earlier(self, proof: Location, shard: Location, batch: list[Record], stamp: str) -> Receipt | None:
-        if not proof.is_file():
-            return None
+    def _read(self, stored: Location, shard: Location) -> Receipt | None:
+        """The receipt of an earlier run, if all that it lists is there."""
         try:
-            stored = {"index": 0, "media": []} | json.loads(proof.read())  # the first release wrote neither
-            rejected = {problem["row"] for problem in stored["problems"]}
-            receipt = Receipt(**{name: stored[name] for name in _STORED}, reused=True, first_row=batch[0].row)
-        except (ValueError, TypeError, KeyError):
+            receipt = msgspec.convert(json.loads(stored.read()), Receipt)
+        except (MissingFileError, ValueError, msgspec.ValidationError):
             return None
-        size, _ = shard.stamp() or (0, 0)
-        if (receipt.stamp, receipt.bytes) != (stamp, size) or source_store.first_missing(
-            self.folder, receipt.media
-        ):
-            return None
-        # A reject may be good by now, as after a failed download or with a higher limit.
-        for record in (record for record in batch if record.row in rejected):
-            outcome = self._process(record, Receipt(stamp))
-            if not (isinstance(outcome, Problem) and self.skip_bad):
-                return None
-            receipt.problems.append(outcome)
-        return receipt
+        is_there = receipt.bytes == (shard.stat() or Stat(0)).size
+        return receipt if is_there and not source_store.first_missing(self.folder, receipt.media) else None
+
+    def _still_holds(self, receipt: Receipt, batch: list[Record]) -> bool:
+        """A reject may be good by now, as with a higher limit."""
+        rejected = {problem.row for problem in receipt.problems}
+        outcomes = (self._process(record, Receipt("")) for record in batch if record.row in rejected)
+        return all(self.skip_bad and isinstance(outcome, Problem) for outcome in outcomes)
 
     def _process(self, record: Record, receipt: Receipt) -> StoredRow | Problem:
         """A good row is entered in the receipt."""
@@ -132,16 +122,17 @@ class ShardJob:
             # Also where only the source is stored, so that damage is found now and not in training.
             example = resize_example(conversation, plans, self.processor)
             resized, media = joined(example), list[str]()
+            keys = keys_of(conversation, by_pixels=self.by_pixels)
         except LoadstoneError as error:
             return self.reader.problem(record, error)
         try:
             if self.store == "source":
                 filled = replace(conversation, reference=example.reference)
-                resized, media = source_store.store_row(filled, plans, self.folder, self.processor.limits)
+                store = partial(
+                    source_store.store_medium, self.folder, self.processor.limits, verify=self.is_replacing
+                )
+                resized, media = source_store.store_row(filled, plans, store)
             notes = notes_on(plans) if self.store == "pixels" else b""
-            # The pixels are the proof, since paths would make a shard depend on where its media lay.
-            pixels = [xxh3_64_intdigest(each.data) for side in example.sides.values() for each in side.pixels]
-            keys = keys_of(conversation)._replace(proof=key_of(pixels))
             stored = StoredRow.of(record.row, resized, notes, keys)
         except (RowError, LimitError) as error:  # a full disk is no fault of the row
             return self.reader.problem(record, error)
@@ -166,8 +157,5 @@ class ShardJob:
             shard.remove()
             return
         with shard.create() as file:
-            version = self.recipe(len(batch)).version
-            receipt.bytes, receipt.index = write_shard(
-                file, chain([first], rows), self.processor.fingerprint, version
-            )
+            receipt.bytes, receipt.index = write_shard(file, chain([first], rows), self.processor.fingerprint)
         receipt.media = sorted(set(receipt.media))

@@ -1,18 +1,15 @@
 """Resized samples as rows of a Parquet file."""
 
 import io
-import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
-from itertools import accumulate
 from typing import IO, Any
 
 import numpy as np
 
 from loadstone.chat.data.identity import RowKeys
 from loadstone.chat.data.prepared.index import (
-    LENGTH_BYTES,
     RowSizes,
     build_index,
     checksum,
@@ -21,7 +18,7 @@ from loadstone.chat.data.prepared.index import (
 )
 from loadstone.chat.data.prepared.manifest import FORMAT, REPAIR
 from loadstone.chat.resized import Resized
-from loadstone.errors import FormatError, LimitError
+from loadstone.errors import LimitError
 from loadstone.extras import require
 from loadstone.io.locations import Location
 from loadstone.limits import MIB
@@ -30,17 +27,16 @@ from loadstone.tensors.frameworks import Array
 
 # Other readers of Parquet take a whole row group for one row.
 _GROUP_BYTES = MIB // 4
-_KEPT_GROUPS = 2048  # a footer takes 5 KB of memory for each
 _MAX_ROW_BYTES = 2000 * MIB  # a Parquet page counts its bytes in 31 bits
 
 
-def _arrow(module: str = "pyarrow") -> Any:
+def arrow_module(module: str = "pyarrow") -> Any:
     return require(module, "A prepared dataset")
 
 
 @cache
-def _schema() -> Any:
-    arrow = _arrow()
+def shard_schema() -> Any:
+    arrow = arrow_module()
     return arrow.schema(
         {
             "row": arrow.int64(),
@@ -79,7 +75,7 @@ def _column(name: str, values: Sequence[Array], *levels: Sequence[int]) -> Any:
 
     pyarrow's own converters import pandas wherever it is installed, which doubles a worker's start-up.
     """
-    arrow, kinds = _arrow(), [_schema().field(name).type]
+    arrow, kinds = arrow_module(), [shard_schema().field(name).type]
     while hasattr(kinds[0], "value_type"):
         kinds.insert(0, kinds[0].value_type)
     joined = values[0] if len(values) == 1 else np.concatenate(values or [np.empty(0, np.uint8)])
@@ -111,7 +107,7 @@ def _table(rows: list[StoredRow]) -> Any:
         _column("input_ids", [sample.input_ids.astype(np.int32) for sample in samples], lengths),
         _column("labels", labels, lengths)
         if labels
-        else _arrow().nulls(len(rows), _schema().field("labels").type),
+        else arrow_module().nulls(len(rows), shard_schema().field("labels").type),
         _column("pixels", [m.reshape(-1) for m in media], [m.size for m in media], media_counts),
         _column(
             "pixel_shapes",
@@ -122,7 +118,7 @@ def _table(rows: list[StoredRow]) -> Any:
         _column("description", texts, list(map(len, texts))),
         _column("crc32", [np.array([stored.sizes.crc for stored in rows], np.uint32)]),
     ]
-    return _arrow().Table.from_arrays(columns, schema=_schema())
+    return arrow_module().Table.from_arrays(columns, schema=shard_schema())
 
 
 class _Sink(io.RawIOBase):
@@ -144,15 +140,13 @@ class _Sink(io.RawIOBase):
         return len(content)
 
 
-def write_shard(
-    file: IO[bytes], rows: Iterable[StoredRow], fingerprint: str, version: int
-) -> tuple[int, int]:
+def write_shard(file: IO[bytes], rows: Iterable[StoredRow], fingerprint: str) -> tuple[int, int]:
     """Write rows as they come, so that memory holds one row group at a time.
 
     Gives the shard's size, and where its index starts.
     """
-    schema = _schema().with_metadata(
-        {"format": FORMAT.name, "version": str(version), "fingerprint": fingerprint}
+    schema = shard_schema().with_metadata(
+        {"format": FORMAT.name, "version": str(FORMAT.version), "fingerprint": fingerprint}
     )
     # Values are left raw and on one page, so that the index can point at them. Photos barely shrink anyway.
     options = {
@@ -162,7 +156,7 @@ def write_shard(
         "data_page_size": 2**31 - 1,
     }
     sink, footers, sizes = _Sink(file), list[Any](), []
-    with _arrow("pyarrow.parquet").ParquetWriter(
+    with arrow_module("pyarrow.parquet").ParquetWriter(
         sink, schema, metadata_collector=footers, **options
     ) as writer:
         group: list[StoredRow] = []
@@ -184,114 +178,7 @@ def write_shard(
     return sink.written + len(index), sink.written - footer_bytes
 
 
-def _open(location: Location) -> Any:
-    with location.errors():
-        return _arrow().OSFile(location.path) if location.is_local else location.open()
-
-
-def _tokens(scalar: Any) -> Array | None:
-    if not scalar.is_valid:
-        return None
-    values = scalar.values
-    return np.frombuffer(values.buffers()[1], np.int32, len(values), 4 * values.offset)
-
-
-def _resized(row: dict[str, Any], pixels: Iterable[Array]) -> Resized:
-    """Damage can turn any value into null, which the checksum then finds."""
-    ids = _tokens(row["input_ids"])
-    return Resized(
-        input_ids=np.empty(0, np.int32) if ids is None else ids,
-        labels=_tokens(row["labels"]),
-        pixels=tuple(pixels),
-        description=row["description"].as_py() or "",
-    )
-
-
-def _raw_pixels(file: Any, chunk: Any, shapes: Any) -> list[Array]:
-    """The media of a row that has a row group to itself, in one read and with no copy after it.
-
-    Plain, uncompressed values end their column chunk, each after four bytes that give its length.
-    """
-    sizes = [math.prod(side or 0 for side in shape or ()) for shape in shapes or ()]
-    needed = sum(sizes) + LENGTH_BYTES * len(sizes)
-    if not (sizes and min(sizes) > 0 and needed <= chunk.total_compressed_size <= file.seek(0, io.SEEK_END)):
-        return []
-    file.seek(chunk.data_page_offset + chunk.total_compressed_size - needed)
-    values = np.empty(needed, np.uint8)
-    file.readinto(values)
-    ends = accumulate(size + LENGTH_BYTES for size in sizes)
-    return [values[end - size : end] for size, end in zip(sizes, ends, strict=True)]
-
-
-def _checksum(row: Resized) -> int:
-    return checksum(row, token_checksum(row))
-
-
-class _ShardReader:
-    """It keeps the footer and no open file, so threads and forked processes can share it."""
-
-    def __init__(self, location: Location, rows: int, fingerprint: str) -> None:
-        self._location = location
-        with parquet_errors(location, REPAIR), _open(location) as file:
-            shard = _arrow("pyarrow.parquet").ParquetFile(file)
-            self._footer, schema = shard.metadata, shard.schema_arrow
-            groups = (self._footer.row_group(at).num_rows for at in range(self._footer.num_row_groups))
-            self._starts = np.array([0, *accumulate(groups)])
-        made_by = (schema.metadata or {}).get(b"fingerprint")
-        if self._starts[-1] != rows or made_by != fingerprint.encode() or schema != _schema():
-            raise FormatError(f"{location}: this is not the shard that the manifest lists. {REPAIR}")
-
-    def __len__(self) -> int:
-        """Its row groups."""
-        return len(self._starts) - 1
-
-    def _row(self, file: Any, group: int, at: int, pixel_column: str) -> dict[str, Any]:
-        columns = ["input_ids", "labels", "description", "crc32", pixel_column]
-        parquet = _arrow("pyarrow.parquet")
-        shard = parquet.ParquetFile(file, metadata=self._footer, pre_buffer=not self._location.is_local)
-        table = shard.read_row_group(group, columns=columns, use_threads=False)
-        if at >= len(table):
-            raise ValueError("a row group is too short")
-        return {name: table[name][at] for name in columns}
-
-    def read(self, index: int) -> Resized:
-        group = int(np.searchsorted(self._starts, index, side="right")) - 1
-        at = index - int(self._starts[group])
-        with parquet_errors(self._location, REPAIR), _open(self._location) as file:
-            # pyarrow's own reading copies the pixels twice more, which takes as long as normalising them.
-            if self._starts[group + 1] - self._starts[group] == 1:
-                row = self._row(file, group, at, "pixel_shapes")
-                chunk = self._footer.row_group(group).column(_schema().get_field_index("pixels"))
-                resized = _resized(row, _raw_pixels(file, chunk, row["pixel_shapes"].as_py()))
-                if _checksum(resized) == row["crc32"].as_py():
-                    return resized
-            row = self._row(file, group, at, "pixels")
-            media = (medium.as_buffer() for medium in row["pixels"].values or () if medium.is_valid)
-            resized = _resized(row, (np.frombuffer(buffer, np.uint8) for buffer in media))
-        if _checksum(resized) != row["crc32"].as_py():
-            raise FormatError(
-                f"{self._location}: its row {index} is damaged (the checksum differs). {REPAIR}"
-            )
-        return resized
-
-
-class UnindexedShards:
-    """Shards of the first release are read through their footers, of which a bounded amount is kept."""
-
-    def __init__(self, fingerprint: str) -> None:
-        self._fingerprint = fingerprint
-        self._readers: dict[Location, _ShardReader] = {}
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return UnindexedShards, (self._fingerprint,)
-
-    def read(self, location: Location, rows: int, index: int) -> Resized:
-        reader = self._readers.get(location)
-        if reader is None:
-            reader = _ShardReader(location, rows, self._fingerprint)
-            # A new dict, so that threads need no lock.
-            readers = {**self._readers, location: reader}
-            while len(readers) > 1 and sum(map(len, readers.values())) > _KEPT_GROUPS:
-                del readers[next(iter(readers))]
-            self._readers = readers
-        return reader.read(index)
+def read_column(location: Location, name: str) -> Iterator[Any]:
+    with parquet_errors(location, REPAIR), location.open() as file:
+        for batch in arrow_module("pyarrow.parquet").ParquetFile(file).iter_batches(64, columns=[name]):
+            yield from batch.column(0).to_pylist()

@@ -38,9 +38,13 @@ def size_of_medium(name: str) -> int:
     return int(name.rpartition("-")[2])
 
 
+def _has_size(location: Location, size: int) -> bool:
+    return (stat := location.stat()) is not None and stat.size == size
+
+
 def first_missing(folder: Location, names: Iterable[str]) -> Location | None:
     sizes = ((medium_location(folder, name), size_of_medium(name)) for name in names)
-    return next((location for location, size in sizes if (location.stamp() or (None,))[0] != size), None)
+    return next((location for location, size in sizes if not _has_size(location, size)), None)
 
 
 def _chunks(file: BinaryIO) -> Iterator[bytes]:
@@ -71,13 +75,15 @@ def _encoded(source: Any, limits: Limits) -> Location | bytes:
     return content.getvalue()
 
 
-def _store(source: Any, folder: Location, limits: Limits) -> str:
+def store_medium(folder: Location, limits: Limits, source: Any, *, verify: bool) -> str:
+    """Copy a medium into the folder, and give its name. `verify` also replaces a copy that is damaged."""
     encoded = _encoded(source, limits)
     if isinstance(encoded, bytes):
         name = f"{xxh3_128(encoded).hexdigest()}-{len(encoded)}"
     else:
-        name = _name_of_file(encoded, encoded.stamp())
-    if target := first_missing(folder, [name]):
+        name = _name_of_file(encoded, encoded.stat())
+    target = medium_location(folder, name)
+    if first_missing(folder, [name]) or (verify and _name_of_file(target, target.stat()) != name):
         with (
             io.BytesIO(encoded) if isinstance(encoded, bytes) else encoded.open() as file,
             target.create() as copy,
@@ -107,13 +113,13 @@ def _checksum(plans: Mapping[str, Plan]) -> int:
 
 
 def store_row(
-    conversation: Conversation, plans: Mapping[str, Plan], folder: Location, limits: Limits
+    conversation: Conversation, plans: Mapping[str, Plan], store: Callable[[Any], str]
 ) -> tuple[Resized, list[str]]:
     """Copy the media into the folder. Gives the row, and their names."""
     names: list[str] = []
 
     def stored(source: Any) -> str:
-        names.append(_store(source, folder, limits))
+        names.append(store(source))
         return names[-1]
 
     own = {"tools": conversation.tools, "options": conversation.options}
@@ -153,7 +159,7 @@ def with_media(
                 f"{folder}: a row names the medium {name!r:.60}, which it cannot hold. {REPAIR}"
             )
         location, size = medium_location(folder, name), size_of_medium(name)
-        if location.is_local and size > _VERIFIED_BYTES and (location.stamp() or (0,))[0] == size:
+        if location.local_path and size > _VERIFIED_BYTES and _has_size(location, size):
             return location.path
         content = read(location, size)
         if f"{xxh3_128(content).hexdigest()}-{len(content)}" != name:
@@ -161,6 +167,12 @@ def with_media(
         return content
 
     return _with_sources(conversation, medium)
+
+
+def summary_of(description: str) -> object:
+    """All that a stored row gives, however its turns are spelled."""
+    described = json.loads(description)
+    return MEDIUM_NAME.findall(description), [described.get(key) for key in ("plan", "kept", "reference")]
 
 
 def check_plans(row: Resized, plans: Mapping[str, Plan], folder: Location) -> None:

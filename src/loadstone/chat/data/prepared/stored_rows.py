@@ -1,4 +1,4 @@
-"""An example as one row of a shard, and back. docs/prepared-format.md describes each form."""
+"""An example as one row of a shard, and back. docs/preparing.md describes each form."""
 
 import json
 from collections.abc import Mapping
@@ -103,7 +103,7 @@ class StoredPlan:
     def _note(self, at: int) -> Any:
         if self._notes is None:
             raise UsageError(
-                "This folder is from the first release, and its plans have only input_ids, labels, length "
+                "This folder is from loadstone 0.1.0, and its plans have only input_ids, labels, length "
                 "and supervised_tokens. Prepare it again for the rest."
             )
         return self._notes[at]

@@ -1,0 +1,175 @@
+"""Any row of a dataset by its number, and what is known of each. Both are kept in the cache."""
+
+import hashlib
+import io
+from array import array
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from itertools import chain
+from typing import Any, Generic, NamedTuple, TypeVar
+
+import msgspec
+import numpy as np
+from xxhash import xxh3_128
+
+from loadstone.chat.data.identity import Keys
+from loadstone.chat.data.indexing import position_of
+from loadstone.chat.data.records import Record
+from loadstone.chat.data.sources import DataFiles
+from loadstone.datasets.copies import home
+from loadstone.io.cache import DiskCache
+from loadstone.limits import MIB
+from loadstone.rows.spool import Spool
+from loadstone.tensors.frameworks import Array
+
+_CACHE_BYTES = 10_000 * MIB
+_HASH_BYTES = 16
+
+
+class SourceCache:
+    """What was learned of one version of a source. Without a `key`, nothing is kept."""
+
+    def __init__(self, key: str | None) -> None:
+        self.key, self._files = key, DiskCache(home().absolute() / "indexes", _CACHE_BYTES)
+
+    @contextmanager
+    def turn(self, name: str) -> Iterator[None]:
+        """The first rank on a machine does the work, and the others wait and find it done."""
+        from filelock import FileLock
+
+        with ExitStack() as stack:
+            with suppress(OSError, NotImplementedError):
+                if self.key:
+                    self._files.folder.mkdir(parents=True, exist_ok=True)
+                    path = self._files.path(f"{self.key} {name}").with_suffix(".lock")
+                    stack.enter_context(FileLock(path, fallback_to_soft=False))
+            yield
+
+    def read(self, name: str) -> tuple[Any, list[Array], Spool] | None:
+        """Plain data, arrays and a spool, as they were written."""
+        if not self.key:
+            return None
+        with suppress(OSError, ValueError, EOFError, msgspec.DecodeError):
+            path = self._files.path(f"{self.key} {name}")
+            with path.open("rb") as file:
+                digest, left = xxh3_128(), path.stat().st_size - _HASH_BYTES
+                while left > 0 and (chunk := file.read(min(left, MIB))):
+                    digest.update(chunk)
+                    left -= len(chunk)
+                if file.read() != digest.digest():
+                    return None
+                end, spool = file.tell() - _HASH_BYTES, Spool()
+                file.seek(0)
+                plain, count = msgspec.json.decode(file.readline())
+                arrays = [np.load(file, allow_pickle=False) for _ in range(count)]
+                spool.fill(iter(lambda: file.read(min(end - file.tell(), MIB)), b""))
+            path.touch()
+            return plain, arrays, spool
+        return None
+
+    def write(self, name: str, plain: Any, arrays: Iterable[Array], spool: Spool | None = None) -> None:
+        if not self.key or (spool and spool.size > _CACHE_BYTES // 4):
+            return
+        arrays, head, digest = list(arrays), io.BytesIO(), xxh3_128()
+        head.write(msgspec.json.encode([plain, len(arrays)]) + b"\n")
+        for each in arrays:
+            np.save(head, each, allow_pickle=False)
+
+        def chunks() -> Iterator[bytes]:
+            for chunk in chain([head.getvalue()], spool.chunks() if spool else ()):
+                digest.update(chunk)
+                yield chunk
+            yield digest.digest()
+
+        with suppress(OSError):  # a cache that cannot be written only slows the next start
+            self._files.keep(f"{self.key} {name}", chunks(), head.tell() + (spool.size if spool else 0))
+
+
+class RowIndex:
+    """It takes 40 bytes for each row. Making it reads every row once, and shows each to `look_at`."""
+
+    def __init__(self, data: DataFiles, cache: SourceCache, look_at: Callable[[Record], None]) -> None:
+        self._files = data.files
+        if found := cache.read("index"):
+            self.digest, [self._entries], self._spool = found
+            return
+        self._spool, entries, digest = Spool(), array("q"), hashlib.sha256()
+
+        def records() -> Iterator[Record]:
+            for number, file in enumerate(data.files):
+                for span, address in file.index(self._spool):
+                    yield Record(len(entries) // 5, number, span.line, span.id, span.content)
+                    entries.extend((number, span.line, span.id, *address))
+
+        try:
+            for record in data.surveyed(records()):
+                digest.update(data.reader.identity(record))
+                look_at(record)
+        finally:
+            self._spool.finish()
+        digest.update(data.choices.encode())
+        self._entries, self.digest = np.frombuffer(entries, np.int64).reshape(-1, 5), digest.hexdigest()
+        cache.write("index", self.digest, [self._entries], self._spool)
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+    def __getitem__(self, index: int) -> Record:
+        row = position_of(index, len(self))
+        number, line, at, offset, size = self._entries[row].tolist()
+        return Record(row, number, line, at, self._files[number].load(line, (offset, size), self._spool))
+
+
+class Lengths(NamedTuple):
+    values: Array
+
+    @staticmethod
+    def of(lengths: Iterable[int]) -> "Lengths":
+        return Lengths(np.fromiter(lengths, np.int32))
+
+    @staticmethod
+    def joined(parts: Iterable["Lengths"]) -> "Lengths":
+        return Lengths(np.concatenate([part.values for part in parts]))
+
+    def at(self, rows: Array) -> "Lengths":
+        return Lengths(self.values[rows])
+
+
+C = TypeVar("C", Lengths, Keys)
+
+
+class Column(Generic[C]):
+    """A value for each of the rows that have been looked at, so that none is looked at twice."""
+
+    def __init__(self, kind: type[C], count: int) -> None:
+        self.kind: type[C] = kind
+        self._values: C = kind.of([])
+        self._positions, self._stamps = np.full(count, -1), np.zeros(0, np.uint64)
+
+    def add(self, rows: Iterable[int], stamps: Iterable[int], values: C) -> None:
+        """A row's stamp is 0 if it names no file, and else a hash of the versions of those that it does."""
+        numbers = np.fromiter(rows, np.int64)
+        self._positions[numbers] = len(self._stamps) + np.arange(len(numbers))
+        self._stamps = np.concatenate([self._stamps, np.fromiter(stamps, np.uint64)])
+        self._values = self.kind.joined([self._values, values])
+
+    def missing(self, rows: Array) -> Array:
+        return np.unique(rows[self._positions[rows] < 0])
+
+    def at(self, rows: Array) -> C:
+        return self._values.at(self._positions[rows])
+
+    def save(self, cache: SourceCache, name: str) -> None:
+        rows = np.flatnonzero(self._positions >= 0)
+        values: tuple[Array, ...] = self.at(rows)
+        cache.write(name, None, [rows, self._stamps[self._positions[rows]], *values])
+
+    def load(self, cache: SourceCache, name: str, stamps_of: Callable[[list[int]], list[int]]) -> None:
+        """Take from the cache the rows whose media files are unchanged."""
+        if found := cache.read(name):
+            arrays: list[Array] = found[1]
+            rows, stamps, values = arrays[0], arrays[1], arrays[2:]
+            is_new = self._positions[rows] < 0
+            named = np.flatnonzero(is_new & (stamps != 0))
+            is_new[named] = stamps[named] == np.array(stamps_of(rows[named].tolist()), np.uint64)
+            self.add(rows[is_new], stamps[is_new], self.kind(*values).at(np.flatnonzero(is_new)))

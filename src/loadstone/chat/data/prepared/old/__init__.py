@@ -1,0 +1,1 @@
+"""Readers of what earlier versions of the format hold in another way."""

@@ -1,0 +1,100 @@
+"""A chat dataset's files as the shards of a stream. None is opened before its rows are due."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import islice
+
+from loadstone.chat.data.identity import key_of, spread_key
+from loadstone.chat.data.indexing import digest_of
+from loadstone.chat.data.records import Record, RecordReader
+from loadstone.chat.data.sources import DataFiles
+from loadstone.io.locations import Location
+from loadstone.io.threads import each
+from loadstone.limits import MIB
+from loadstone.loading.streams.state import WHOLE
+from loadstone.loading.streams.windows import Row
+from loadstone.rows.memory import IterableRows
+from loadstone.rows.row_file import RowFile, Span, StoredRows
+from loadstone.rows.tables import size_of
+
+_MOST_ASKED = 32  # shards whose size no listing gave. More are taken to be as large as these
+_ROW_BYTES = 1024  # a guess, for rows in memory
+_ROWS_HASHED = 64
+
+
+@dataclass
+class _Shard:
+    files: "StreamedFiles"
+    number: int
+    file: RowFile
+
+    @property
+    def name(self) -> str:
+        return self.file.name
+
+    @cached_property
+    def version(self) -> str:
+        if not isinstance(self.file, StoredRows) or self.file.has_latency:
+            return self.file.version
+        # Not its time, which is another after a job has copied its data to a new machine.
+        with self.file.location.open() as file:
+            return f"{spread_key(file, MIB // 64):016x}"
+
+    def snap(self, place: int) -> int:
+        return round(self.file.snap(place / WHOLE) * WHOLE)
+
+    def _record(self, span: Span) -> Record:
+        return Record(-1, self.number, span.line, span.id, span.content)
+
+    def rows(self, start: int, stop: int, first: int) -> Iterator[Row]:
+        data, spans = self.files.data, self.file.share(start / WHOLE, stop / WHOLE, first)
+        reader = RecordReader({self.number: data.origin(self.number, self.file)})
+        for span, place in spans:
+            yield Row(
+                span.id, min(int(place * WHOLE), WHOLE), size_of(span.content), (reader, self._record(span))
+            )
+
+
+class StreamedFiles:
+    def __init__(self, data: DataFiles) -> None:
+        self.data = data
+        sources = data.sources
+        unknown = [at for at, source in enumerate(sources) if isinstance(source, Location) and not source.pin]
+        asked = [at for n, at in enumerate(unknown) if n < _MOST_ASKED or not data.has_latency]
+        for at, pinned in zip(asked, each(lambda at: sources[at].pinned(), asked), strict=True):
+            sources[at] = pinned
+        sizes = [_size_of(source) for source in sources]
+        usual = sum(sizes[at] or 0 for at in asked) // len(asked) if asked else 64 * MIB
+        self.sizes = [usual if size is None else size for size in sizes]
+        self.fingerprint = digest_of(list(map(_described, sources)), data.choices)
+        if not data.has_latency and not any(
+            next(self.open(at).rows(0, WHOLE, 0), None) for at in range(len(sizes))
+        ):
+            raise data.no_rows()
+
+    def open(self, shard: int, *, whole: bool = False) -> _Shard:
+        file = self.data.open(shard, whole=whole)
+        if isinstance(file, StoredRows):  # so that a later epoch, too, reads this version or raises
+            self.data.sources[shard] = file.location
+        return _Shard(self, shard, file)
+
+
+def _size_of(source: Location | RowFile) -> int | None:
+    if isinstance(source, Location):
+        return source.pin.size if source.pin else None
+    return None if isinstance(source, IterableRows) else source.count() * _ROW_BYTES
+
+
+def _described(source: Location | RowFile) -> object:
+    if isinstance(source, Location):
+        return source.base_name, source.pin and (
+            source.pin.size,
+            "" if source.local_path else source.pin.version,
+        )
+    if isinstance(source, IterableRows):
+        spans = list(islice(source.spans(), 0 if source.shard else 1))
+    else:
+        shares = (source.share(n / _ROWS_HASHED, 1, 0) for n in range(_ROWS_HASHED))
+        spans = [span for share in shares for span, _ in islice(share, 1)]
+    return _size_of(source), [key_of(source.decoder.identify(span.content)) for span in spans]
