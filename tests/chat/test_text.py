@@ -324,7 +324,7 @@ def test_messages_are_never_changed(tmp_path):
         ([{"role": "user", "text": "?"}], "has no content"),
         ([{"role": "user", "content": 5}], "content is a int"),
         ([user(5)], r"content\[0\] is a int"),
-        ([user({"type": "audio", "audio": "a.wav"})], "the type is 'audio'"),
+        ([user({"type": "audio", "audio": "a.wav"})], "takes no audio"),
         ([user({"type": "text", "txt": "?"})], 'string under "text"'),
         ([user({"type": "text", "text": "?", "image": "a.png"})], "also has 'image'"),
         ([user({"type": "image"})], "has no image"),

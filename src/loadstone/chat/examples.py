@@ -1,16 +1,20 @@
 """From a row's conversation to what its task trains on: one sample, or a chosen and a rejected one."""
 
+import json
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
 from loadstone.chat.errors import locate
+from loadstone.chat.messages.accounting import as_words
 from loadstone.chat.messages.conversation import Message, media_of
+from loadstone.chat.messages.errors import UnreadValueError
 from loadstone.chat.messages.objects import TAG
 from loadstone.chat.messages.row_formats.preferences import SIDES
-from loadstone.chat.messages.rows import SAMPLE, Conversation, RowReader
-from loadstone.chat.messages.values import same
+from loadstone.chat.messages.rows import SAMPLE, Conversation
+from loadstone.chat.messages.schema import Schema
+from loadstone.chat.messages.values import describe_value, same
 from loadstone.chat.plan import Plan
 from loadstone.chat.resized import Resized
 from loadstone.errors import LoadstoneError, UsageError
@@ -57,6 +61,11 @@ def plans_of(conversation: Conversation, processor: _Processor) -> dict[str, Pla
             raise
 
     plans = {side: plan(side) for side in conversation.sides}
+    if conversation.offered:
+        whole_plans = (
+            [plan(side, max_length=sys.maxsize) for side in plans] if processor.max_length else plans.values()
+        )
+        _check_offered(conversation, " ".join(processor.decode(each.input_ids) for each in whole_plans))
     if len(plans) == 1 or not any(each.shrunk or each.dropped_messages for each in plans.values()):
         return plans
     # With as much less room as it is shorter, the shorter side has to make the same cuts.
@@ -64,6 +73,23 @@ def plans_of(conversation: Conversation, processor: _Processor) -> dict[str, Pla
     shorter = min(whole, key=whole.__getitem__)
     room = (processor.max_length or 0) - (max(whole.values()) - whole[shorter])
     return plans | {shorter: plan(shorter, max_length=room)}
+
+
+def _check_offered(conversation: Conversation, prompt: str) -> None:
+    words = as_words(prompt)
+
+    def is_written(text: str) -> bool:
+        forms = text, json.dumps(text), json.dumps(text, ensure_ascii=False), repr(text)
+        return any(as_words(form).strip() in words for form in forms)
+
+    if lost := tuple(pair for pair in conversation.offered if not is_written(pair[1])):
+        name, text = lost[0]
+        error = UnreadValueError(
+            f'the chat template does not write {describe_value(text)}, under "{name}". Put it in a turn\'s '
+            f'content, or if the model is not to see it, map "{name}" to None in `columns`.'
+        )
+        error.lost = lost
+        raise error
 
 
 def reference_of(conversation: Conversation, processor: _Processor) -> Any:
@@ -140,19 +166,19 @@ def collate_sides(rows: Sequence[Mapping[str, Any]], collate: Callable[[list[Any
 
 
 def collate_rows(
-    rows: list[Any], reader: RowReader, processor: _Processor, collate: Callable[[list[Any]], Item]
+    rows: list[Any], schema: Schema, processor: _Processor, collate: Callable[[list[Any]], Item]
 ) -> Item:
     """A batch with its kept columns, from rows, conversations or samples."""
     # What the Trainer leaves of a row that it has emptied goes to `collate`, which says so.
     remains = {*processor.model_input_names, "labels", "label", "label_ids"}
     items = [{"messages": row} if isinstance(row, list | tuple) else row for row in rows]
-    kept = {name: [r.get(name) if isinstance(r, Mapping) else None for r in items] for name in reader.keep}
+    kept = {name: [r.get(name) if isinstance(r, Mapping) else None for r in items] for name in schema.keep}
     sides = []
     for at, row in enumerate(items):
         try:
             given = sides_of(row) or ({SAMPLE: row} if row.keys() <= remains else None)
             if given is None:
-                conversation = reader.read(row)
+                conversation = schema.read(row)
                 given = resize_example(conversation, plans_of(conversation, processor), processor).sides
             sides.append(given)
         except LoadstoneError as error:

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Unpack
@@ -16,11 +16,12 @@ from loadstone.chat.examples import collate_rows
 from loadstone.chat.families.protocol import Sample, Side
 from loadstone.chat.families.released import unhashed_settings
 from loadstone.chat.families.values import Overrides
-from loadstone.chat.messages.conversation import media_of, parse_messages, parse_tools
+from loadstone.chat.messages.conversation import media_of
 from loadstone.chat.messages.media_root import MediaRoot
 from loadstone.chat.messages.objects import with_objects
-from loadstone.chat.messages.row_formats.columns import Columns
-from loadstone.chat.messages.rows import RowReader, Task, checked_keep, has_labels
+from loadstone.chat.messages.parser import parse_messages, parse_tools
+from loadstone.chat.messages.rows import Task
+from loadstone.chat.messages.schema import Schema
 from loadstone.chat.model.pretrained import open_pretrained
 from loadstone.chat.options import CallOptions, Options, Overflow
 from loadstone.chat.plan import Plan
@@ -213,6 +214,11 @@ class Processor:
     def chat_template(self) -> str:
         """The text of the template in use."""
         return self._parts.prompter.renderer.template.source
+
+    @cached_property
+    def template_inputs(self) -> frozenset[str]:
+        """The variables that the model's templates read. A column with such a name sets one."""
+        return frozenset().union(*(template.variables for template in self._parts.prompter.templates))
 
     @property
     def pad_token_id(self) -> int:
@@ -416,18 +422,10 @@ class Processor:
         """
         _check_padding(padding_side, pad_to_multiple_of)
         padding: dict[str, Any] = {"padding_side": padding_side, "pad_to_multiple_of": pad_to_multiple_of}
-        reader = RowReader(
-            root=MediaRoot(Location.of(media_root or ""), limits=self.limits),
-            columns=Columns().changed(columns),
-            keep=checked_keep(keep),
-            task=task,
-            train=has_labels(task, train),
-            plain_text=flag("plain_text", plain_text),
-            template=self.chat_template,
-            template_variables=self._options.template_variables,
-        )
+        schema = Schema.of(self, task=task, train=train, columns=columns, keep=keep, plain_text=plain_text)
+        schema = replace(schema, root=MediaRoot(Location.of(media_root or ""), limits=self.limits))
         return partial(
-            self._collate_rows, reader=reader, positions=positions, dummy_image=dummy_image, **padding
+            self._collate_rows, schema=schema, positions=positions, dummy_image=dummy_image, **padding
         )
 
     def finish_pixels(self, batch: Mapping[str, Any], *, dtype: object = "float32") -> dict[str, Any]:
@@ -477,9 +475,9 @@ class Processor:
         due = wanted and not any(map(batcher.has_pixels, (written, *rows)))
         return rows, written, self._dummy_image() if due else None
 
-    def _collate_rows(self, rows: Sequence[Any], *, reader: RowReader, **options: Any) -> dict[str, Any]:
+    def _collate_rows(self, rows: Sequence[Any], *, schema: Schema, **options: Any) -> dict[str, Any]:
         collate = partial(self.collate, framework="torch", **options)
-        return collate_rows(_items("rows", rows), reader, self, collate)
+        return collate_rows(_items("rows", rows), schema, self, collate)
 
     def _dummy_image(self) -> Sample:
         """A sample that holds only the tokens of a small black image."""

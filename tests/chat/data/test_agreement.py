@@ -82,7 +82,11 @@ def outcome(make):
 
 
 @settings(max_examples=30, deadline=None, derandomize=True)
-@given(st.lists(ROWS, min_size=10, max_size=10), st.booleans(), one_of([None, {"ask": "prompt"}]))
+@given(
+    st.lists(ROWS, min_size=10, max_size=10),
+    st.booleans(),
+    one_of([{"*": None}, {"*": None, "ask": "prompt"}]),
+)
 def test_all_four_agree(tmp_path_factory, processor, rows, train, columns):
     folder, rows = tmp_path_factory.mktemp("rows"), [*rows, GOOD]
     for number, name in enumerate(("0.png", "1.png", "in/2.png")):

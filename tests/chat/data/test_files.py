@@ -90,7 +90,7 @@ def test_renamed_roles_in_another_case_and_a_renamed_kto_column(folder, processo
     (folder / "dataset_info.json").write_text(json.dumps({"mine": entry}))
     talk = [{"from": "Asker", "value": "Hi"}, {"from": "gpt", "value": "Hello"}]
     (folder / "a").write_bytes(parquet_of([{"talk": talk, "good": good} for good in (True, False)]))
-    assert problems_of(folder / "a", processor) == [(2, "bad row")]
+    assert problems_of(folder / "a", processor) == [(2, "unread value")]
 
 
 JSON = st.recursive(
@@ -137,7 +137,7 @@ def test_a_bad_row_spoils_no_other(folder, processor):
         (LINES.encode("utf-16")[:-1], "cut off"),
         (gzip.compress(LINES.encode())[:-20], "cut off"),
         (parquet_of(ROWS)[:-20], "cut off"),
-        (parquet_of([{"caption": "x"}]), "it has caption"),
+        (parquet_of([{"caption": "x"}]), "its keys: caption"),
         (parquet_of([{"image": "a.png", "ask": "x"}]), 'it has image, ask.*"ask": "response"'),
         (b"picture,ask\na.png,What?\n", 'it has picture, ask.*"picture": "images"'),
         (b"Once upon a time\n", "starts with 'Once upon"),

@@ -1,18 +1,16 @@
-"""Every key of a row is used, kept or listed, and one that holds what the model should see is reported."""
+"""What the columns of a row are read as, and how the caller maps and keeps them."""
 
-import base64
 import json
 import re
 
-import numpy as np
 import pytest
-from PIL import Image
 
 from loadstone import ChatDataset, Loader, LoadstoneWarning, PreparedDataset, Processor
 from loadstone.chat.data import check, prepare
 from loadstone.chat.messages.errors import PlaceholderError, RowError, UnreadValueError
 from loadstone.chat.messages.row_formats.columns import Columns
-from loadstone.chat.messages.rows import RowReader
+from loadstone.chat.messages.row_reader import TemplateInputs
+from loadstone.chat.messages.schema import Schema
 from loadstone.errors import FormatError, MismatchError, UsageError
 from tests.chat.data.support import llava_row, turns, write_image, write_rows
 from tests.support import run_cli
@@ -23,65 +21,7 @@ PNG = b"\x89PNG\r\n\x1a\n" + bytes(100)
 
 
 def read(row, columns=None, **options):
-    return RowReader(columns=Columns().changed(columns), **options).parse(row)
-
-
-@pytest.mark.parametrize(
-    ("extra", "what"),
-    [
-        ({"imgs": ["a.png"]}, "a medium"),
-        ({"photo": "My Holiday.JPG"}, "a medium"),
-        ({"x": "clips/a.mp4"}, "a medium"),
-        ({"x": '["a.png"]'}, "a medium"),
-        ({"x": "https://example.com/a.jpeg?size=2"}, "a medium"),
-        ({"photo_url": "https://example.com/17"}, "a medium"),
-        ({"frame_dir": "frames/17"}, "a medium"),
-        ({"image_id": "COCO_17.jpg"}, "a medium"),
-        ({"meta": {"files": [{"path": "a.webp"}]}}, "a medium"),
-        ({"x": {"bytes": PNG, "path": None}}, "a medium"),
-        ({"x": base64.b64encode(PNG).decode()}, "a medium"),
-        ({"x": "data:image/png;base64,AAAA"}, "a medium"),
-        ({"x": Image.new("RGB", (2, 2))}, "a medium"),
-        ({"x": np.zeros((2, 2, 3))}, "a medium"),
-        ({"speech": "a.wav"}, "audio"),
-        ({"x": "<think>It has wheels.</think>"}, "reasoning"),
-        ({"rationale": "It has wheels."}, "reasoning"),
-        ({"meta": {"chainOfThought": "It has wheels."}}, "reasoning"),
-        ({"Complex_CoT": "It has wheels."}, "reasoning"),
-        ({"context": PASSAGE}, "a part of the question"),
-        ({"Question": "And its colour?"}, "a part of the question"),
-        ({"x": "<answer>A bus.</answer>"}, "an answer"),
-        ({"answer": "an"}, "an answer"),
-        ({"final_answer": "A bus."}, "an answer"),
-        ({"x": turns("And that?", "A bus.")}, "an answer"),
-    ],
-)
-def test_an_unread_value_is_reported_until_it_is_kept_or_dismissed(extra, what):
-    [key] = extra
-    with pytest.raises(UnreadValueError, match=f'under "{key}" looks like {what}'):
-        read(PLAIN | extra)
-    kept = read(PLAIN | extra, keep=(key,))
-    assert kept.kept[key] is extra[key]
-    assert (kept.arguments_of("sample")["messages"], kept.ignored) == (PLAIN["messages"], ())
-    assert read(PLAIN | extra, {key: None}).ignored == (key,)
-
-
-def test_ids_and_notes_are_listed_and_harmless():
-    notes = {
-        "id": "17.jpg",
-        "image_id": 17,
-        "note": "Cropped from a.png",
-        "source": "coco",
-        "context": "street scenes",
-        "answer_type": "free text",
-        "answer": "a van",
-        "reasoning_effort": "very high",
-        "rejected_response": "<think>No.</think>A cat.",
-        "embedding": [0.5, 1.0],
-    }
-    question = {"role": "user", "content": [{"type": "text", "text": "What?", "lang": "en"}], "at": 3}
-    ignored = read({"messages": [question, turns("")[1]], "empty": "", **notes}).ignored
-    assert set(ignored) == {*notes, "messages[].at", "messages[].content[].lang"}
+    return Schema(columns=Columns().changed(columns), **options).parse(row)
 
 
 def test_a_passage_joins_its_question_as_the_input():
@@ -103,7 +43,7 @@ def test_a_passage_joins_its_question_as_the_input():
     ],
 )
 def test_a_question_is_never_asked_in_part(extra, options):
-    with pytest.raises(UnreadValueError, match="a part of the question"):
+    with pytest.raises(UnreadValueError, match="would not reach the model"):
         read({"question": "Which?", "answer": "B"} | extra, **options)
     whole = f"Which? cat or dog. Say one letter. {PASSAGE}"
     assert set(read({"question": whole, "answer": "B"} | extra, **options).ignored) == set(extra)
@@ -130,26 +70,6 @@ def test_an_analysis_channel_is_not_learned_as_an_answer():
     question, answer = turns("What?")
     with pytest.raises(RowError, match="is reasoning"):
         read({"messages": [question, answer | {"channel": "analysis"}, answer | {"channel": "final"}]})
-
-
-def test_unread_values_within_turns():
-    question, answer = turns("What?")
-    with pytest.raises(UnreadValueError, match=r'"messages\[\]\.image_path"'):
-        read({"messages": [question | {"image_path": "a.png"}, answer]})
-    planned = {"messages": [question, answer | {"tool_thought": "Look it up."}]}
-    with pytest.raises(UnreadValueError, match="looks like reasoning"):
-        read(planned)
-    assert read(planned, template="{{ message.tool_thought }}").ignored == ()
-    with pytest.raises(UnreadValueError, match="looks like reasoning"):
-        read({"texts": [{"user": "What?", "assistant": "A van.", "cot": "It has wheels."}]})
-
-
-def test_beside_a_medium_only_another_file_that_exists_is_lost(tmp_path, processor):
-    for name in ("a.png", "b.png"):
-        write_image(tmp_path / name)
-    rows = [llava_row("a.png") | {"other": name} for name in ("a.png", "old/a.png", "gone.png", "b.png")]
-    report = check(write_rows(tmp_path / "a.jsonl", rows), processor)
-    assert [(problem.row, problem.cause) for problem in report.problems] == [(3, "unread value")]
 
 
 @pytest.mark.parametrize(
@@ -249,14 +169,16 @@ def test_tools_in_the_system_turn_or_among_the_template_variables():
     tools = [{"type": "function", "function": {"name": "f", "parameters": {}}}]
     system = {"role": "system", "content": "Be brief.", "tools": json.dumps(tools)}
     for row in ({"messages": [system, *turns("Go.")]}, PLAIN | {"chat_template_kwargs": {"tools": tools}}):
-        assert read(row, template="{% if 'tools' %}{{ tools }}").arguments_of("sample").keys() == {
+        assert read(
+            row,
+        ).arguments_of("sample").keys() == {
             "messages",
             "tools",
         }
         assert read(row).tools == tools
-    assert read({"messages": [system]}, template="{{ message['tools'] }}").arguments_of("sample")[
-        "messages"
-    ] == [system]
+    assert read({"messages": [system]}, template=TemplateInputs(keys=frozenset({"tools"}))).arguments_of(
+        "sample"
+    )["messages"] == [system]
 
 
 @pytest.mark.parametrize(
@@ -265,7 +187,6 @@ def test_tools_in_the_system_turn_or_among_the_template_variables():
         {"kto_tag": False},
         {"weight": 0},
         {"loss": "false"},
-        {"answer": 4, "messages": turns("A") + turns("B")[:1]},
     ],
 )
 def test_a_row_that_would_teach_the_wrong_thing_is_reported(extra):
@@ -326,18 +247,6 @@ def test_tarsiers_settings_are_followed_or_reported(tmp_path, processor):
         assert key in problem.message
 
 
-def test_the_error_for_an_unknown_row_gives_a_mapping_that_works():
-    row = {"uid": "7", "pic": "a.png", "ask": "What is it?", "say": "A van."}
-    with pytest.raises(RowError, match="its keys: uid, pic, ask, say") as refusal:
-        read(row)
-    columns = json.loads(str(refusal.value).partition("columns=")[2].partition(" (--column pic=images")[0])
-    expected = read(llava_row("a.png")).arguments_of("sample")["messages"]
-    assert read(row, columns).arguments_of("sample")["messages"] == expected
-    assert (
-        read(row, {new: old for old, new in columns.items()}).arguments_of("sample")["messages"] == expected
-    )
-
-
 def test_mapped_columns_win_over_known_ones():
     row = {
         "q": "What?",
@@ -346,7 +255,7 @@ def test_mapped_columns_win_over_known_ones():
         "answer": "B",
         "one": "1.png",
         "two": "2.png",
-        **PLAIN,
+        "messages": turns("What?"),
     }
     columns = {"q": "prompt", "c": "input", "a": "response", "one": "images", "two": "images"}
     conversation = read(row, columns)
@@ -457,7 +366,7 @@ def test_dataset_info_means_what_it_means_in_llama_factory(tmp_path, processor):
         dataset("shards/0.jsonl", PLAIN | {"rules": "Be brief."}).chat(0)["messages"][0]["content"]
         == "Be brief."
     )
-    with pytest.raises(UnreadValueError, match='"images" looks like a medium'):
+    with pytest.raises(UnreadValueError, match=r'"images\[\]" holds an image'):
         dataset("pairs.jsonl", {"q": "What is it?", "a": "A van.", "images": ["a.png"]})[0]
     (tmp_path / "dataset_info.json").write_text(json.dumps({"a": INFO["bare"] | {"num_samples": 1}}))
     with pytest.warns(LoadstoneWarning, match="num_samples"):
@@ -470,7 +379,7 @@ def test_check_refuses_a_report_with_rows_missing(processor, dropped):
         yield from (work(batch) for at, batch in enumerate(batches) if at != dropped)
 
     with pytest.raises(MismatchError, match="the engine"):
-        check([{}] * 1100, processor, engine=engine)
+        check([PLAIN] * 1100, processor, engine=engine)
 
 
 def test_check_refuses_a_file_that_shrinks(tmp_path, processor):

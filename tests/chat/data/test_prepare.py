@@ -261,7 +261,7 @@ def test_skipped_rows_are_listed_and_counted(model, processor, tmp_path):
     with pytest.raises(MismatchError, match="leaves out the bad rows"):
         prepare(data, processor, out, workers=1)
     with pytest.raises(FormatError, match="Every row is bad"):
-        prepare(write_rows(data, [{}]), processor, tmp_path / "none", skip_bad=True)
+        prepare(write_rows(data, [{"messages": 1}]), processor, tmp_path / "none", skip_bad=True)
 
 
 def test_prepared_data_is_replaced_only_on_request(data, model, processor, prepared, copied, tmp_path):

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from loadstone.chat.messages.errors import PlaceholderError, RowError
 from loadstone.chat.messages.row_formats.columns import STANDARD_NAME
-from loadstone.chat.messages.rows import RowReader
+from loadstone.chat.messages.schema import Schema
 from loadstone.errors import UsageError
 from tests.chat.data.support import llava_row, turns
 
@@ -17,7 +17,7 @@ COLUMNS = {*STANDARD_NAME, "file_name", "image_path", "meta"}
 
 
 def to_chat(row, **options):
-    return RowReader(**options).parse(row).arguments_of("sample")
+    return Schema(**options).parse(row).arguments_of("sample")
 
 
 def text(words):
@@ -242,29 +242,28 @@ def test_an_ambiguous_row_is_reported(row):
 @pytest.mark.parametrize(
     ("row", "cause"),
     [
-        ([1], "not a JSON object"),
+        (1, "not a JSON object"),
         ({"id": 1, "caption": "x"}, "its keys: id, caption"),
         ({"messages": turns("a"), "conversations": turns("b")}, "both"),
-        ({"messages": [{"role": "narrator", "content": "x"}]}, "role 'narrator'"),
-        ({"messages": [{"role": "user", "text": "x"}]}, 'no "content"'),
+        ({"messages": [{"role": "narrator", "content": "x"}]}, "role is 'narrator'"),
+        ({"messages": [{"role": "user", "text": "x"}]}, "no content"),
         ({"messages": turns("a", 7)}, "not text"),
-        ({"messages": turns([{"type": "audio", "audio": "a.wav"}])}, "not a part of type"),
+        ({"messages": turns([{"type": "file", "file": "a.pdf"}])}, "not a part of type"),
         ({"messages": turns("a", [{"type": "text", "chosen": "x", "rejected": "y"}])}, "only chosen"),
-        ({"messages": turns("<audio>a"), "audios": ["a.wav"]}, "audio"),
         (llava_row(5), "not a medium"),
         (llava_row(None, "Picture 1: <img>a.jpg</img>\nWhat is it?"), "names an image"),
-        ({"messages": turns("What is it?"), "image_path": "a.jpg"}, 'under "image_path"'),
-        ({"messages": turns("<video>What?"), "video_url": "b.mp4"}, 'Name it "videos"'),
+        ({"messages": turns("What is it?"), "image_path": "a.jpg"}, '"image_path" holds an image'),
+        ({"messages": turns("<video>What?"), "video_url": "b.mp4"}, "--column video_url=videos"),
         ({"messages": turns("a"), "label": False}, "KTO"),
         ({"messages": turns("a") + turns("b")[:1], "chosen": "c", "rejected": "d"}, "preference"),
         ({"messages": [{"role": "assistant", "content": "a", "loss_scale": 2}]}, "Use 0 or 1"),
         ({"messages": [{"role": "assistant", "content": "a", "loss_weight": 0.5}]}, "Use 0 or 1"),
         ({"messages": [{"role": "user", "content": "a", "loss_weight": 1.0}]}, "only answers are learned"),
         ({"messages": turns([{"type": "reasoning", "value": "a"}])}, "belongs to an answer"),
-        ({"messages": turns([{"type": "tool_call", "value": "{}"}, ASK])}, "not a part of type"),
+        ({"messages": turns([{"type": "tool_call", "value": "{}"}, ASK])}, "belongs to an answer"),
         ({"version": 1, "data": [llava_row("a.jpg")]}, 'wrapped in an object, under "data"'),
         ({"id": "a", "image": "a.jpg", "question": None, "answer": "b"}, "question is missing or empty"),
-        ({"ask": "a", "answer": "b"}, "--column ask=prompt"),
+        ({"ask": "a", "answer": "b"}, "--column NAME=prompt"),
     ],
 )
 def test_a_bad_row_names_its_cause(row, cause):

@@ -1,15 +1,13 @@
 """Other tools' spellings of calls, marks and placeholders are read or reported, and never passed over."""
 
 import json
-import pickle
 
 import pytest
 
-from loadstone.chat.data import check
-from loadstone.chat.messages.conversation import parse_messages
-from loadstone.chat.messages.errors import PlaceholderError, RowError, UnreadValueError
-from loadstone.chat.messages.rows import RowReader
-from tests.chat.data.support import llava_row, turns, write_image, write_rows
+from loadstone.chat.messages.errors import PlaceholderError, RowError
+from loadstone.chat.messages.parser import parse_messages
+from loadstone.chat.messages.schema import Schema
+from tests.chat.data.support import llava_row, turns
 
 QUESTION, ANSWER = turns("What is it?")
 PLAIN = {"messages": [QUESTION, ANSWER]}
@@ -17,7 +15,7 @@ CALL = {"name": "f", "arguments": {"a": 1}}
 
 
 def read(row):
-    return RowReader().parse(row)
+    return Schema().parse(row)
 
 
 @pytest.mark.parametrize("key", ["args", "parameters", "input"])
@@ -90,46 +88,6 @@ def test_digits_in_the_name_of_a_placeholder_are_no_number():
     assert [part["video"] for part in read(row).arguments_of("sample")["messages"][0]["content"]] == [
         "a",
         "b",
-    ]
-
-
-@pytest.mark.parametrize(
-    ("row", "what"),
-    [
-        (PLAIN | {"meta": '{"img": "a.png"}'}, "a medium"),
-        (PLAIN | {"link": "https://example.com/a.JPG#top"}, "a medium"),
-        (PLAIN | {"jpgs": pickle.dumps([b"\xff\xd8\xff\xe0"])}, "a medium"),
-        (PLAIN | {"media": "frames/17"}, "a medium"),
-        (PLAIN | {"model_response": "A bus."}, "an answer"),
-        (PLAIN | {"cot": "它有轮子"}, "reasoning"),
-        (PLAIN | {"tool_calls": [CALL]}, "a tool"),
-        (PLAIN | {"available_tools": '[{"name": "f", "parameters": {}}]'}, "a tool"),
-        ({"messages": [QUESTION, ANSWER | {"additional_kwargs": {"tool_calls": [CALL]}}]}, "a tool"),
-        ({"messages": [QUESTION | {"functions": [{"name": "f", "parameters": {}}]}, ANSWER]}, "a tool"),
-        ({"instruction": "Be brief.", "question": "What?", "answer": "A van."}, "a part of the question"),
-        ({"question": "What?", "choices": ["a bus", "a van"], "answer": "B"}, "a part of the question"),
-    ],
-)
-def test_an_unread_value_is_reported(row, what):
-    with pytest.raises(UnreadValueError, match=f"looks like {what}"):
-        read(row)
-
-
-def test_notes_that_resemble_those_are_harmless():
-    notes = {"media": "radio", "response_model": "gpt 4", "question": "<image>\nwhat is it", "options": ["x"]}
-    calling = [QUESTION, ANSWER | {"tool_calls": [CALL]}]
-    assert set(read({"messages": calling, "gold_calls": [CALL], **notes}).ignored) == {*notes, "gold_calls"}
-    assert read({"question": "A: bus, B: van?", "choices": ["bus", "van"], "answer": "B"}).ignored
-
-
-def test_a_second_picture_of_the_same_name_is_reported(tmp_path, processor):
-    for folder in ("before", "after"):
-        (tmp_path / folder).mkdir()
-        write_image(tmp_path / folder / "a.png")
-    others = "./before/a.png", str(tmp_path / "before" / "a.png"), "after/a.png"
-    rows = [llava_row("before/a.png") | {"other": name} for name in others]
-    assert [problem.row for problem in check(write_rows(tmp_path / "a.jsonl", rows), processor).problems] == [
-        2
     ]
 
 

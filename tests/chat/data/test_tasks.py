@@ -153,7 +153,7 @@ def test_plain_text_pairs(processor):
         ({"messages": turns("Q?", "C."), "chosen": "A.", "rejected": "B."}, "not the one under"),
         ({"prompt": "Q?", "chosen": turns("Other?"), "rejected": turns("Other?")}, "lacks the question"),
         ({"messages": turns("Q?"), "rejected_response": ["A.", "B."]}, "lists 2 answers"),
-        ({"prompt": "Q?", "chosen": "A.", "rejected": "B.", "photo": "a.png"}, "looks like a medium"),
+        ({"prompt": "Q?", "chosen": "A.", "rejected": "B.", "photo": "a.png"}, "holds an image"),
     ],
 )
 def test_a_doubtful_preference_row_is_reported(row, cause, processor):
@@ -201,7 +201,7 @@ def test_the_collator_the_loader_and_prepared_data_agree(task, store, image, pro
     else:
         assert prepared.plan(0)["rejected"].vision_tokens == dataset.plan(0)["rejected"].vision_tokens == 100
     with pytest.raises(MismatchError, match=f'task "{task}"'):
-        prepare(rows, processor, tmp_path / "out")
+        prepare([{"messages": turns("Other?")}], processor, tmp_path / "out")
 
 
 def test_a_reference_has_its_boxes_in_the_models_own_form(image, tmp_path):
@@ -224,7 +224,7 @@ def test_wrong_uses(processor):
         (lambda: ChatDataset([pair], processor)[0], 'pass task="preference"'),
         (lambda: ChatDataset([pair], processor, task="dpo"), "task"),
         (lambda: ChatDataset([pair], processor, task="preference", train=False), 'task="prompt"'),
-        (lambda: ChatDataset([pair], processor).reference(0), 'task="prompt"'),
+        (lambda: ChatDataset([pair], processor, task="preference").reference(0), 'task="prompt"'),
         (
             lambda: PackedDataset(ChatDataset([pair], processor, task="preference"), max_length=99),
             "GroupedDataset",

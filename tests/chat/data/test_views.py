@@ -182,7 +182,7 @@ def test_bad_rows_are_skipped_and_counted_or_left_outside_a_view(tmp_path, proce
         skipping[1]
     assert len(list(ChatDataset(data, processor, skip_bad="decode"))) == 2
     with pytest.raises(FormatError, match="Every row is bad"):
-        ChatDataset([{}], processor, skip_bad=True)
+        ChatDataset([{"messages": 1}], processor, skip_bad=True)
 
 
 def test_views_of_a_folder_of_the_first_release(processor):

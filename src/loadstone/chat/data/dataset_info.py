@@ -4,8 +4,7 @@ import posixpath
 from dataclasses import dataclass, field
 from typing import Any
 
-from loadstone.chat.messages.row_formats.columns import Columns
-from loadstone.chat.messages.row_formats.table import TURN_COLUMNS
+from loadstone.chat.messages.row_formats.columns import TURN_COLUMNS, Columns
 from loadstone.errors import FormatError, LoadstoneError, warn
 from loadstone.io.locations import Location
 from loadstone.io.text import parse_json

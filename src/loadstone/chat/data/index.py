@@ -16,6 +16,7 @@ from loadstone.chat.data.identity import Keys
 from loadstone.chat.data.indexing import position_of
 from loadstone.chat.data.records import Record
 from loadstone.chat.data.sources import DataFiles
+from loadstone.chat.messages.schema import Decisions
 from loadstone.datasets.copies import home
 from loadstone.io.cache import DiskCache
 from loadstone.limits import MIB
@@ -91,7 +92,8 @@ class RowIndex:
     def __init__(self, data: DataFiles, cache: SourceCache, look_at: Callable[[Record], None]) -> None:
         self._files = data.files
         if found := cache.read("index"):
-            self.digest, [self._entries], self._spool = found
+            (self.digest, decisions), [self._entries], self._spool = found
+            data.adopt(Decisions(**decisions))
             return
         self._spool, entries, digest = Spool(), array("q"), hashlib.sha256()
 
@@ -109,7 +111,7 @@ class RowIndex:
             self._spool.finish()
         digest.update(data.choices.encode())
         self._entries, self.digest = np.frombuffer(entries, np.int64).reshape(-1, 5), digest.hexdigest()
-        cache.write("index", self.digest, [self._entries], self._spool)
+        cache.write("index", [self.digest, data.decisions], [self._entries], self._spool)
 
     def __len__(self) -> int:
         return len(self._entries)

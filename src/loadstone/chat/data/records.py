@@ -10,7 +10,7 @@ from loadstone.chat.data.identity import RowKeys, key_of, keys_of
 from loadstone.chat.data.problems import Problem, cause_of, row_label
 from loadstone.chat.errors import locate
 from loadstone.chat.messages.rows import Conversation
-from loadstone.chat.messages.rows import RowReader as Schema
+from loadstone.chat.messages.schema import Schema
 from loadstone.errors import LoadstoneError
 from loadstone.io.archives import Member
 from loadstone.io.locations import Location

@@ -3,8 +3,8 @@
 import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import closing, suppress
-from dataclasses import replace
+from contextlib import suppress
+from dataclasses import astuple, replace
 from functools import cached_property
 from importlib import metadata
 from itertools import chain, islice
@@ -13,20 +13,16 @@ from typing import Any, NamedTuple, TypedDict, TypeVar, Unpack
 
 import numpy as np
 
-from loadstone.arguments import flag
 from loadstone.chat.data.dataset_info import DatasetInfos
 from loadstone.chat.data.indexing import check_processor, digest_of
 from loadstone.chat.data.records import Origin, Record, RecordReader
+from loadstone.chat.data.schema import Survey
 from loadstone.chat.data.table_hash import table_decoder
+from loadstone.chat.messages.errors import RowError
 from loadstone.chat.messages.media_root import MediaRoot
 from loadstone.chat.messages.row_formats.columns import STANDARD_NAME, Columns
-from loadstone.chat.messages.row_formats.unknown_rows import mapping_advice
-from loadstone.chat.messages.rows import (
-    RowReader,
-    Task,
-    checked_keep,
-    has_labels,
-)
+from loadstone.chat.messages.rows import Task
+from loadstone.chat.messages.schema import Decisions, Schema
 from loadstone.chat.modalities import kind_named
 from loadstone.chat.processor import Processor
 from loadstone.errors import FormatError, LoadstoneError, MismatchError, MissingFileError, UsageError
@@ -67,32 +63,21 @@ class ReadOptions(TypedDict):
     storage_options: Mapping[str, Any] | None
 
 
-def _hints(reader: RowReader) -> Hints:
-    standard = STANDARD_NAME | {own: STANDARD_NAME[name] for own, name in reader.columns.names.items()}
+def _hints(schema: Schema) -> Hints:
+    standard = STANDARD_NAME | {
+        own: STANDARD_NAME.get(name, name) for own, name in schema.columns.names.items()
+    }
     nested = {"file_name", *(own for own, name in standard.items() if name not in _TEXT_COLUMNS)}
     return Hints(
-        frozenset({*standard, *nested, *reader.columns.dismissed, *reader.keep}),
+        frozenset({*standard, *nested, *schema.columns.dismissed, *schema.keep}),
         frozenset(nested),
         kind_named,
     )
 
 
-def _check_columns(file: RowFile, reader: RowReader) -> None:
-    """Where all rows have the same columns, say once that they hold no chat."""
-    if file.column_names is None or reader.could_read(file.column_names):
-        return
-    row = dict.fromkeys(file.column_names, "")
-    with suppress(LoadstoneError), closing(file.spans()) as spans:  # type: ignore[type-var]
-        row = next((file.decoder.parse(span.content) for span in spans), row)
-    raise FormatError(
-        f"{file.name}: no column holds a chat (it has {', '.join(file.column_names):.400}). "
-        f"{mapping_advice(row)}"
-    )
-
-
 def _described(columns: Columns) -> object:
     """Its sets are sorted, since their order differs between processes."""
-    return [sorted(value) if isinstance(value, frozenset) else value for value in vars(columns).values()]
+    return [sorted(value) if isinstance(value, frozenset) else value for value in astuple(columns)]
 
 
 def _is_name(data: Data) -> bool:
@@ -135,25 +120,25 @@ class DataFiles:
         check_processor(processor)
         limits, storage, given = processor.limits, options["storage_options"], options["columns"]
         root = None if options["media_root"] is None else _media_folder(options["media_root"], storage)
-        plain_text = flag("plain_text", options["plain_text"])
-        shared = RowReader(
-            keep=checked_keep(options["keep"]),
+        shared = Schema.of(
+            processor,
             task=options["task"],
-            train=has_labels(options["task"], options["train"]),
-            plain_text=plain_text,
-            template=processor.chat_template,
-            template_variables=processor.options["template_variables"],
+            train=options["train"],
+            columns=given,
+            keep=options["keep"],
+            plain_text=options["plain_text"],
         )
-        made: list[tuple[Columns, Location, RowReader]] = []
+        plain_text = shared.plain_text
+        made: list[tuple[Columns, Location, Schema]] = []
 
-        def schema_at(columns: Columns, folder: Location) -> RowReader:
+        def schema_at(columns: Columns, folder: Location) -> Schema:
             if not made or made[-1][:2] != (columns, folder):
-                media = MediaRoot(root or folder, options["confine_media"], limits)
+                media = MediaRoot(root or folder, options["confine_media"], limits, folder.local_path is None)
                 made.append((columns, folder, replace(shared, columns=columns.changed(given), root=media)))
             return made[-1][2]
 
         self.sources: list[Location | RowFile] = []
-        self._schemas: list[RowReader] = []
+        self._schemas: list[Schema] = []
         infos = DatasetInfos()
         for item in _items(data):
             if _is_name(item):
@@ -179,6 +164,9 @@ class DataFiles:
         self._ahead: tuple[list[Record], Iterator[Record]] | None = None
         self.count: int | None = None
         """The number of rows, once they have all been read."""
+        self.decisions: Decisions | None = None
+        self.refusal: LoadstoneError | None = None
+        """What a lenient survey has not raised."""
 
     def __str__(self) -> str:
         others = len(self.sources) - 1
@@ -195,7 +183,6 @@ class DataFiles:
         if isinstance(source, Location):
             limits = self._processor.limits
             source = open_file(source, limits, _hints(schema), is_streamed=self._is_streamed, whole=whole)
-        _check_columns(source, schema)
         return source
 
     def origin(self, number: int, file: RowFile) -> Origin:
@@ -237,14 +224,45 @@ class DataFiles:
         made_by = processor.fingerprint, processor.unhashed_settings, processor.limits
         return digest_of(metadata.version("loadstone"), keys, reading, self.choices, self.train, *made_by)
 
-    def surveyed(self, records: Iterable[Record]) -> Iterator[Record]:
+    def surveyed(self, records: Iterable[Record], *, is_lenient: bool = False) -> Iterator[Record]:
         """Pass on all the records, and raise at their end if the rows are not fit to be read."""
         count = 0
-        for count, record in enumerate(records, start=1):  # noqa: B007
+        for count, record in enumerate(self.deciding(records, self.reader, is_lenient), start=1):  # noqa: B007
             yield record
         if not count:
             raise self.no_rows()
         self.count = count
+
+    def deciding(
+        self, records: Iterable[Record], reader: RecordReader, is_lenient: bool = False
+    ) -> Iterator[Record]:
+        """Pass on the records, and decide the schema at their end.
+
+        If it `is_lenient`, the rows that hold unread content are left to be bad rows.
+        """
+        survey = Survey(self._processor)
+        for record in records:
+            origin = reader.origins[record.file]
+            if survey.wants(origin.name, record.content):
+                with suppress(FormatError):
+                    survey.add(origin.schema, reader.row(record), origin.name, reader.where(record))
+            yield record
+        survey.check_format()
+        try:
+            survey.check()
+        except RowError as error:
+            if not is_lenient:
+                raise
+            self.refusal = error
+        self.adopt(survey.decisions)
+
+    def adopt(self, decisions: Decisions) -> None:
+        decided = {id(schema): schema for schema in self._schemas}
+        decided = {key: replace(schema, decisions=decisions) for key, schema in decided.items()}
+        self._schemas, self.decisions = [decided[id(schema)] for schema in self._schemas], decisions
+        if "reader" in vars(self):
+            origins = self.reader.origins.items()
+            self.reader = RecordReader({at: each._replace(schema=self._schemas[at]) for at, each in origins})
 
     def _records(self) -> Iterator[Record]:
         rows = count_from()
@@ -259,13 +277,13 @@ class DataFiles:
             yield record
         self._read = count
 
-    def survey(self) -> None:
+    def survey(self, *, is_lenient: bool = False) -> None:
         """Fail before any long work. A source that is costly to read twice shows only its start."""
         if not (self.has_latency or self._size > _READ_TWICE):
-            deque(self.surveyed(self._records()), maxlen=0)
+            deque(self.surveyed(self._records(), is_lenient=is_lenient), maxlen=0)
             return
         rest = self._records()
-        first = list(self.surveyed(first_rows(rest, lambda record: record.content)))
+        first = list(self.surveyed(first_rows(rest, lambda record: record.content), is_lenient=is_lenient))
         self._ahead, self.count = (first, rest), None
 
     def sample(self) -> RowSample:

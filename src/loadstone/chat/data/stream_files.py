@@ -1,14 +1,15 @@
 """A chat dataset's files as the shards of a stream. None is opened before its rows are due."""
 
+from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import islice
+from itertools import chain, islice
 
 from loadstone.chat.data.identity import key_of, spread_key
 from loadstone.chat.data.indexing import digest_of
 from loadstone.chat.data.records import Record, RecordReader
-from loadstone.chat.data.sources import DataFiles
+from loadstone.chat.data.sources import DataFiles, first_rows
 from loadstone.io.locations import Location
 from loadstone.io.threads import each
 from loadstone.limits import MIB
@@ -21,6 +22,7 @@ from loadstone.rows.tables import size_of
 _MOST_ASKED = 32  # shards whose size no listing gave. More are taken to be as large as these
 _ROW_BYTES = 1024  # a guess, for rows in memory
 _ROWS_HASHED = 64
+_FEWEST_SURVEYED = 16
 
 
 @dataclass
@@ -47,9 +49,22 @@ class _Shard:
     def _record(self, span: Span) -> Record:
         return Record(-1, self.number, span.line, span.id, span.content)
 
+    def _reader(self) -> RecordReader:
+        return RecordReader({self.number: self.files.data.origin(self.number, self.file)})
+
     def rows(self, start: int, stop: int, first: int) -> Iterator[Row]:
         data, spans = self.files.data, self.file.share(start / WHOLE, stop / WHOLE, first)
-        reader = RecordReader({self.number: data.origin(self.number, self.file)})
+        if data.decisions is None:
+            first_spans = list(first_rows(spans, lambda pair: pair[0].content))
+            spans = chain(first_spans, spans)
+            # The end of a share, where a job resumes, may be too short to show what the columns hold.
+            if first_spans and (
+                len(first_spans) >= _FEWEST_SURVEYED or (start, stop, first) == (0, WHOLE, 0)
+            ):
+                deque(
+                    data.deciding((self._record(span) for span, _ in first_spans), self._reader()), maxlen=0
+                )
+        reader = self._reader()
         for span, place in spans:
             yield Row(
                 span.id, min(int(place * WHOLE), WHOLE), size_of(span.content), (reader, self._record(span))

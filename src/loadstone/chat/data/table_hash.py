@@ -4,7 +4,7 @@ import marshal
 from functools import partial
 from typing import Any
 
-from loadstone.chat.messages.rows import RowReader
+from loadstone.chat.messages.schema import Schema
 from loadstone.rows.row_file import Decoder
 from loadstone.rows.tables import MARSHAL_VERSION
 
@@ -34,7 +34,7 @@ def _identify(columns: frozenset[str], row: dict[str, Any]) -> bytes:
     return marshal.dumps({key: value for key, value in row.items() if key in columns}, MARSHAL_VERSION)
 
 
-def table_decoder(columns: list[str], reader: RowReader) -> Decoder:
+def table_decoder(columns: list[str], reader: Schema) -> Decoder:
     renames = reader.columns.names
     named = {column: renames.get(column, column) for column in columns}
     is_first_format = reader.task == "sft" and any(names <= set(named.values()) for names in _FIRST_CHATS)

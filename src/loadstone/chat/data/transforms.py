@@ -12,7 +12,7 @@ import numpy as np
 from loadstone.arguments import whole_number
 from loadstone.chat.data.identity import key_of
 from loadstone.chat.data.views import BaseChatDataset
-from loadstone.chat.messages.conversation import parse_messages
+from loadstone.chat.messages.parser import parse_messages
 from loadstone.chat.messages.rows import SAMPLE, Conversation
 from loadstone.errors import UsageError
 from loadstone.rows.tables import mapped

@@ -9,7 +9,14 @@ class PlaceholderError(RowError):
 
 
 class UnreadValueError(RowError):
-    """A key that is not read holds what looks like a medium, an answer or reasoning."""
+    """A key that is not read holds content, which the model would never see."""
+
+    lost: tuple[tuple[str, str], ...] = ()
+    """The keys and texts that the template was given, and did not write."""
+
+
+class UnknownFormatError(RowError):
+    """No columns of a row are known to hold a chat."""
 
 
 class OutsideRootError(LoadstoneError):

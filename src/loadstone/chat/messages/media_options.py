@@ -1,4 +1,4 @@
-"""The options of an image or video part, as each tool spells them."""
+"""The options of a medium's part, as each tool spells them."""
 
 from collections.abc import Mapping
 from difflib import get_close_matches
@@ -35,11 +35,11 @@ def read_options(kind: str, keys: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _checked(name: str, value: Any) -> Any:
-    if name in ("crop", "pad", "stretch", "keyframes"):
+    if name in ("crop", "pad", "stretch", "keyframes", "audio"):
         return flag(name, value)
-    if name in ("min_pixels", "start_frame", "end_frame", "seed", "video_frame"):
+    if name in ("min_pixels", "start_frame", "end_frame", "seed", "video_frame", "page"):
         return whole_number(name, value, least=0)
-    if name.endswith(("_pixels", "_frames", "_width", "_height")):
+    if name.endswith(("_pixels", "_frames", "_width", "_height", "_rate")):
         return whole_number(name, value)
     return positive_number(name, value) if name == "fps" else value
 

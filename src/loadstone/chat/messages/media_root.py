@@ -22,6 +22,8 @@ class MediaRoot:
     folder: Location
     confine: bool = False
     limits: Limits = Limits()
+    remote_rows: bool = False
+    """Rows from elsewhere name local files only within a root that the caller has chosen."""
 
     def _outside(self, written: str, advice: str) -> OutsideRootError:
         name = without_secrets(written) if scheme_of(written) else written
@@ -57,7 +59,7 @@ class MediaRoot:
         if scheme_of(written) == "data":
             return None
         if "\0" in written or not _is_text(written):
-            raise RowError(f"{written[:200]!r} cannot be a file name. Mend the row.")
+            raise RowError(f"{written[:200]!r} cannot be a file name. Fix the row.")
         if chained := _CHAINED_URL.fullmatch(written):
             written = f"{chained[2]}/{chained[1]}"
         scheme = scheme_of(written)
@@ -71,6 +73,11 @@ class MediaRoot:
             location = self._local(written)
         if self.confine and not (location and self._contains(location)):
             raise self._outside(written, "Move it there, or do not confine the media.")
+        is_foreign = self.remote_rows or not self.folder.is_local
+        if location and location.is_local and is_foreign and not self._contains(location):
+            raise self._outside(
+                written, "Remote rows name local files only within a folder that you pass as media_root."
+            )
         return location
 
     def files(self, written: str, modality: Modality) -> Location | Member | list[Location | Member] | None:
@@ -81,7 +88,11 @@ class MediaRoot:
             return found
         frames = [found / name for name in frame_names(found.names(), found)]
         for frame in frames:
-            if self.confine and isinstance(frame, Location) and not self._contains(frame):
+            if (
+                (self.confine or self.remote_rows)
+                and isinstance(frame, Location)
+                and not self._contains(frame)
+            ):
                 raise self._outside(frame.name, "Move it there, or do not confine the media.")
         return frames
 
@@ -92,6 +103,17 @@ class MediaRoot:
             return isinstance(found, Location | Member) and found.is_file()
         except LoadstoneError:
             return False
+
+    def has_folder(self, written: str) -> bool:
+        try:
+            found = None if scheme_of(written) else self.locate(written)
+            return bool(found and found.is_folder())
+        except LoadstoneError:
+            return False
+
+    def real_path(self, written: str) -> str:
+        found = self.locate(written)
+        return written if found is None else os.path.realpath(found.path) if found.is_local else found.name
 
     def resolve(self, written: str, modality: Modality) -> str | bytes | list[str | bytes]:
         """What the processor needs to read the medium: a URL, a local path, or else the file's bytes."""

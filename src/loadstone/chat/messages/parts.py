@@ -1,53 +1,70 @@
-"""Turn the content parts and media values of every row format into the processor's."""
+"""The texts and media of a message, as each tool and service spells them."""
 
 import base64
 import binascii
 import os
-from collections.abc import Mapping
+import re
+from collections.abc import Callable, Mapping
+from difflib import get_close_matches
 from numbers import Number
 from typing import Any
 
+import numpy as np
+
+from loadstone.chat.families import all_spellings
+from loadstone.chat.messages.conversation import Part
 from loadstone.chat.messages.errors import RowError
-from loadstone.chat.messages.media_options import OPTIONS
-from loadstone.chat.messages.values import (
-    Ignored,
-    Row,
-    as_list,
-    describe_value,
-    is_empty,
-    is_masked,
-    listed,
-    same,
-    without_nulls,
-)
-from loadstone.chat.modalities import kind_named as kind_named
+from loadstone.chat.messages.media_options import read_options
+from loadstone.chat.messages.values import Row, as_list, describe_value, is_empty, is_id, without_nulls
+from loadstone.chat.modalities import AUDIO, IMAGE, MODALITIES, Medium, Modality, kind_named
 from loadstone.io.urls import scheme_of
 
-Part = dict[str, Any]
+Note = Callable[[Mapping[str, Any]], None]
+"""Takes the keys of a part that are not read."""
 
-PART_KINDS = {
-    **dict.fromkeys(("text", "input_text", "output_text"), "text"),
-    **dict.fromkeys(("image", "image_url", "input_image"), "image"),
-    **dict.fromkeys(("video", "video_url"), "video"),
+_TEXT_TYPES = ("text", "input_text", "output_text", "refusal")
+MEDIA_TYPES = {
+    spelling.format(name): modality
+    for name, modality in MODALITIES.items()
+    for spelling in ("{}", "{}_url", "input_{}", "{}_path", "{}_binary")
 }
-_ROW_PART_KINDS = PART_KINDS | {"image_path": "image", "image_binary": "image", "video_path": "video"}
-# In order of preference: Hugging Face keeps the original "path" beside the "bytes", and so does Oumi.
-_SOURCE_KEYS = ("bytes", "binary", "video_file", "image_file", "url", "path", "base64")
-_TARSIER_OPTIONS = {
-    "start_time": "start",
-    "end_time": "end",
-    "frame_indices": "indices",
-    "time_indices": "times",
-    "n_frames": "num_frames",
-}
-_NOT_OPTIONS = {*_ROW_PART_KINDS, *_SOURCE_KEYS, "type"}
+"""The types of a medium's part, which are also the keys that may hold its source."""
+_GEMINI_MEDIA = ("inlineData", "inline_data", "fileData", "file_data")
+_GEMINI_SPAN = {"startOffset": "start", "start_offset": "start", "endOffset": "end", "end_offset": "end"}
+_ENCODED_KEYS = ("bytes", "binary", "base64", "data")
 _BASE64_IMAGE = ("/9j/", "iVBORw0KGg", "R0lGOD", "UklGR")
-_IMAGE_BYTES = (b"\xff\xd8\xff", b"\x89PNG", b"BM", b"II*\0", b"MM\0*")
-_PART = "messages[].content[]"
+_BASE64 = re.compile("[A-Za-z0-9+/]+")
+_MAGIC = re.compile(
+    rb"(?P<audio>RIFF....WAVE|fLaC|OggS|ID3|\xff[\xfb\xf3\xf2]|....ftypM4A)"
+    rb"|(?P<image>\xff\xd8\xff|\x89PNG|GIF8|RIFF....WEBP|BM....\0\0\0\0|II\*\0|MM\0\*|....ftyp(?:avif|hei|mif))"
+    # WebDataset pickles a list of frames.
+    rb"|(?P<video>....ftyp|\x1a\x45\xdf\xa3|RIFF....AVI|FLV|\x80.*?(?:\xff\xd8\xff|\x89PNG))",
+    re.DOTALL,
+)
+
+
+def source_keys() -> tuple[str, ...]:
+    """In order of preference: Hugging Face keeps the original "path" beside the "bytes", and so does Oumi."""
+    named = (*all_spellings().source_keys, "url", "fileUri", "file_uri", "path")
+    return ("bytes", "binary", "array", *named, "base64", "data")
 
 
 def is_base64_image(text: str) -> bool:
     return text.startswith(_BASE64_IMAGE) and "." not in text
+
+
+def kind_of_bytes(head: bytes) -> str | None:
+    found = _MAGIC.match(head)
+    return found.lastgroup if found else None
+
+
+def kind_of_text(text: str) -> str | None:
+    """The kind of medium in a data URL or in base64."""
+    if text.startswith("data:"):
+        return text[5:10] if text[5:10] in MODALITIES else None
+    if len(text) < 60 or not _BASE64.fullmatch(text, 0, 60):
+        return None
+    return kind_of_bytes(base64.b64decode(text[:60]))
 
 
 def _from_base64(text: str) -> bytes:
@@ -58,139 +75,129 @@ def _from_base64(text: str) -> bytes:
         raise RowError(f"an embedded medium is not valid base64 ({error}). Encode it again.") from error
 
 
-def _source(value: Any, *, frames: bool = False) -> Any:
-    """A path, a URL, bytes or a picture in memory, or with `frames` also a list of those."""
-    # A Video column of datasets gives a decoder, which remembers what it was made of.
-    value = as_list(getattr(value, "_hf_encoded", value))
-    if isinstance(value, Mapping):
-        key = next((key for key in _SOURCE_KEYS if not is_empty(value.get(key))), None)
-        if key in ("bytes", "binary", "base64") and isinstance(value[key], str) and not scheme_of(value[key]):
-            return _from_base64(value[key])
-        if key and not isinstance(value[key], Mapping):
-            return _source(value[key], frames=frames)
-    elif isinstance(value, list):
-        if value and frames:
-            return [_source(frame) for frame in value]
+def _unwrapped(modality: Modality, value: Any) -> tuple[Any, Row]:
+    """A source that may lie in an object, and the object's keys, less those that only name the source."""
+    # A Video or Audio column of datasets gives a decoder, which remembers what it was made of.
+    value = as_list(getattr(value, "_hf_encoded", None) or value)
+    if not isinstance(value, Mapping):
+        return value, {}
+    keys = filled_keys(value)
+    holders = [*(key for key in MEDIA_TYPES if MEDIA_TYPES[key] is modality), *source_keys()]
+    found = [key for key in holders if key in keys]
+    if not found:
+        return value, {}
+    source, inner = _unwrapped(modality, keys[found[0]])
+    if found[0] in _ENCODED_KEYS and isinstance(source, str) and not scheme_of(source):
+        source = _from_base64(source)
+    keys = all_spellings().implied(modality.name, keys)
+    if is_id(keys.get("type")):
+        del keys["type"]
+    # A second source is where the first came from, unless it reads as a text of its own.
+    spare = [key for key in found[1:] if isinstance(keys[key], str) and keys[key].count(" ") <= 3]
+    return source, inner | {key: keys[key] for key in keys if key not in (found[0], *spare)}
+
+
+def source_of(modality: Modality, value: Any) -> Any:
+    """A path, a URL, bytes or a medium in memory, or for a video also a list of frames."""
+    value = _unwrapped(modality, value)[0]
+    if isinstance(value, list):
+        if value and modality.has_frames:
+            return [source_of(IMAGE, frame) for frame in value]
+        if value and modality is AUDIO and all(isinstance(sample, Number) for sample in value):
+            return np.asarray(value)
     elif isinstance(value, str) and is_base64_image(value):
         return _from_base64(value)
-    elif not (is_empty(value) or isinstance(value, Number)):
+    elif not (is_empty(value) or isinstance(value, Number | Mapping)):
         return os.fspath(value) if isinstance(value, os.PathLike) else value
     raise RowError(f"{describe_value(value)} is not a medium. Give a path, a URL or bytes.")
 
 
-def as_tarsier_means(kind: str, keys: Row) -> Row:
-    """The keys of a medium, with the options that Tarsier's "video_file" and "image_file" imply."""
-    if kind == "video":
-        return keys | {"written_for": "tarsier"} if keys.keys() & {"video_file", "image_file"} else keys
-    if is_empty(keys.get("video_file")) or not is_empty(keys.get("image_file")):
-        return keys
-    frame = as_list(keys.get("frame_indices"))
-    frames = frame if isinstance(frame, list) else [frame]
-    if len(frames) != 1 or frames[0] is None:
-        raise RowError('an image is taken from a "video_file". Give its one frame under "frame_indices".')
-    return {key: value for key, value in keys.items() if key != "frame_indices"} | {"video_frame": frames[0]}
+def read_medium(modality: Modality, value: Any, note: Note, keys: Mapping[str, Any] | None = None) -> Medium:
+    """`keys` lie beside `value`. A medium of None is a slot, to be filled from the row's columns."""
+    source, inner = _unwrapped(modality, value)
+    given = {**inner, **(keys or {})}
+    if not given and value is not None:
+        return Medium(modality.name, "", source_of(modality, source), {})
+    index = given.pop("index") if is_id(given.get("index")) else None
+    options = read_options(modality.name, given)
+    note({key: item for key, item in given.items() if key not in modality.options})
+    if value is None:
+        return Medium(modality.name, "", None, options | ({} if index is None else {"index": index}))
+    return Medium(modality.name, "", source_of(modality, source), options)
 
 
-def medium_part(kind: str, value: Any) -> Part:
-    part = {"type": kind, kind: _source(value, frames=kind == "video")}
-    if isinstance(value, Mapping):
-        # The processor tells options from the user's own keys, and refuses a misspelt one.
-        given = as_tarsier_means(kind, without_nulls(value))
-        part |= {_TARSIER_OPTIONS.get(key, key): given[key] for key in given if key not in _NOT_OPTIONS}
-    return part
-
-
-def _is_still(value: Any) -> bool:
-    source = _source(value, frames=True)
-    if isinstance(source, str):
-        is_named = kind_named(source) == "image" and not source.lower().endswith(".gif")
-        return is_named or source.startswith("data:image")
-    if isinstance(source, bytes):
-        return source.startswith(_IMAGE_BYTES) or source[8:12] == b"WEBP"
-    return hasattr(source, "getbands") or getattr(source, "ndim", 4) <= 3
-
-
-def take_media(row: Row, kind: str) -> list[Part]:
-    """Remove the "image" and "images" columns, or "video" and "videos", and give their media."""
-    one, many = (_as_media_list(row.pop(key, None), key) for key in (kind, kind + "s"))
-    if one and many and not same(one, many):
-        raise RowError(f'the row has both "{kind}" and "{kind}s", and they differ. Keep one of them.')
-    return [medium_part(kind, value) for value in one or many]
-
-
-def _as_media_list(value: Any, column: str) -> list[Any]:
-    if is_empty(value) or value is False:
-        return []
-    if isinstance(value, str) and value.startswith(('["', "[]", "[[", "[{")) and value.endswith("]"):
-        value = listed(value, f'"{column}"')
-    if not isinstance(value, list):
-        return [value]
-    # A list of pictures under "video" is the frames of one video.
-    return [value] if column == "video" and value and all(map(_is_still, value)) else value
+def filled_keys(part: Mapping[str, Any]) -> Row:
+    """A table gives every part every key, with null or an empty value where it does not apply."""
+    return {key: value for key, value in without_nulls(part).items() if not is_empty(value)}
 
 
 def is_part(value: Any) -> bool:
-    """Whether a value is written as a content part. A tool's result may be any other object."""
+    """Whether a value is written as a text or a medium. A tool's result may be any other object."""
     if not isinstance(value, Mapping):
         return False
     keys = without_nulls(value)
     if "type" not in keys:
-        return len(keys) == 1 and keys.keys() <= PART_KINDS.keys()
-    kind = _ROW_PART_KINDS.get(str(keys["type"]))
-    return bool(keys.keys() & {"text", "value", "content"}) if kind == "text" else kind is not None
+        return len(keys) == 1 and all(key in _TEXT_TYPES or key in MEDIA_TYPES for key in keys)
+    if keys["type"] in _TEXT_TYPES:
+        return bool(keys.keys() & {"text", "value", "content"})
+    return str(keys["type"]) in MEDIA_TYPES
 
 
-def _kind_of(part: Part) -> str:
-    named = [part["type"]] if "type" in part else [key for key in part if key in _ROW_PART_KINDS]
-    kinds = {_ROW_PART_KINDS.get(str(name).strip().lower()) for name in named}
-    kind = kinds.pop() if len(kinds) == 1 else None
-    if kind is None:
-        raise RowError(f'{describe_value(part)} is not a part of type "text", "image" or "video". Mend it.')
-    return kind
+def _from_gemini(keys: Row, holder: str) -> Row:
+    inner = keys.pop(holder)
+    inner = filled_keys(inner) if isinstance(inner, Mapping) else {}
+    mime = str(inner.pop("mimeType", inner.pop("mime_type", "")))
+    kind = mime.partition("/")[0] or kind_named(str(inner.get("fileUri", inner.get("file_uri")))) or ""
+    if kind not in MODALITIES:
+        raise RowError(f'"{holder}" has the type {mime!r:.60}. Give an image, a video or audio.')
+    span = keys.pop("videoMetadata", keys.pop("video_metadata", {}))
+    for key, value in filled_keys(span).items() if isinstance(span, Mapping) else [("videoMetadata", span)]:
+        is_seconds = key in _GEMINI_SPAN and str(value).removesuffix("s").replace(".", "", 1).isdecimal()
+        keys[_GEMINI_SPAN.get(key, key)] = float(str(value).removesuffix("s")) if is_seconds else value
+    return keys | {"type": kind, kind: inner}
 
 
-def content_part(written: Any, ignored: Ignored) -> Part:
-    """One part. A medium with no source is a slot, to be filled from the row's columns."""
-    if isinstance(written, str):
-        return {"type": "text", "text": written}
-    if not isinstance(written, Mapping):
-        raise RowError(f"{describe_value(written)} is not a content part. Give text or an object.")
-    part = {key: value for key, value in without_nulls(written).items() if not is_empty(value)}
-    kind = _kind_of(part)
-    part.pop("type", None)
-    if part.keys().isdisjoint((*_ROW_PART_KINDS, *_SOURCE_KEYS)):
-        # LLaMA-Factory's and Oumi's names for what a part of any type holds.
-        for key in [key for key in ("value", "content") if key in part][:1]:
-            part[kind] = part.pop(key)
-    if kind == "text":
-        return _text_part(part, ignored)
-    holder = next((key for key in part if _ROW_PART_KINDS.get(key) == kind), None)
-    source = part.pop(holder) if holder else {key: part.pop(key) for key in _SOURCE_KEYS if key in part}
-    ignored += [(f"{_PART}.{key}", part.pop(key)) for key in list(part) if key in _NOT_OPTIONS]
-    # What is left are options and the user's own keys, which the processor tells apart.
-    return part | ({"type": kind} if is_empty(source) else medium_part(kind, source))
+def read_part(keys: Row, note: Note) -> Part:
+    """`keys` are the filled ones of a part."""
+    if holder := next((key for key in _GEMINI_MEDIA if key in keys), None):
+        keys = _from_gemini(keys, holder)
+    # On a video, "audio": True asks for its sound track.
+    holders = [key for key in keys if key in MEDIA_TYPES and not isinstance(keys[key], bool | np.bool_)]
+    given = keys.pop("type", None)
+    name = str(given).strip().lower() if given is not None else next(iter(holders), "text" * ("text" in keys))
+    if name not in _TEXT_TYPES and name not in MEDIA_TYPES:
+        raise RowError(
+            f"the type is {describe_value(given)}, so {describe_value(keys)} is not a part of type "
+            f"text, {', '.join(MODALITIES)}. Give it one of these."
+        )
+    modality = MEDIA_TYPES.get(name)
+    # With a type, a medium's "text" is a note of the caller's. Without one, it may be the question.
+    strays = [key for key in holders if MEDIA_TYPES[key] is not modality]
+    if strays := strays or ["text"] * bool(modality and given is None and "text" in keys):
+        kind = modality.name if modality else "text"
+        raise RowError(f"this {kind} part also has {strays[0]!r}. Give that a part of its own.")
+    if modality is None:
+        return _read_text(keys, note)
+    if not holders and (found := [key for key in source_keys() if key in keys]):
+        return read_medium(modality, {key: keys.pop(key) for key in found} | keys, note)
+    # Anthropic's name for what a part holds, and LLaMA-Factory's and Oumi's.
+    others = [*["source"] * isinstance(keys.get("source"), Mapping), "value", "content"]
+    holder = next((key for key in (*holders, *others) if key in keys), None)
+    if isinstance(value := keys.pop(holder) if holder else None, Mapping) and not filled_keys(value):
+        value = None
+    return read_medium(modality, value, note, keys)
 
 
-def _text_part(part: Part, ignored: Ignored) -> Part:
-    part.pop("index", None)
-    if part and "text" not in part:
-        raise RowError(f'a text part has no "text", only {", ".join(part)}. Put the words under "text".')
-    if is_masked(part):
-        raise RowError("a text part is marked as not to be learned, which only a whole turn can be. Mend it.")
-    text = part.pop("text", "")
+def _read_text(keys: Row, note: Note) -> str:
+    if is_id(keys.get("index")):
+        del keys["index"]
+    holder = next((key for key in ("text", "value", "content", "refusal") if key in keys), None)
+    if holder is None and any(
+        key in ("chosen", "rejected") or get_close_matches(str(key).lower(), ["text"], 1, 0.7) for key in keys
+    ):
+        raise RowError(f'a text part needs a string under "text", and has only {", ".join(map(str, keys))}.')
+    text = keys.pop(holder) if holder else ""
     if not isinstance(text, str):
-        raise RowError(f"the text of a part is {describe_value(text)}, not a string. Put it in quotes.")
-    for key, value in part.items():
-        if _ROW_PART_KINDS.get(key, "text") != "text":
-            raise RowError(f'a text part also has "{key}". Give that a part of its own.')
-        ignored.append((f"{_PART}.{key}", value))
-    return {"type": "text", "text": text}
-
-
-def note_unknown_options(part: Part, ignored: Ignored) -> None:
-    kind = part["type"]
-    known = OPTIONS[kind]
-    ignored += [
-        (f"{_PART}.{key}", part[key]) for key in part if key not in known and key not in ("type", kind)
-    ]
-    part.pop("detail", None)  # OpenAI's
+        raise RowError(f'a text part needs a string under "text", not {describe_value(text)}. Put one there.')
+    note(keys)
+    return text

@@ -2,24 +2,35 @@
 
 import json
 import math
-from collections.abc import Mapping
-from numbers import Real
-from typing import Any
+import re
+import reprlib
+from collections.abc import Iterator, Mapping
+from functools import lru_cache
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
 from loadstone.chat.messages.errors import RowError
+from loadstone.masking import mask_text
+
+_SHORT = reprlib.Repr()
+_SHORT.maxstring = _SHORT.maxother = 2100
 
 Row = dict[str, Any]
-Ignored = list[tuple[str, Any]]
-"""The keys of a row that nothing reads, such as "id" or "messages[].source", with their values."""
-MASKS = {
-    **dict.fromkeys(
-        ("weight", "loss", "train", "training", "trainable", "loss_mask", "step_loss_mask"), False
-    ),
-    "masked": True,
-}
-"""The keys that leave an answer out of the labels, each with the value that does."""
+
+Place = Literal["column", "turn", "answer", "replaced", "unlisted", "other task", "held back"]
+
+
+class Unread(NamedTuple):
+    """A key of a row that nothing reads, such as "id" or "messages[].source"."""
+
+    name: str
+    value: Any
+    place: Place = "column"
+    """A "replaced" column has lost to a mapped one, and dataset_info.json leaves out an "unlisted" one. One
+    for an "other task" is known, and of no use here. So is the answer that is "held back" from a prompt."""
+    known_as: str = ""
+    """The standard name that it was mapped to."""
 
 
 def as_list(value: Any) -> Any:
@@ -42,8 +53,24 @@ def is_empty(value: Any) -> bool:
     return value is None or (isinstance(value, str | bytes | list | dict) and not value)
 
 
+def is_id(value: Any) -> bool:
+    return isinstance(value, int) or (isinstance(value, str) and " " not in value)
+
+
+def leaves_of(value: Any) -> Iterator[Any]:
+    """Every value within lists and objects."""
+    if isinstance(value, str) or not isinstance(value := as_list(value), Mapping | list):
+        yield from [value] * (value is not None)
+        return
+    for item in value.values() if isinstance(value, Mapping) else value:
+        yield from leaves_of(item)
+
+
 def describe_value(value: object) -> str:
-    return "null" if value is None else f"{value!r:.60}"
+    """The start of a value, for a message. A secret is masked first, since a cut one would not be known."""
+    if isinstance(value, str):
+        value = mask_text(value[:2000])
+    return "null" if value is None else f"{mask_text(_SHORT.repr(value)):.70}"
 
 
 def parsed(value: Any, what: str) -> Any:
@@ -59,7 +86,7 @@ def parsed(value: Any, what: str) -> Any:
 def listed(value: Any, what: str) -> list[Any]:
     value = [] if is_empty(value) else parsed(value, what)
     if not isinstance(value, list):
-        raise RowError(f"{what} is {describe_value(value)}, not a list. Mend the row.")
+        raise RowError(f"{what} is {describe_value(value)}, not a list. Fix the row.")
     return value
 
 
@@ -71,10 +98,27 @@ def as_number(value: Any) -> Any:
         return value
 
 
-def is_masked(keys: Mapping[str, Any]) -> bool:
-    """Whether a turn or a part is marked as not to be learned, as some trainer spells that."""
-    marks = ((as_number(keys[key]), off) for key, off in MASKS.items() if key in keys)
-    return any(isinstance(mark, Real | np.bool_) and mark == off for mark, off in marks)
+@lru_cache(maxsize=4096)
+def words_of(key: str) -> tuple[str, ...]:
+    """Those of "meta.imgPaths2" are img and path."""
+    found = re.findall(r"CoT(?![a-z])|[A-Z]?[a-z]+|[A-Z]+(?![a-z])", key.rpartition(".")[2] or key)
+    return tuple(re.sub(r"(?<=..[^su])s\Z", "", word.lower()) for word in found)
+
+
+def value_at(row: Mapping[str, Any], name: str) -> Any:
+    """The value of a column, or of a key within one, as in "meta.source". None if there is none."""
+    if name in row or "." not in name:
+        return row.get(name)
+    column, _, inner = name.partition(".")
+    return value_at(row[column], inner) if isinstance(row.get(column), Mapping) else None
+
+
+def without(row: Mapping[str, Any], name: str) -> Row:
+    """A copy that lacks what `value_at` finds."""
+    column, _, inner = name.partition(".")
+    if name in row or not isinstance(row.get(column), Mapping):
+        return {key: value for key, value in row.items() if key != name}
+    return {**row, column: without(row[column], inner)}
 
 
 def pruned(value: Any, *, keep_under: tuple[str, ...] = ()) -> Any:

@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 
 from loadstone.chat.families.protocol import Family
-from loadstone.chat.messages.conversation import media_of, parse_messages
+from loadstone.chat.messages.conversation import media_of
+from loadstone.chat.messages.parser import parse_messages
 from loadstone.chat.options import Options
 from loadstone.chat.plan import Plan
 from loadstone.chat.planning.planner import Planner

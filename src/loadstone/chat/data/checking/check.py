@@ -109,7 +109,7 @@ def _noted(reader: RecordReader, record: Record, cause: str, message: str) -> Pr
 
 def _evaluation_links(files: DataFiles, run: Engine, by_pixels: bool) -> dict[int, str]:
     found: dict[int, str] = {}
-    files.survey()
+    files.survey(is_lenient=True)
     with closing(
         run(partial(links_of_rows, files.reader, by_pixels), files.batches(_PLANNED_AT_ONCE))
     ) as parts:
@@ -203,7 +203,7 @@ def check(
         storage_options=storage_options,
     )
     files = DataFiles(data, processor, **reading)
-    files.survey()
+    files.survey(is_lenient=True)
     held_out = None if against is None else DataFiles(against, processor, **reading | {"task": "prompt"})
     by_pixels = files.holds_pixels or bool(held_out and held_out.holds_pixels)
     evaluation = _evaluation_links(held_out, run, by_pixels) if held_out else {}

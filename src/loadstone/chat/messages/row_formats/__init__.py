@@ -1,1 +1,1 @@
-"""Which columns hold what in each format of rows, and what to say of those that nothing reads."""
+"""Which columns hold what in each format of rows."""

@@ -1,21 +1,21 @@
-"""The chosen and rejected answers of a row, as TRL, LLaMA-Factory, ms-swift and Tarsier write them."""
+"""The chosen and rejected answers of a row, as each trainer and service writes them."""
 
 import os
+import re
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
+from loadstone.chat.messages.conversation import Message
 from loadstone.chat.messages.errors import RowError
-from loadstone.chat.messages.placeholders import texts_of
-from loadstone.chat.messages.row_formats.columns import ALIASES
+from loadstone.chat.messages.parser import Parser
+from loadstone.chat.messages.row_formats.columns import column_of
 from loadstone.chat.messages.row_formats.table import read_answer
-from loadstone.chat.messages.turns import Turn, TurnReader
-from loadstone.chat.messages.values import Row, as_number, describe_value, is_empty, same
+from loadstone.chat.messages.values import Row, as_number, describe_value
+from loadstone.chat.modalities import MODALITIES
 
 SIDES = ("chosen", "rejected")
-
-
-def column_of(row: Row, side: str) -> str | None:
-    return next((key for key in ALIASES[side] if not is_empty(row.get(key))), None)
+_TAG = re.compile(f"<(?:{'|'.join(MODALITIES)})>")
 
 
 def label_of(row: Row) -> Any:
@@ -55,59 +55,56 @@ def _as_side(turn: Any, side: str) -> Any:
     return {**turn, "content": list(map(chosen, turn["content"]))} if _parts(turn) else turn
 
 
-def split_off_answer(turns: list[Turn]) -> tuple[list[Turn], list[Turn]]:
+def split_off_answer(turns: list[Message]) -> tuple[list[Message], list[Message]]:
     """The prompt, and the assistant's turns that end the conversation."""
     end = len(turns)
-    while end and turns[end - 1]["role"] == "assistant":
+    while end and turns[end - 1].role == "assistant":
         end -= 1
     return turns[:end], turns[end:]
 
 
-def _last_question(turns: list[Turn]) -> int:
-    return max((at for at, turn in enumerate(turns) if turn["role"] == "user"), default=-1)
+def _last_question(turns: list[Message]) -> int:
+    return max((at for at, turn in enumerate(turns) if turn.role == "user"), default=-1)
 
 
-def _asks(turns: list[Turn], prompt: list[Turn]) -> bool:
-    """Whether a whole conversation has the question of the row's prompt."""
-    asked = "".join(texts_of(prompt[_last_question(prompt)])).replace("<image>", "").strip()
-    return any(
-        asked in "".join(texts_of(turn)).replace("<image>", "") for turn in turns if turn["role"] == "user"
-    )
+def _questions(turns: list[Message]) -> list[str]:
+    return [_TAG.sub("", "".join(turn.texts)).strip() for turn in turns if turn.role == "user"]
 
 
-def _side(reader: TurnReader, row: Row, column: str, prompt: list[Turn]) -> list[Turn]:
-    turns = read_answer(reader, row.pop(column), column)
-    is_whole = turns[0]["role"] in ("system", "user") and (
-        _last_question(prompt) >= 0 or turns[0]["role"] == "system"
-    )
-    if not is_whole:
+def read_side(parser: Parser, row: Row, column: str, prompt: list[Message]) -> list[Message]:
+    """The whole conversation, of which `column` may hold only the answer."""
+    turns, asked = read_answer(parser, row.pop(column), column), _questions(prompt)
+    if not (turns[0].role == "system" or (turns[0].role == "user" and asked)):
         return [*prompt, *turns]
-    if _last_question(prompt) >= 0 and not (column.endswith("_messages") or _asks(turns, prompt)):
+    if asked and not any(asked[-1] in question for question in _questions(turns)):
         raise RowError(f'"{column}" is a whole conversation, and lacks the question of the prompt. Keep one.')
-    has_system = turns[0]["role"] == "system"
-    return turns if has_system else [turn for turn in prompt[:1] if turn["role"] == "system"] + turns
+    # The prompt is left out, so the conversation must have all that it says.
+    said = "\n".join(text for turn in turns for text in turn.texts)
+    has_system = turns[0].role == "system"
+    for turn in prompt:
+        if (turn.role != "system" or has_system) and not all(
+            _TAG.sub("", text).strip() in _TAG.sub("", said) for text in turn.texts
+        ):
+            raise RowError(
+                f'"{column}" is a whole conversation, and lacks a {turn.role} turn of the prompt. Keep one.'
+            )
+    return turns if has_system else [turn for turn in prompt[:1] if turn.role == "system"] + turns
 
 
-def _labelling_the_last_answer(turns: list[Turn], side: str) -> list[Turn]:
+def _labelling_the_last_answer(turns: list[Message], side: str) -> list[Message]:
     """A copy, since the sides share turns, and media are placed in each by itself."""
     question = _last_question(turns)
     if question < 0:
         raise RowError('the row has answers and no question. Add a "prompt", or pass plain_text=True.')
-    if turns[-1]["role"] != "assistant":
+    if turns[-1].role != "assistant":
         raise RowError(f"the {side} conversation does not end with an answer. Add one.")
     return [
-        turn
-        | ({"content": list(map(_copied, turn["content"]))} if isinstance(turn["content"], list) else {})
-        | ({"weight": 0} if turn["role"] == "assistant" and at < question else {})
+        replace(turn, learn=turn.role != "assistant" or (turn.learn and at > question))
         for at, turn in enumerate(turns)
     ]
 
 
-def _copied(part: Row) -> Row:
-    return {key: list(value) if isinstance(value, list) else value for key, value in part.items()}
-
-
-def take_sides(row: Row, turns: list[Turn], reader: TurnReader) -> dict[str, list[Turn]]:
+def take_sides(row: Row, turns: list[Message], parser: Parser) -> dict[str, list[Message]]:
     """The whole conversation for each side that the row has. `turns` are those of its other columns."""
     chosen, rejected = (column_of(row, side) for side in SIDES)
     rejected = rejected or ("rejected" if chosen and row.get("rejected") == "" else None)
@@ -128,8 +125,13 @@ def take_sides(row: Row, turns: list[Turn], reader: TurnReader) -> dict[str, lis
     if not chosen and answer:
         # ms-swift's rejected answer stands for all that follows the last question, tool calls included.
         prompt = turns[: _last_question(turns) + 1]
-    sides = {"chosen": _side(reader, row, chosen, prompt) if chosen else turns}
-    sides["rejected"] = _side(reader, row, rejected, prompt)
-    if chosen and answer and not same(texts_of(answer[-1]), texts_of(sides["chosen"][-1])):
+    sides = {"chosen": read_side(parser, row, chosen, prompt) if chosen else turns}
+    sides["rejected"] = read_side(parser, row, rejected, prompt)
+    if chosen and answer and answer[-1].texts != sides["chosen"][-1].texts:
         raise RowError(f'the turns end with an answer that is not the one under "{chosen}". Keep one.')
-    return {side: _labelling_the_last_answer(own, side) for side, own in sides.items()}
+    labelled = {side: _labelling_the_last_answer(own, side) for side, own in sides.items()}
+    if _questions(sides["chosen"]) != _questions(sides["rejected"]):
+        raise RowError(
+            "the chosen and the rejected conversation ask different questions. Give both the same."
+        )
+    return labelled

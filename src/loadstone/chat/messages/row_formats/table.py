@@ -1,102 +1,172 @@
-"""The table of row formats: which columns hold a row's turns."""
+"""The formats of rows: which columns hold a row's turns."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+import re
+from collections.abc import Mapping
 from typing import Any
 
+from loadstone.chat.messages.conversation import Message
 from loadstone.chat.messages.errors import RowError
-from loadstone.chat.messages.turns import Turn, TurnReader, is_turn
-from loadstone.chat.messages.values import Row, as_list, is_empty, listed, same
-
-TURN_COLUMNS = ("messages", "conversations", "conversation", "texts")
-# The names of ms-swift's ResponsePreprocessor, the likeliest first.
-QUESTION_COLUMNS = ("prompt", "query", "instruction", "question", "problem", "input")
-ANSWER_COLUMNS = (
-    *("response", "completion", "output", "answer", "targets", "target", "answer_key", "answers"),
-    *("solution", "text", "content"),
+from loadstone.chat.messages.parser import Parser, is_turn
+from loadstone.chat.messages.row_formats.columns import (
+    ADDED,
+    ANSWER_COLUMNS,
+    MEDIA_COLUMNS,
+    QUESTION_COLUMNS,
+    STANDARD_NAME,
+    TURN_COLUMNS,
+    VAGUE_COLUMNS,
+    as_lines,
 )
+from loadstone.chat.messages.values import Row, as_list, is_empty, listed, parsed, same, without_nulls
+
+# Pairs that belong together go first: those of TRL, ms-swift and Alpaca.
+_PAIRS = (("prompt", "completion"), ("query", "response"), ("instruction", "output"))
+CLEAR_ANSWERS = tuple(name for name in ANSWER_COLUMNS if name not in VAGUE_COLUMNS)
+_REQUEST_KEYS = (*TURN_COLUMNS, "contents", "input")
+_CHOICE = re.compile(r"(?:<think>.*</think>)?\W*(?:answer|boxed)?\W*([A-J0-9])\W*(?:answer\W*)?", re.DOTALL)
 
 
-def _read_turns(reader: TurnReader, row: Row, column: str) -> list[Turn]:
-    value = row.pop(column)
-    # The other two names are also used for ids and notes, so only these two must agree.
+def choice_in(answer: Any) -> str:
+    """The letter or digit, where an answer is no more than that."""
+    found = _CHOICE.fullmatch(str(answer)) if isinstance(answer, str | int) else None
+    return found[1] if found else ""
+
+
+def has_turns(value: Any) -> bool:
+    return isinstance(value := as_list(value), list) and any(map(is_turn, value))
+
+
+def _first(row: Row, names: tuple[str, ...]) -> str | None:
+    """A filled column, or else an empty one."""
+    present = [name for name in names if name in row]
+    return next((name for name in present if not is_empty(row[name])), next(iter(present), None))
+
+
+def unwrap_request(row: Row, origins: dict[str, str]) -> None:
+    """Logs keep the request to a service in one column, such as the "input" of OpenAI's preference rows."""
+    if not any(row.get(name) for name in TURN_COLUMNS if isinstance(row.get(name), str | list)):
+        requests = [
+            key
+            for key, value in row.items()
+            if isinstance(value, dict) and any(has_turns(value.get(name)) for name in _REQUEST_KEYS)
+        ]
+        if len(requests) == 1 and (row.keys() - requests).isdisjoint(
+            (*QUESTION_COLUMNS, *(inner := without_nulls(row[requests[0]])))
+        ):
+            del row[requests[0]]
+            row |= inner
+            origins |= {key: f"{requests[0]}.{key}" for key in inner}
+        if "contents" in row and has_turns(row["contents"]):  # Gemini
+            row["messages"], origins["messages"] = row.pop("contents"), origins.get("contents", "contents")
     if (
-        column == "messages"
-        and not is_empty(twin := row.pop("conversations", None))
-        and not same(value, twin)
+        "instructions" in row
+        and "system" not in row
+        and _first(row, (*TURN_COLUMNS, *QUESTION_COLUMNS)) == "input"
     ):
-        raise RowError('the row has both "messages" and "conversations", and they differ. Keep one.')
-    return reader.turns(value, column)
+        # OpenAI's Responses
+        row["system"], origins["system"] = (
+            row.pop("instructions"),
+            origins.get("instructions", "instructions"),
+        )
 
 
-def _read_pair(reader: TurnReader, row: Row, question: str, answer: str | None = None) -> list[Turn]:
-    asked = row.pop(question)
-    if isinstance(asked, list) and (question == "prompt" or any(map(is_turn, asked))):
-        # TRL learns from the completion alone, even where the prompt holds earlier answers.
-        turns = [t | {"weight": 0} if t["role"] == "assistant" else t for t in reader.turns(asked, question)]
-    else:
-        if question == "instruction" and not is_empty(given := row.pop("input", None)):
-            asked = "\n".join(str(text) for text in (asked, given) if text != "")
-        turns = _read_history(reader, row) + reader.exchange(asked, None)
-    return turns + (read_answer(reader, row.pop(answer), answer) if answer else [])
+def read_turns(parser: Parser, value: Any, column: str) -> list[Message]:
+    if type(value) is not list:
+        value = parsed(value, f'"{column}"')
+        if isinstance(value, Mapping) and all(isinstance(as_list(items), list) for items in value.values()):
+            # Hugging Face's Sequence feature stores a list of objects as an object of lists.
+            if len({len(items) for items in value.values()}) > 1:
+                raise RowError(f'the lists in "{column}" differ in length. Fix the row.')
+            value = [dict(zip(value, items, strict=True)) for items in zip(*value.values(), strict=True)]
+    return parser.messages(listed(value, f'"{column}"'), column)
 
 
-def _read_history(reader: TurnReader, row: Row) -> list[Turn]:
-    history = [as_list(pair) for pair in listed(row.pop("history", None), '"history"')]
-    if not all(isinstance(pair, list) and len(pair) == 2 for pair in history):
-        raise RowError('"history" is not a list of [question, answer] pairs. Mend the row.')
-    return [turn for pair in history for turn in reader.exchange(*pair)]
-
-
-def read_answer(reader: TurnReader, value: Any, column: str) -> list[Turn]:
+def read_answer(parser: Parser, value: Any, column: str) -> list[Message]:
     items = value if isinstance(value, list) else [value]
     if not items or any(map(is_turn, items)):
-        return reader.turns(items, column)
+        return parser.messages(items, column)
     if len(items) > 1 and all(isinstance(item, str) for item in items):
         if len(set(items)) > 1:
             raise RowError(f'"{column}" lists {len(items)} answers. Keep the one to learn.')
         value = items[0]
-    return reader.exchange(None, str(value) if type(value) in (int, float) else value)
+    return parser.exchange(None, str(value) if type(value) in (int, float) else value)
 
 
-def _read_caption(reader: TurnReader, row: Row, answer: str, _media: str) -> list[Turn]:
-    return reader.exchange([], None) + read_answer(reader, row.pop(answer), answer)
+def _read_question(parser: Parser, row: Row, column: str) -> list[Message]:
+    asked = row.pop(column)
+    if isinstance(asked, list) and (column == "prompt" or has_turns(asked)):
+        messages = parser.messages(asked, column)
+        # TRL learns from the completion alone. The "input" of OpenAI's Responses is a whole log.
+        for message in messages if column != "input" else ():
+            message.learn = message.role != "assistant"
+        return messages
+    if column == "instruction" and not is_empty(given := row.pop("input", None)):
+        asked = "\n".join(filter(None, (str(asked), *as_lines("input", given, lettered=False))))
+    history = [as_list(pair) for pair in listed(row.pop("history", None), '"history"')]
+    if not all(isinstance(pair, list) and len(pair) == 2 for pair in history):
+        raise RowError('"history" is not a list of [question, answer] pairs. Fix the row.')
+    return [message for pair in (*history, (asked, None)) for message in parser.exchange(*pair)]
 
 
-def _read_text(reader: TurnReader, row: Row, column: str) -> list[Turn]:
-    return reader.exchange(None, row.pop(column))
+def _add_inputs(messages: list[Message], inputs: Row, answer: Any) -> None:
+    lettered = choice_in(answer).isalpha()
+    text = "\n".join(
+        line for name, value in inputs.items() for line in as_lines(name, value, lettered=lettered)
+    )
+    question = next((message for message in reversed(messages) if message.role == "user"), None)
+    if question is None:
+        raise RowError('a column is mapped to "input", and the row has no question to add it to. Add one.')
+    *earlier, last = question.parts
+    if text:
+        joined = ["\n".join(filter(None, (last, text)))] if isinstance(last, str) else [last, text]
+        question.parts = (*earlier, *joined)
 
 
-@dataclass(frozen=True)
-class RowFormat:
-    columns: Sequence[Sequence[str]]
-    """A row has this format if it has a column of each group."""
-    read: Callable[..., list[Turn]]
-    """Takes a `TurnReader`, the row and the names of those columns. It removes what it reads from the row."""
-    only_to_train: bool = False
-    """Beside a prompt for generation, such an answer is the reference, and must stay out of the prompt."""
-    only_plain: bool = False
-    """It needs the option `plain_text`."""
+def take_turns(
+    parser: Parser, row: Row, *, answers: bool, plain_text: bool
+) -> tuple[list[Message], bool] | None:
+    """Remove the columns that hold the turns. Give those and whether they are plain text, or else None.
 
-    def columns_in(self, row: Row) -> list[str] | None:
-        found = []
-        for group in self.columns:
-            present = [name for name in group if name in row]
-            filled = [name for name in present if not is_empty(row[name])]
-            if not (filled or (present and self.read is not _read_turns)):
-                return None
-            found.append((filled or present)[0])
-        return found
-
-
-FORMATS = (
-    RowFormat([TURN_COLUMNS], _read_turns),  # OpenAI, ShareGPT, LLaVA, XTuner, The Cauldron
-    RowFormat([["prompt"], ["completion"]], _read_pair),  # TRL
-    RowFormat([["query"], ["response"]], _read_pair),  # ms-swift
-    RowFormat([["instruction"], ["output"]], _read_pair),  # Alpaca
-    RowFormat([QUESTION_COLUMNS, ANSWER_COLUMNS], _read_pair, only_to_train=True),
-    RowFormat([QUESTION_COLUMNS], _read_pair),
-    RowFormat([["response"], ["images", "image", "videos", "video", "file_name"]], _read_caption),
-    RowFormat([["text"]], _read_text, only_plain=True),  # TRL's language modelling
-)
-"""A row has the first format that fits it."""
+    Without `answers`, a column that holds the answer stays in the row.
+    """
+    inputs, is_plain = row.pop(ADDED, None), False
+    column = (
+        "messages" if type(row.get("messages")) is list and row["messages"] else _first(row, TURN_COLUMNS)
+    )
+    if column and not is_empty(row[column]):
+        value = row.pop(column)
+        # The other two names are also used for ids and notes, so only these two must agree.
+        if column == "messages" and not (
+            is_empty(twin := row.pop("conversations", None)) or same(value, twin)
+        ):
+            raise RowError('the row has both "messages" and "conversations", and they differ. Keep one.')
+        messages = read_turns(parser, value, column)
+        answer = _first(row, CLEAR_ANSWERS) if messages and messages[-1].role != "assistant" else None
+    else:
+        if inputs and row.keys().isdisjoint(QUESTION_COLUMNS):
+            row["prompt"] = ""
+        column, answer = next(
+            (pair for pair in _PAIRS if pair[0] in row and pair[1] in row),
+            (_first(row, QUESTION_COLUMNS), _first(row, ANSWER_COLUMNS)),
+        )
+        if column:
+            is_plain = (
+                plain_text
+                and column == "prompt"
+                and all(isinstance(row[name], str) for name in (column, answer) if name)
+            )
+            messages = _read_question(parser, row, column)
+        elif "response" in row and any(
+            STANDARD_NAME.get(key) in MEDIA_COLUMNS or key == "file_name" for key in row
+        ):
+            column, messages = "response", parser.exchange([], None)  # a caption
+        elif plain_text and isinstance(row.get("text"), str):
+            return parser.exchange(None, row.pop("text")), True
+        else:
+            return None
+    said = row[answer] if answer else messages[-1].parts[-1] if messages else ""
+    if inputs:
+        _add_inputs(messages, inputs, said)
+    if answer and answers and (column not in TURN_COLUMNS or not is_empty(said)):
+        messages += read_answer(parser, row.pop(answer), answer)
+    return messages, is_plain

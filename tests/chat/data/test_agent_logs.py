@@ -1,0 +1,196 @@
+"""The logs of each service give the sample that the same conversation has in OpenAI's chat form."""
+
+import base64
+import json
+
+import pytest
+
+from loadstone import ChatDataset, Processor
+from loadstone.errors import UsageError
+from tests.chat.data.support import assert_same, turns, write_image
+from tests.support import shared
+
+SCHEMA = {
+    "type": "object",
+    "properties": {"city": {"type": "string", "description": "Where."}},
+    "required": ["city"],
+}
+HEAD = {"name": "weather", "description": "Tells the weather."}
+TOOL = {"type": "function", "function": HEAD | {"parameters": SCHEMA}}
+CITIES = {"1": "Oslo", "2": "Rome"}
+RESULTS = {"2": "warm", "1": "cold"}  # The second comes back first.
+
+
+def call(number):
+    return {
+        "id": number,
+        "type": "function",
+        "function": {"name": "weather", "arguments": {"city": CITIES[number]}},
+    }
+
+
+def openai(data):
+    return {
+        "tools": [TOOL],
+        "messages": [
+            {"role": "system", "content": "Be brief."},
+            {
+                "role": "user",
+                "content": [
+                    {"type": "image_url", "image_url": {"url": f"data:image/png;base64,{data}"}},
+                    {"type": "text", "text": "Here or Rome?"},
+                ],
+            },
+            {
+                "role": "assistant",
+                "reasoning_content": "Ask both.",
+                "content": "",
+                "tool_calls": [*map(call, CITIES)],
+            },
+            *({"role": "tool", "tool_call_id": number, "content": RESULTS[number]} for number in CITIES),
+            {"role": "assistant", "reasoning_content": "Compare.", "content": "Rome."},
+        ],
+    }
+
+
+def anthropic(data):
+    image = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": data}}
+    uses = [
+        {"type": "tool_use", "id": n, "name": "weather", "input": {"city": city}}
+        for n, city in CITIES.items()
+    ]
+    results = [{"type": "tool_result", "tool_use_id": n, "content": text} for n, text in RESULTS.items()]
+    return {
+        "model": "some-model",
+        "max_tokens": 1024,
+        "thinking": {"type": "enabled", "budget_tokens": 2048},
+        "system": [{"type": "text", "text": "Be brief.", "cache_control": {"type": "ephemeral"}}],
+        "tools": [HEAD | {"input_schema": SCHEMA}],
+        "messages": [
+            *turns(
+                [image, {"type": "text", "text": "Here or Rome?"}],
+                [{"type": "thinking", "thinking": "Ask both.", "signature": "Eq" * 99}, *uses],
+            ),
+            *turns(
+                results, [{"type": "thinking", "thinking": "Compare."}, {"type": "text", "text": "Rome."}]
+            ),
+        ],
+    }
+
+
+def gemini(data):
+    schema = json.loads(json.dumps(SCHEMA).replace('"object"', '"OBJECT"').replace('"string"', '"STRING"'))
+    calls = [
+        {"functionCall": {"id": n, "name": "weather", "args": {"city": city}}} for n, city in CITIES.items()
+    ]
+    results = [
+        {"functionResponse": {"id": n, "name": "weather", "response": {"output": t}}}
+        for n, t in RESULTS.items()
+    ]
+    parts = [
+        [{"inlineData": {"mimeType": "image/png", "data": data}}, {"text": "Here or Rome?"}],
+        [{"text": "Ask both.", "thought": True}, calls[0] | {"thoughtSignature": "Eq" * 99}, calls[1]],
+        results,
+        [{"text": "Compare.", "thought": True}, {"text": "Rome."}],
+    ]
+    return {
+        "systemInstruction": {"parts": [{"text": "Be brief."}]},
+        "generationConfig": {"temperature": 1},
+        "tools": [{"functionDeclarations": [HEAD | {"parameters": schema}]}],
+        "contents": [
+            {"role": role, "parts": own} for role, own in zip(["user", "model"] * 2, parts, strict=True)
+        ],
+    }
+
+
+def responses(data):
+    def thought(text):
+        return {"type": "reasoning", "id": "rs_1", "summary": [{"type": "summary_text", "text": text}]}
+
+    image = {"type": "input_image", "image_url": f"data:image/png;base64,{data}", "detail": "auto"}
+    said = {"type": "output_text", "text": "Rome.", "annotations": []}
+    return {
+        "instructions": "Be brief.",
+        "tools": [{"type": "function", **HEAD, "parameters": SCHEMA}],
+        "input": [
+            {"role": "user", "content": [image, {"type": "input_text", "text": "Here or Rome?"}]},
+            thought("Ask both."),
+            *(
+                {
+                    "type": "function_call",
+                    "call_id": n,
+                    "name": "weather",
+                    "arguments": json.dumps({"city": city}),
+                }
+                for n, city in CITIES.items()
+            ),
+            *({"type": "function_call_output", "call_id": n, "output": text} for n, text in RESULTS.items()),
+        ],
+        "output": [
+            thought("Compare."),
+            {"type": "message", "role": "assistant", "status": "completed", "content": [said]},
+        ],
+    }
+
+
+def mcp(data):
+    row = openai(data)
+    row["messages"][3:5] = row["messages"][4:2:-1]
+    return row | {
+        "tools": [HEAD | {"title": "Weather", "inputSchema": SCHEMA, "annotations": {"readOnlyHint": True}}]
+    }
+
+
+@pytest.fixture(scope="module", params=["qwen3.5", "gemma4"])
+def agent(request):
+    return Processor.from_pretrained(shared(f"data/models/{request.param}"))
+
+
+@pytest.mark.parametrize("log", [anthropic, gemini, responses, mcp])
+def test_a_log_gives_the_sample_of_openais_form(log, agent, tmp_path):
+    data = base64.b64encode(write_image(tmp_path / "a.png").read_bytes()).decode()
+    expected, sample = ChatDataset([openai(data), log(data)], agent)
+    assert agent.decode(sample["input_ids"]) == agent.decode(expected["input_ids"])
+    assert_same(sample, expected)
+    text = agent.decode(sample["input_ids"])
+    assert "Where." in text
+    assert text.index("cold") < text.index("warm")
+    if log in (anthropic, mcp):
+        row = log(data)
+        system = [{"role": "system", "content": "Be brief."}] * (log is anthropic)
+        assert_same(agent(system + row["messages"], tools=row["tools"], train=True), expected)
+
+
+def test_a_result_that_cannot_follow_its_call_is_refused(processor):
+    asked, answer = turns("Go.")
+    result = {"role": "tool", "tool_call_id": "2", "content": "warm"}
+    with pytest.raises(UsageError, match="'1' has no result"):
+        ChatDataset([[asked, answer | {"tool_calls": [call("1"), call("2")]}, result, answer]], processor)[0]
+
+
+def test_the_pieces_of_an_answer_are_one_turn_or_refused(processor):
+    piece = {"role": "tool_call", "content": json.dumps(call("1")["function"])}
+    [_, whole] = ChatDataset([[*turns("Go.", "Wait."), piece]], processor).chat(0)["messages"]
+    assert (whole["content"], len(whole["tool_calls"])) == ("Wait.", 1)
+    with pytest.raises(UsageError, match="same weight"):
+        ChatDataset([[*turns("Go.", "Wait."), piece | {"loss": False}]], processor)[0]
+    thinking = {"role": "function_call", "content": "<think>Ask.</think>" + piece["content"]}
+    assert (
+        ChatDataset([[turns("Go.")[0], thinking]], processor).chat(0)["messages"][1]["reasoning_content"]
+        == "Ask."
+    )
+
+
+def test_openais_preference_rows(processor):
+    asked, good = turns("Hi", "Hello.")
+    row = {
+        "input": {"messages": [asked], "tools": [TOOL], "parallel_tool_calls": True},
+        "preferred_output": [good],
+        "non_preferred_output": [good | {"content": "No."}],
+    }
+    pair = ChatDataset([row], processor, task="preference")[0]
+    assert [processor.decode(side["labels"]) for side in pair.values()] == [
+        "Hello.<|im_end|>",
+        "No.<|im_end|>",
+    ]
+    assert "weather" in processor.decode(pair["rejected"]["input_ids"])
