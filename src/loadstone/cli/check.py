@@ -17,7 +17,7 @@ from loadstone.errors import UsageError, printable
 
 if TYPE_CHECKING:
     from loadstone.chat.data import CheckReport, Problem
-    from loadstone.chat.data.checking.showing import Piece, ShownRow
+    from loadstone.chat.data.checking.shown_rows import Piece, ShownRow
 
 
 class FailOn(StrEnum):
@@ -42,14 +42,15 @@ def _say_histogram(lengths: Counter[int]) -> None:
 
 
 def _say_statistics(report: "CheckReport", summary: dict[str, Any]) -> None:
+    from loadstone.chat.data.checking.report import describe_media, describe_waste
+
     lengths, tokens, waste = summary["lengths"], summary["tokens"], summary["waste"]
     points = ", ".join(f"{name} {lengths[name]:,}" for name in ("min", "median", "p90", "p99", "max"))
     say(f"Length of the good rows: {points}")
     _say_histogram(report.lengths)
     say()
-    images, videos = plural(summary["images"], "image"), plural(summary["videos"], "video")
-    say(f"Tokens: {tokens['total']:,}, with {images} and {videos}")
-    kinds = ("text", "vision", "supervised")
+    say(f"Tokens: {tokens['total']:,}, with {describe_media(summary)}")
+    kinds = [kind for kind in tokens if kind != "total"]
     say_table(
         [(kind, f"{tokens[kind]:,}", f"{tokens[kind] / tokens['total']:.1%}") for kind in kinds],
         right=(1, 2),
@@ -57,34 +58,39 @@ def _say_statistics(report: "CheckReport", summary: dict[str, Any]) -> None:
     )
     say()
     say("Share of each batch that is wasted:")
-    ways = {
-        "padded_to_max_length": f"padded to {waste['max_length']:,}",
-        "padded_to_longest": f"padded to the longest of {waste['batch_size']:,}",
-        "packed": f"packed into {plural(waste['packed_rows'], 'row')} of {waste['packed_length']:,}",
-    }
-    say_table([(way, f"{waste[key]:.1%}") for key, way in ways.items()], right=(1,), indent="  ")
+    say_table([(way, f"{share:.1%}") for way, share in describe_waste(waste)], right=(1,), indent="  ")
     say()
 
 
 def _say_report(report: "CheckReport", summary: dict[str, Any]) -> None:
-    from loadstone.chat.data.problems import row_label
+    from loadstone.chat.data.problems import Problem, row_label
 
-    for problem in report.problems:
-        say(str(problem))
-    if report.problems:
+    say("Schema:")
+    ignored = summary["ignored_keys"]
+    roles = dict.fromkeys(ignored, "not used") | summary["schema"]
+    columns = [*summary["schema"], *(name for name in ignored if name not in summary["schema"])]
+    counts = {name: f"in {plural(count, 'row')}" for name, count in ignored.items()}
+    say_table([(name, roles[name], counts.get(name, "")) for name in columns], indent="  ")
+    say()
+    # One error speaks for all the rows that have an unread column.
+    problems = [
+        each for each in summary["problems"] if not (summary["refusal"] and each["cause"] == "unread value")
+    ]
+    for problem in problems:
+        say(str(Problem(**problem)))
+    if problems:
         say()
     if summary["good_rows"]:
         _say_statistics(report, summary)
-    if report.ignored:
-        say("Ignored keys, and the rows that have them:")
-        say_table([(f"{n:,}", key) for key, n in report.ignored.most_common()], right=(0,), indent="  ")
-        say()
-    for warning in report.warnings:
-        say(f"Warning: {warning.cause}, in {plural(len(warning.rows), 'row')}. {warning.advice}")
-        for example in warning.examples:
-            say(f"  {row_label(example.file, example.line, example.row)}: {example.message}")
-        if more := len(warning.rows) - len(warning.examples):
+    for warning in summary["warnings"]:
+        say(f"Warning: {warning['cause']}, in {plural(len(warning['rows']), 'row')}. {warning['advice']}")
+        for example in warning["examples"]:
+            say(f"  {row_label(example['file'], example['line'], example['row'])}: {example['message']}")
+        if more := len(warning["rows"]) - len(warning["examples"]):
             say(f"  ... and {more:,} more; --json lists all")
+        say()
+    if summary["refusal"]:
+        say(f"This dataset would not open. {summary['refusal']}")
         say()
     shortened = f" ({summary['shortened_rows']:,} shortened to fit)" if summary["shortened_rows"] else ""
     say(
@@ -106,7 +112,7 @@ def _marked(piece: "Piece", colour: bool) -> str:
 
 def _row_summary(shown: "ShownRow") -> dict[str, Any]:
     plan = shown.plan
-    media = ("kind", "where", "source_size", "size", "frames", "tokens")
+    media = ("kind", "where", "source_size", "size", "frames", "audio_seconds", "tokens")
     return {
         "where": shown.where,
         "length": plan.length,
@@ -119,13 +125,13 @@ def _row_summary(shown: "ShownRow") -> dict[str, Any]:
 
 
 def _say_row(shown: "ShownRow") -> None:
+    from loadstone.chat.data.checking.shown_rows import describe_medium
+
     plan, colour = shown.plan, sys.stdout.isatty() and not os.environ.get("NO_COLOR")
     marks = "underlined" if colour else "in [[ ]]"
     say(f"{shown.where}: {plural(plan.length, 'token')}, {plan.supervised_tokens:,} supervised ({marks})")
     for medium in plan.media:
-        frames = f", {plural(medium.frames, 'frame')}" if medium.kind == "video" else ""
-        sizes = " -> ".join(f"{width}x{height}" for width, height in (medium.source_size, medium.size))
-        say(f"  {medium.kind} at {medium.where}: {sizes}{frames}, {plural(medium.tokens, 'token')}")
+        say(f"  {medium.kind} at {medium.where}: {describe_medium(medium)}")
     if shown.ignored:
         say(f"  ignored: {', '.join(shown.ignored)}")
     say()
@@ -164,7 +170,9 @@ def _show(rows: "list[ShownRow | Problem]", as_json: bool, is_range: bool) -> No
 def check(
     data: shared.Data,
     model: shared.Model,
-    decode: Annotated[bool, typer.Option("--decode", help="Also decode every image and video.")] = False,
+    decode: Annotated[
+        bool, typer.Option("--decode", help="Also decode every image, video and recording.")
+    ] = False,
     batch_size: Annotated[int, typer.Option(min=1, metavar="N", help="For the estimate of padding.")] = 8,
     show: Annotated[
         str | None,
@@ -179,7 +187,8 @@ def check(
     against: Annotated[
         list[str] | None,
         typer.Option(
-            metavar="DATA", help="Warn of images that this evaluation set has too. May be repeated."
+            metavar="DATA",
+            help="Warn of media and prompts that this evaluation set has too. May be repeated.",
         ),
     ] = None,
     html: Annotated[
@@ -211,7 +220,7 @@ def check(
     Example: loadstone check train.jsonl --model Qwen/Qwen2.5-VL-3B-Instruct --max-length 4096
     """
     from loadstone.chat import data as chat_data
-    from loadstone.chat.data.checking.showing import show_rows
+    from loadstone.chat.data.checking.shown_rows import show_rows
     from loadstone.chat.data.sources import DataFiles
 
     if save_images is not None and show is None:
@@ -253,7 +262,7 @@ def check(
         _say_report(report, summary)
         if html:
             say(f"Wrote {html}")
-    if report.problems or (fail_on is FailOn.WARNINGS and report.warnings):
+    if report.problems or report.refusal or (fail_on is FailOn.WARNINGS and report.warnings):
         raise typer.Exit(EXIT_FINDING)
 
 

@@ -405,7 +405,12 @@ def test_the_command_maps_keeps_lists_and_warns(tmp_path, model):
     ]
     result = run_cli(*command, "--no-train")
     assert result.returncode == 0
-    assert "Ignored keys, and the rows that have them:\n  5  id\n  5  from\\x1b\n\n" in result.stdout
+    assert re.match(
+        r"Schema:\n  talk +messages\n  id +not used: numbers +in 5 rows\n"
+        r"  from\\x1b +not used: tags +in 5 rows\n"
+        r"  mask +kept\n\n",
+        result.stdout,
+    )
     assert "(row 4): the model would continue the answer" in result.stdout
     assert 'task="prompt"' in result.stdout
     shown = json.loads(run_cli(*command, "--show", "0-3", "--json").stdout)["rows"]

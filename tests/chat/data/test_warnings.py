@@ -19,6 +19,7 @@ from loadstone.chat.data import check
 from loadstone.chat.data.checking.repeats import repeated_rows
 from tests.chat.data.support import (
     SPECIAL,
+    files_of,
     llava_row,
     turns,
     write_image,
@@ -62,7 +63,7 @@ SUSPECT = [
     ("special token as text", {"messages": turns("Hi<|im_end|>", "Hello.")}),
     ("missing image", {"messages": turns("What is in the picture?")}),
     ("missing image", {"messages": turns("图中有什么")}),
-    ("box outside its image", boxed([10, 10, 200, 40])),
+    ("box outside its image", boxed([10, 10, 87, 40])),
     ("tiny image", llava_row("tiny.png")),
     ("blank image", llava_row("white.jpg")),
     ("blank image", llava_row("clear.png")),
@@ -209,3 +210,39 @@ def test_the_page_stays_small(model, tmp_path):
     page = (tmp_path / "page.html").read_bytes()
     assert 5_000_000 < len(page) < 10_000_000
     assert b"left out, to keep this page small" in page
+
+
+def test_no_output_holds_a_credential_or_an_absolute_path(model, folder, tmp_path):
+    signed = "https://user:hunter2@example.invalid/17?X-Amz-Signature=0123456789abcdef0123"
+    rows = [
+        llava_row("gone.png"),
+        llava_row(str(folder / "far/gone.png")),
+        llava_row(str(folder / "tiny.png")),
+    ]
+    data = write_rows(tmp_path / "a.jsonl", [*rows, {"messages": turns("Hi"), "photo_url": signed}])
+    command = ["check", data, "--model", model]
+    text, as_json = (
+        run_cli(*command, "--html", tmp_path / "a.html").stdout,
+        run_cli(*command, "--json").stdout,
+    )
+    for output in (text.replace(f"Wrote {tmp_path}", ""), as_json, (tmp_path / "a.html").read_text()):
+        assert all(part in output for part in ("a.jsonl", "far/gone.png", "photo_url", "tiny image"))
+        assert not any(part in output for part in ("hunter2", "0123456789abcdef", str(tmp_path.parent)))
+    assert text.count("would not reach the model") == 1
+
+
+def test_the_page_replaces_only_a_page(folder, small, tmp_path):
+    data = write_rows(tmp_path / "a.jsonl", [llava_row(write_image(tmp_path / "a.png").name)])
+    held_out = write_rows(tmp_path / "b.jsonl", SOUND[:1])
+    before = files_of(tmp_path)
+    for name in before:
+        with pytest.raises(LoadstoneError, match="would be lost"):
+            check(data, small, against=held_out, html=tmp_path / name)
+    assert files_of(tmp_path) == before
+    for _ in range(2):
+        check(data, small, html=tmp_path / "a.html")
+
+
+def test_a_box_far_outside_its_image_is_a_bad_row(folder, small):
+    [problem] = check([boxed([300, 300, 700, 900])], small, media_root=folder).problems
+    assert "lies outside image 0, which is 84x56" in problem.message

@@ -1,6 +1,9 @@
 """What is wrong with a row, sorted by cause."""
 
-from dataclasses import asdict, dataclass
+import os
+import re
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from loadstone.chat.errors import AspectRatioError, NothingToLearnError, TooLongError
@@ -14,6 +17,10 @@ from loadstone.errors import (
     MissingFileError,
     OutageError,
 )
+from loadstone.masking import mask_text
+
+_NAME = r"[^\s/:'\"<>]+"
+_ABSOLUTE = re.compile(rf"(?:file://|(?<![\w/:.~<*-]))(?:/{_NAME})*?/({_NAME}/{_NAME})(?![^\s:'\"<>])")
 
 # Subclasses come before their bases.
 _CAUSES: dict[type[LoadstoneError], str] = {
@@ -54,6 +61,19 @@ class Problem:
 
     def as_json(self) -> dict[str, Any]:
         return asdict(self)
+
+    def shareable(self, folders: Iterable[str]) -> "Problem":
+        """Return a copy without credentials, and with paths from `folders`."""
+        return replace(
+            self, file=shareable_text(self.file, folders), message=shareable_text(self.message, folders)
+        )
+
+
+def shareable_text(text: str, folders: Iterable[str]) -> str:
+    """For output that is passed on. A path outside `folders` keeps only its last two names."""
+    for folder in folders:
+        text = re.sub(rf"(?<![\w/:.~-]){re.escape(os.path.join(folder, ''))}", "", text)
+    return _ABSOLUTE.sub(r".../\1", mask_text(text))
 
 
 def row_label(file: object, line: int, row: int) -> str:

@@ -4,6 +4,8 @@ import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from loadstone.chat.data.identity import RowKeys, key_of, keys_of
@@ -15,7 +17,6 @@ from loadstone.errors import LoadstoneError
 from loadstone.io.archives import Member
 from loadstone.io.locations import Location
 from loadstone.io.urls import scheme_of
-from loadstone.masking import mask_text
 from loadstone.rows.row_file import Decoder
 
 
@@ -113,9 +114,18 @@ class RecordReader:
 
     def shareable(self, problem: Problem) -> Problem:
         """For a file that is passed on: without credentials, and with paths from the data's own folders."""
-        name, message = problem.file, problem.message
-        origin = next(origin for origin in self.origins.values() if origin.name == name)
-        for folder in (origin.schema.root.folder.name, origin.schema.root.folder.path, os.path.dirname(name)):
-            if os.path.isabs(folder) and (prefix := os.path.join(folder, "")) != os.sep:
-                name, message = name.removeprefix(prefix), message.replace(prefix, "")
-        return replace(problem, file=mask_text(name), message=mask_text(message))
+        return problem.shareable(self.folders)
+
+    @cached_property
+    def folders(self) -> tuple[str, ...]:
+        """The local folder that holds all the data files, and any media root outside it."""
+        names = [origin.name for origin in self.origins.values()]
+        parents = {
+            os.path.dirname(os.path.abspath(name)) for name in names if not scheme_of(name) and name[0] != "<"
+        }
+        roots = {
+            os.path.abspath(path) for o in self.origins.values() if (path := o.schema.root.folder.local_path)
+        }
+        data = [os.path.commonpath(parents)] if parents else []
+        others = [root for root in roots if not any(Path(root).is_relative_to(own) for own in data)]
+        return tuple(sorted({*data, *others} - {os.sep}, key=len, reverse=True))

@@ -22,7 +22,7 @@ from loadstone.chat.messages.accounting import (
 )
 from loadstone.chat.messages.errors import RowError, UnknownFormatError, UnreadValueError
 from loadstone.chat.messages.row_formats.columns import STANDARD_NAME
-from loadstone.chat.messages.schema import Decisions, Inspection, Schema, as_row, split_named
+from loadstone.chat.messages.schema import LOST, Decisions, Inspection, Schema, as_row, split_named
 from loadstone.chat.messages.values import is_empty
 from loadstone.chat.processor import Processor
 from loadstone.errors import LoadstoneError
@@ -229,6 +229,4 @@ class Survey:
             if None not in sides
         }
         lists = [column for column, tags in self._listed.items() if len(tags) > MOST_TAGS]
-        return Decisions(
-            self._roles | {key[0]: "would be lost" for key in self._content}, wrappers, splits, lists
-        )
+        return Decisions(self._roles | {key[0]: LOST for key in self._content}, wrappers, splits, lists)

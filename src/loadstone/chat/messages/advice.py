@@ -105,24 +105,30 @@ def _completed(schema: _Schema, fix: Fix, rows: Rows) -> Fix | None:
     return fix if schema.findings_with(fix, rows) == [] else None
 
 
-def for_unread(schema: _Schema, findings: Sequence[Verdict], rows: Rows, places: Sequence[str] = ()) -> str:
-    """`places` says where each finding was made."""
+def listing(findings: Sequence[Verdict], places: Sequence[str] = ()) -> str:
+    """Each column, with an example. `places` says where each finding was made."""
     firsts: dict[str, str] = {}
     for each, place in zip(findings, places or [""] * len(findings), strict=True):
         shown = describe_value(each.value) if isinstance(each.value, str | int | float | list | dict) else ""
-        example = f", such as {shown}" * bool(shown) + f" ({place})" * bool(place)
+        example = f", such as {shown}" * bool(shown) + f" in {place}" * bool(place)
         firsts.setdefault(each.column, f"{_quoted(each.path[:200])} holds {each.kind}{example}")
-    is_many, it = len(firsts) > _MOST_SHOWN, "it" if len(firsts) == 1 else "them"
-    listing = "; ".join(list(firsts.values())[:_MOST_SHOWN] + ["and more"] * is_many)
+    lines = list(firsts.values())[:_MOST_SHOWN] + ["and more"] * (len(firsts) > _MOST_SHOWN)
+    count = "a column" if len(firsts) == 1 else f"{len(firsts)} columns"
+    return f"{count} would not reach the model: {'; '.join(lines)}."
+
+
+def for_unread(schema: _Schema, findings: Sequence[Verdict], rows: Rows, places: Sequence[str] = ()) -> str:
+    names = list(dict.fromkeys(each.column for each in findings))
+    is_many, it = len(names) > _MOST_SHOWN, "it" if len(names) == 1 else "them"
     steps = []
     reading = _completed(schema, {}, rows) if _wanted(findings, {}) else None
     if reading and any(reading.values()):
         steps.append(f"To read {it}, pass {as_options(schema.columns, reading)}.")
-    ignoring: Fix = dict.fromkeys("*" if is_many else firsts)
+    ignoring: Fix = dict.fromkeys("*" if is_many else names)
     if schema.findings_with(ignoring, rows) is not None:
         steps.append(f"If the model is not to see {it}, pass {as_options(schema.columns, ignoring)}.")
-        if not (is_many or any("[]" in name for name in firsts)):
-            steps.append(f"To have {it} beside each sample, add keep=[{', '.join(map(_quoted, firsts))}].")
+        if not (is_many or any("[]" in name for name in names)):
+            steps.append(f"To have {it} beside each sample, add keep=[{', '.join(map(_quoted, names))}].")
     elif not steps:
         steps.append(
             'The rows also lack an answer or a medium. In `columns`, map the answer\'s column to "response", '
@@ -130,12 +136,11 @@ def for_unread(schema: _Schema, findings: Sequence[Verdict], rows: Rows, places:
         )
     if any(each.kind == TEXT and not each.target and "[]" not in each.column for each in findings):
         steps.append(_AS_INPUT)
-    if any("[]" in name for name in firsts):
+    if any("[]" in name for name in names):
         steps.append(
             "A turn's text and media belong in its content, and only a whole turn can have a weight."
         )
-    count = "a column" if len(firsts) == 1 else f"{len(firsts)} columns"
-    return f"{count} would not reach the model: {listing}. {' '.join(steps)}"
+    return " ".join([listing(findings, places), *steps])
 
 
 def for_mixed_splits(schema: _Schema, path: str, names: Sequence[str]) -> str:

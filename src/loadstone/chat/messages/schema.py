@@ -36,6 +36,8 @@ _MODEL_INPUTS = ("input_ids", "labels", "attention_mask", "position_ids", "pixel
 _LOOKED_UP = re.compile(r"""[\w\])](?:\.(?!get\()|\[["']|\.get\(["'])(\w+)""")
 # The renderer sets these itself.
 _OWN_VARIABLES = re.compile(r"messages|tools|add_generation_prompt|strip_final_eos|\w+_token")
+LOST = "would be lost"
+"""The role of a column for which a dataset is refused."""
 _LONGEST_WRAPPER = 50
 
 
@@ -143,6 +145,9 @@ class Schema:
                 f"the row {advice.for_unknown_format(self, advice.Rows([row]))}"
             ) from None
         if verdicts and (found := self.content_among(verdicts)):
+            if self.decisions and all(self.decisions.roles.get(each.column) == LOST for each in found):
+                # The survey has tried its advice already, which takes far longer than reading a row.
+                raise UnreadValueError(f"{advice.listing(found)} The report's refusal has the fix.")
             raise UnreadValueError(advice.for_unread(self, found, advice.Rows([row])))
         if reader.lost_place:
             raise reader.lost_place

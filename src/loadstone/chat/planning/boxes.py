@@ -15,6 +15,8 @@ from loadstone.errors import LoadstoneError, UsageError
 from loadstone.media.steps import Size
 
 _BOX_IN_JSON = re.compile(rf'"\s*:\s*\[?\s*{BOX}')
+_OVERHANG = 0.05
+"""The share of a side by which labelling tools may overshoot. That much is clipped."""
 
 
 @dataclass(frozen=True)
@@ -76,9 +78,14 @@ class BoxWriter:
 
 def box_of(region: Region, size: Size) -> Box:
     sides = size * 2 if region.relative else (1,) * 4
-    return Box(
-        region.label, tuple(value * side for value, side in zip(region.coordinates, sides, strict=False))
-    )
+    numbers = tuple(value * side for value, side in zip(region.coordinates, sides, strict=False))
+    for value, side in zip(numbers, size * 2, strict=False):
+        if max(-value, value - side) > max(_OVERHANG * side, 2):
+            raise UsageError(
+                f"{list(numbers)} lies outside image {region.image}, which is {size[0]}x{size[1]}. "
+                'Give boxes in the pixels of the upright image, or from 0 to 1 with "bbox_type": "norm1".'
+            )
+    return Box(region.label, numbers)
 
 
 def _touches(numbers: Sequence[float], size: Size) -> bool:

@@ -25,7 +25,7 @@ from loadstone.media.sources import EncodedMedia, resolve_source
 from loadstone.media.video.file import VideoFile
 from loadstone.tensors.frameworks import Array, is_torch_tensor, to_numpy
 
-__all__ = ["Recording", "as_float", "decode_audio", "probe_audio", "read_audio"]
+__all__ = ["Recording", "as_float", "decode_audio", "probe_audio", "read_audio", "stored_samples"]
 
 _RATES = range(1_000, 1_536_001)
 _NEVER = 1e9
@@ -164,6 +164,16 @@ def decode_audio(recording: Recording) -> Array:
     if samples.dtype.kind == "f" and not np.isfinite(samples).all():
         raise FormatError(f"{recording.name}: some samples are not numbers. Make the recording again.")
     return np.pad(samples, (0, missing)) if missing else samples
+
+
+def stored_samples(recording: Recording) -> Array | None:
+    """The span in the source's own rate and channels, or None where that takes a decoder."""
+    own, content = recording.source_rate, recording.content
+    first, end = (at * own // recording.rate for at in (recording.span.start, recording.span.stop))
+    count = max(min(end, recording.source_end) - first, 1)
+    if isinstance(content, np.ndarray):
+        return content[first : first + count]
+    return content[1].read(_file(content[0]), first, count) if isinstance(content[1], Pcm) else None
 
 
 def _file(media: EncodedMedia, limits: Limits = Limits()) -> VideoFile:

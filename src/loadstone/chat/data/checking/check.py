@@ -14,7 +14,7 @@ import numpy as np
 from loadstone.chat.data.checking.page import write_page
 from loadstone.chat.data.checking.repeats import links, links_of_rows, repeated_rows
 from loadstone.chat.data.checking.report import EXAMPLES, CheckReport
-from loadstone.chat.data.checking.suspects import RULES, PlannedRow
+from loadstone.chat.data.checking.rules import RULES, TEXT_RULES, PlannedRow
 from loadstone.chat.data.engine import Engine, choose_engine
 from loadstone.chat.data.identity import keys_of
 from loadstone.chat.data.problems import Problem
@@ -25,8 +25,10 @@ from loadstone.chat.messages.rows import Conversation, Task
 from loadstone.chat.plan import Plan
 from loadstone.chat.processor import Processor
 from loadstone.chat.resized import read_media
-from loadstone.errors import LoadstoneError
+from loadstone.errors import LoadstoneError, UsageError
 from loadstone.io.atomic import StrPath
+from loadstone.io.locations import Location
+from loadstone.io.sources import refuse_overwrite
 from loadstone.progress import progress
 
 _PLANNED_AT_ONCE = 512
@@ -78,7 +80,7 @@ class _CheckJob:
         ]
         keys = keys_of(conversation, by_pixels=self.by_pixels)
         report.count(list(plans.values()))
-        for rule in RULES:
+        for rule in RULES if any(plan.media for plan in plans.values()) else TEXT_RULES:
             if found := next((found for sample in samples for found in rule.find(sample)), None):
                 report.warn(
                     rule.cause, rule.advice, [record.row], [_noted(self.reader, record, rule.cause, found)]
@@ -154,6 +156,17 @@ class _Places:
         )
 
 
+def _refuse_overwrite(page: Location, inputs: list[Any]) -> None:
+    """Rows can name any file as a medium, so a page replaces nothing but an empty file or another page."""
+    refuse_overwrite(page, inputs)
+    if (
+        (stat := page.stat())
+        and stat.size
+        and not page.read_range(0, min(stat.size, 64)).lstrip().startswith(b"<")
+    ):
+        raise UsageError(f"{page}: this file is no HTML page, and would be lost. Write to another path.")
+
+
 def check(
     data: Data,
     processor: Processor,
@@ -186,10 +199,11 @@ def check(
         engine: What runs the work in their place, such as a `RayEngine`.
 
     Returns:
-        The problems, the warnings and the totals.
+        The schema, the problems, the warnings and the totals.
 
     Raises:
-        LoadstoneError: A whole file cannot be read. A bad row only goes into the report.
+        LoadstoneError: A whole file cannot be read. A bad row only goes into the report, and so
+            does a column for which `ChatDataset` would refuse the data.
     """
     run = choose_engine(engine, workers)
     reading = ReadOptions(
@@ -203,8 +217,11 @@ def check(
         storage_options=storage_options,
     )
     files = DataFiles(data, processor, **reading)
-    files.survey(is_lenient=True)
     held_out = None if against is None else DataFiles(against, processor, **reading | {"task": "prompt"})
+    page = None if html is None else Location.of(html, storage_options)
+    if page is not None:
+        _refuse_overwrite(page, [*files.sources, *(held_out.sources if held_out else ())])
+    files.survey(is_lenient=True)
     by_pixels = files.holds_pixels or bool(held_out and held_out.holds_pixels)
     evaluation = _evaluation_links(held_out, run, by_pixels) if held_out else {}
     report, places = CheckReport(max_length=processor.max_length), _Places()
@@ -220,6 +237,9 @@ def check(
             advance(part.rows)
     files.check_all_done(report.rows)
     _warn_of_repeats(report, files, keys, places)
-    if html is not None:
-        write_page(html, report, files, processor, storage_options=storage_options)
+    report.schema, report.folders = files.decisions.roles if files.decisions else {}, files.reader.folders
+    report.folders += held_out.reader.folders if held_out else ()
+    report.refusal = str(files.refusal) if files.refusal else None
+    if page is not None:
+        write_page(page, report, files, processor)
     return report

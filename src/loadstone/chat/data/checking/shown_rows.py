@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from itertools import groupby, islice
 
 from loadstone.chat.data.indexing import position_of
-from loadstone.chat.data.problems import Problem
+from loadstone.chat.data.problems import Problem, shareable_text
 from loadstone.chat.data.records import Record, RecordReader
 from loadstone.chat.data.sources import DataFiles
 from loadstone.chat.examples import plans_of, resize_example
 from loadstone.chat.messages.rows import SAMPLE
-from loadstone.chat.plan import Plan
+from loadstone.chat.plan import MediumPlan, Plan
 from loadstone.chat.processor import Processor
 from loadstone.chat.resized import read_media
 from loadstone.chat.text.prompt import IGNORED
@@ -38,6 +38,14 @@ class ShownRow:
     pieces: list[Piece]
     written: list[str]
     ignored: tuple[str, ...]
+
+
+def describe_medium(medium: MediumPlan) -> str:
+    facts = [" -> ".join(f"{w}x{h}" for w, h in (medium.source_size, medium.size))] * any(medium.size)
+    facts += [f"{medium.frames:,} frame{'s' * (medium.frames != 1)}"] * (medium.kind == "video")
+    if sound := medium._sound:
+        facts.append(f"{sound.seconds:.1f} s of sound at {sound.source_rate:,} Hz")
+    return ", ".join([*facts, f"{medium.tokens:,} token{'s' * (medium.tokens != 1)}"])
 
 
 def _pieces(processor: Processor, plan: Plan) -> list[Piece]:
@@ -95,7 +103,7 @@ def show_row(
         plans = plans_of(conversation, processor)
         sides = resize_example(conversation, plans, processor).sides if decode or images else {}
     except LoadstoneError as error:
-        return [reader.problem(record, error)]
+        return [reader.shareable(reader.problem(record, error))]
     shown: list[ShownRow | Problem] = []
     for side, plan in plans.items():
         written, stem = [], f"row{record.row}" + ("" if side == SAMPLE else f"-{side}")
@@ -103,8 +111,8 @@ def show_row(
             for number, (medium, sizes) in enumerate(
                 zip(plan.media, read_media(sides[side])[1], strict=True)
             ):
-                frames = [picture for own in sizes for picture in own]
+                frames = [picture for own in sizes if own.ndim > 1 for picture in own]
                 written += _write_frames(frames, Location.of(images), f"{stem}-{medium.kind}{number}")
-        where = reader.where(record) + ("" if side == SAMPLE else f", {side}")
+        where = shareable_text(reader.where(record), reader.folders) + ("" if side == SAMPLE else f", {side}")
         shown.append(ShownRow(where, plan, _pieces(processor, plan), written, conversation.ignored))
     return shown

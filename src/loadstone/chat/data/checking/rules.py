@@ -15,6 +15,7 @@ from loadstone.chat.plan import MediumPlan, Plan
 from loadstone.chat.processor import Processor
 from loadstone.chat.resized import Pictures
 from loadstone.errors import LoadstoneError
+from loadstone.media.audio import stored_samples
 from loadstone.media.images import ImageInfo, decode_image
 from loadstone.media.sources import EncodedMedia
 from loadstone.tensors.frameworks import Array
@@ -25,6 +26,9 @@ _BLANK_LEVELS = 4
 """Lossy formats leave a few levels of noise on one colour."""
 _BLANK_BYTES, _BLANK_BYTES_A_PIXEL = 700, 0.03
 """A JPEG of one colour takes at most this. Photos take several times more."""
+_SILENT = 0.001
+"""60 dB below full scale."""
+_FULL_SCALE, _CLIPPED_SHARE = 0.99, 0.005
 
 _MEDIUM = r"(?:image|picture|photo|photograph|screenshot|video)s?"
 _SPEAKS_OF_MEDIUM = re.compile(
@@ -53,6 +57,36 @@ class PlannedRow:
         if self.plan.labels is None:
             return []
         return [turn for turn in self.turns if turn.role == "assistant" and turn.learn]
+
+    @cached_property
+    def levels(self) -> list[tuple[MediumPlan, float, float]]:
+        """Each medium whose sound is at hand, its peak, and the share of its samples at full scale."""
+        found = []
+        for at, medium in enumerate(self.plan.media):
+            if (sound := medium._sound) is None:
+                continue
+            samples, is_mixed = stored_samples(sound), False
+            if samples is None and self.pictures:
+                samples, is_mixed = self.pictures[at][-1], sound.channels > 1
+            if samples is not None:
+                peak, share = _level(samples)
+                # Mixing channels raises the level, so the mix cannot show what was clipped.
+                found.append((medium, peak, 0 if is_mixed else share))
+        return found
+
+
+def _level(samples: Array) -> tuple[float, float]:
+    """The peak, where 1 is full scale, and the share of the samples that are cut off there."""
+    if samples.dtype.kind == "u":  # 8-bit WAV
+        samples = (samples ^ 0x80).view(np.int8)
+    scale = np.iinfo(samples.dtype).max if samples.dtype.kind == "i" else 1
+    high, low = samples.max(), samples.min()
+    peak = max(float(high), -float(low)) / scale
+    if peak < _FULL_SCALE:
+        return peak, 0
+    # A loud wave touches its peak, and a clipped one stays there.
+    at_peak = (samples == high) | (samples == low)
+    return peak, np.count_nonzero(at_peak[2:] & (samples[2:] == samples[:-2])) / samples.size
 
 
 def _size(medium: MediumPlan) -> str:
@@ -97,7 +131,7 @@ def _answered_prompts(row: PlannedRow) -> Iterator[str]:
 
 
 def _tiny_media(row: PlannedRow) -> Iterator[str]:
-    return (_size(medium) for medium in row.plan.media if min(medium.source_size) < _TINY_SIDE)
+    return (_size(medium) for medium in row.plan.media if 0 < min(medium.source_size) < _TINY_SIDE)
 
 
 def _shrunk_images(row: PlannedRow) -> Iterator[str]:
@@ -153,8 +187,21 @@ def _decodes_blank(image: ImageInfo, *_version: object) -> bool:
 def _blank_media(row: PlannedRow) -> Iterator[str]:
     for at, medium in enumerate(row.plan.media):
         is_blank = isinstance(medium._source, ImageInfo) and _is_blank_file(medium._source)
-        if is_blank or (row.pictures and all(map(_is_blank, row.pictures[at]))):
+        pictures = [own for own in row.pictures[at] if own.ndim > 1] if row.pictures else []
+        if is_blank or (pictures and all(map(_is_blank, pictures))):
             yield f"the {medium.kind} at {medium.where} has only one colour"
+
+
+def _silent_sounds(row: PlannedRow) -> Iterator[str]:
+    return (
+        f"the {medium.kind} at {medium.where} is silent" for medium, peak, _ in row.levels if peak < _SILENT
+    )
+
+
+def _clipped_sounds(row: PlannedRow) -> Iterator[str]:
+    for medium, _, share in row.levels:
+        if share >= _CLIPPED_SHARE:
+            yield f"the {medium.kind} at {medium.where} has {share:.1%} of its samples at full scale"
 
 
 @dataclass(frozen=True)
@@ -163,13 +210,14 @@ class Rule:
     advice: str
     find: Callable[[PlannedRow], Iterator[str]]
     """Yields what it has found. Only the first is reported."""
+    needs_media: bool = False
 
 
 RULES = (
-    Rule("empty answer", "The model would learn to say nothing. Mend or remove these rows.", _empty_answers),
+    Rule("empty answer", "The model would learn to say nothing. Fix or remove these rows.", _empty_answers),
     Rule(
         "cut answer",
-        "The model would learn to stop early. Mend these rows, or raise max_length.",
+        "The model would learn to stop early. Fix these rows, or raise max_length.",
         _cut_answers,
     ),
     Rule(
@@ -183,12 +231,34 @@ RULES = (
         "box outside its image",
         "Its numbers may be in another unit, or for another size of the image.",
         _stray_boxes,
+        needs_media=True,
     ),
-    Rule("tiny image", "It may be a thumbnail or a placeholder. Look at the file.", _tiny_media),
-    Rule("blank image", "It may be a failed download or render. Look at the file.", _blank_media),
+    Rule(
+        "tiny image",
+        "It may be a thumbnail or a placeholder. Look at the file.",
+        _tiny_media,
+        needs_media=True,
+    ),
+    Rule(
+        "blank image",
+        "It may be a failed download or render. Look at the file.",
+        _blank_media,
+        needs_media=True,
+    ),
     Rule(
         "heavy downscaling",
         f"A side shrinks more than {_HEAVY_SHRINKING} times, so small print is lost. Raise max_pixels.",
         _shrunk_images,
+        needs_media=True,
+    ),
+    Rule(
+        "silent recording",
+        "It may be a failed recording. Listen to the file.",
+        _silent_sounds,
+        needs_media=True,
+    ),
+    Rule(
+        "clipped recording", "It was recorded too loud, and is distorted.", _clipped_sounds, needs_media=True
     ),
 )
+TEXT_RULES = tuple(rule for rule in RULES if not rule.needs_media)
