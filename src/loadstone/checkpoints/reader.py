@@ -119,7 +119,7 @@ class CheckpointReader:
 
     def read_ahead(self, tensors: Iterable[Tensor] | None = None) -> AbstractContextManager[None]:
         """Put this around a pass over `tensors`, or over all. Remote files are then fetched ahead of it."""
-        blobs = [blob for blob in self.container.blobs if blob.is_remote]
+        blobs = [blob for blob in self.container.blobs if blob.whole.prefers_order]
         if blobs and tensors is not None:
             sizes = [tensor.nbytes for tensor in tensors]
             # A few small tensors of a large file cost less to fetch one by one.

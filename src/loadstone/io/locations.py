@@ -188,6 +188,9 @@ class Location:
     def is_file(self) -> bool:
         return self.stat() is not None
 
+    def is_pipe_or_device(self) -> bool:
+        return bool((path := self.local_path) and path.exists() and not (path.is_file() or path.is_dir()))
+
     def is_folder(self) -> bool:
         with self.store.errors(self.name):
             return self.store.is_folder(self.path)

@@ -22,15 +22,15 @@ def path_inside(folder: Location, name: object, asked_by: object) -> Location:
     ):
         raise _outside(name, asked_by)
     inside = folder / "/".join(relative.parts)
-    if folder.is_local and _is_link_out_of(Path(folder.path), Path(inside.path)):
+    if (root := folder.local_path) and _is_link_out_of(root, Path(inside.path)):
         raise _outside(name, asked_by)
     return inside
 
 
 def file_inside(folder: Location, name: object, asked_by: object) -> Location:
-    """The regular file `name` under `folder`. A remote file is found missing when it is opened."""
+    """The regular file `name` under `folder`. Where asking is slow, a missing one shows when it is opened."""
     inside = path_inside(folder, name, asked_by)
-    if folder.is_local and not inside.is_file():
+    if not (folder.has_latency or inside.is_file()):
         raise MissingFileError(
             f"{asked_by}: it needs the file {inside}, which is missing. Download that too."
         )

@@ -35,12 +35,10 @@ class Folder:
 
     @cached_property
     def subfolders(self) -> list[str]:
-        if self.location.is_local:
-            return [name for name in self.names if (self.location / name).is_folder()]
-        return sorted(set(self.names) - self.location.sizes().keys())
+        return self.location.folders()
 
     def has(self, name: str) -> bool:
-        if self.names or self.location.is_local:
+        if self.names:
             return name in self.names
         return (self.location / name).is_file()  # a web server may not list its folders
 

@@ -83,7 +83,7 @@ class PickleStream(Container):
             raise self._damaged("its list of storages does not match its tensors")
         for key in keys:
             self._offsets[key] = machine.take(8 + self.storages[key].nbytes) + 8
-            if not self._blob.is_remote:  # there it would be a request for each, so it waits for a read
+            if not self._blob.whole.prefers_order:  # else each check is slow, so it waits for a read
                 self._locate(key)
         return value
 

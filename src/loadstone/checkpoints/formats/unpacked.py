@@ -21,7 +21,7 @@ class UnpackedArchive:
         self.name = folder.name
         self._folder = folder
         self.rest: list[Unread] = []
-        self._sizes = folder.walk()
+        self._sizes = {name: stat.size for name, stat in folder.files(recursive=True).items()}
         self.names = self._sizes.keys()
         self.size = sum(self._sizes.values())
 

@@ -25,6 +25,7 @@ from loadstone.errors import LoadstoneError, UsageError
 from loadstone.io.locations import Location
 from loadstone.io.sniff import HEAD_BYTES, sniff
 from loadstone.io.sources import Source, as_source, name_of, open_source
+from loadstone.io.urls import scheme_of
 from loadstone.limits import Limits
 from loadstone.pickles.renames import Renames
 from loadstone.progress import progress
@@ -201,7 +202,7 @@ def _may_hold_code(name: str) -> bool:
 
 def _identity(file: Location) -> object:
     """Equal for the links to one file, as in a Hugging Face cache."""
-    return os.path.realpath(file.path) if file.is_local else file
+    return file.resolved()
 
 
 def _is_named_as_checkpoint(file: Location) -> bool:
@@ -213,7 +214,7 @@ def _folders_under(
     root: Location, failures: list[Report], excludes: Callable[[Location], bool]
 ) -> Iterator[Folder]:
     entered = set()
-    name = os.path.normpath(root.name) if root.is_local else root.name
+    name = root.name if scheme_of(root.name) else os.path.normpath(root.name)
     pending = [replace(root, name="" if name == "." else name)]
     while pending:
         location = pending.pop()
@@ -234,4 +235,4 @@ def _folders_under(
 def _files_in(folder: Folder) -> list[Location]:
     """A pipe would block, so it is left out. A broken link is worth reporting."""
     files = [folder.location / name for name in sorted(set(folder.names) - set(folder.subfolders))]
-    return [file for file in files if not file.is_local or file.is_file() or not os.path.exists(file.path)]
+    return [file for file in files if not file.is_pipe_or_device()]

@@ -83,7 +83,7 @@ def _tag_folder(folder: Folder) -> Folder | None:
     """The folder that the file `latest` names."""
     if _TAG_FILE not in folder.names or _TAG_FILE in folder.subfolders:
         return None
-    if not (stamp := (folder.location / _TAG_FILE).stamp()) or stamp[0] > 1000:
+    if not (stat := (folder.location / _TAG_FILE).stat()) or stat.size > 1000:
         return None
     latest = folder.file(_TAG_FILE)
     tag = latest.read().decode("utf-8-sig", "replace").strip()

@@ -2,7 +2,6 @@
 
 from collections import OrderedDict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from itertools import islice
 from typing import Any, TypeVar
@@ -13,6 +12,7 @@ from loadstone.checkpoints.formats.base import Container
 from loadstone.checkpoints.formats.opener import Folder, Opener
 from loadstone.errors import FormatError, MissingFileError, StubError
 from loadstone.io.locations import Location
+from loadstone.io.threads import each
 from loadstone.limits import MIB
 from loadstone.pickles.context import Context
 from loadstone.pickles.stub import Stub, describe
@@ -21,7 +21,7 @@ from loadstone.tensors.tensor import Tensor, storage_of
 Opened = TypeVar("Opened")
 
 _MAX_NAMES_SHOWN = 8
-_REMOTE_OPENERS = 16
+_OPENERS = 16
 
 
 class Merged(Container):
@@ -64,10 +64,8 @@ def open_each(
     folder: Folder, names: Iterable[str], opener: Callable[[Location], Opened]
 ) -> dict[str, Opened]:
     locations = {name: folder.file(name) for name in names}
-    if folder.location.is_local:
-        return {name: opener(location) for name, location in locations.items()}
-    with ThreadPoolExecutor(_REMOTE_OPENERS) as pool:
-        return dict(zip(locations, pool.map(opener, locations.values()), strict=True))
+    opened = each(opener, locations.values(), at_once=_OPENERS if folder.location.has_latency else 1)
+    return dict(zip(locations, opened, strict=True))
 
 
 @contextmanager
