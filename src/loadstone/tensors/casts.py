@@ -49,7 +49,7 @@ def cast_into(source: Array, out: Array) -> bool:
         return bool(np.count_nonzero(np.isfinite(out)) < np.count_nonzero(np.isfinite(source)))
 
 
-def cast(tensor: Tensor, element: DType, *, name: str = "") -> Tensor:
+def cast(tensor: Tensor, element: DType, *, name: str = "", in_cache: bool = False) -> Tensor:
     """`tensor` as floats of another dtype, still unread. An overflow raises `UsageError` with `name`."""
     if tensor._element is element:
         return tensor
@@ -63,7 +63,7 @@ def cast(tensor: Tensor, element: DType, *, name: str = "") -> Tensor:
                 f"Choose a dtype with a wider range{', such as bfloat16' * (element.name == 'float16')}."
             )
 
-    return computed_from(tensor.shape, element, fill, [tensor])
+    return computed_from(tensor.shape, element, fill, [tensor], in_cache=in_cache)
 
 
 def cast_exactly(tensor: Tensor, element: DType, *, name: str = "") -> Tensor:

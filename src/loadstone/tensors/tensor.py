@@ -20,6 +20,7 @@ _MAX_ELEMENTS = 1 << 56
 # A transposed tensor costs one read for each column of a block, so its blocks are many chunks long.
 _CHUNKS_PER_STRIDED_BLOCK = 16
 _VALUES_PER_BLOCK = 2 << 20
+_VALUES_IN_CACHE = 1 << 18
 
 
 @dataclass(frozen=True, eq=False)
@@ -189,11 +190,16 @@ def computed(
     )
 
 
-def computed_from(shape: tuple[int, ...], element: DType, fill_box: FillBox, inputs: list[Tensor]) -> Tensor:
-    """As `computed`, for a `fill_box` that takes memory for its inputs. It gets a block at a time."""
+def computed_from(
+    shape: tuple[int, ...], element: DType, fill_box: FillBox, inputs: list[Tensor], *, in_cache: bool = False
+) -> Tensor:
+    """As `computed`, for a `fill_box` that takes memory for its inputs. It gets a block at a time.
+
+    With `in_cache`, blocks fit the processor's cache. That suits a pass whose files are read ahead.
+    """
     refuse_expansion(*inputs)
     is_gathered = not all(map(_is_in_order, inputs))
-    most = _VALUES_PER_BLOCK * (4 if is_gathered else 1)
+    most = 4 * _VALUES_PER_BLOCK if is_gathered else _VALUES_IN_CACHE if in_cache else _VALUES_PER_BLOCK
 
     def fill(box: Box, out: Array, checked: bool) -> None:
         if out.size <= most:

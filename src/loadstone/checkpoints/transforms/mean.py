@@ -83,4 +83,4 @@ def _mean(tensors: list[Tensor], shares: Sequence[float]) -> Tensor:
         with np.errstate(all="ignore"):
             return add(box, out, checked, widest)
 
-    return computed_from(tensors[0].shape, element, fill, [tensor for tensor, _ in terms])
+    return computed_from(tensors[0].shape, element, fill, [tensor for tensor, _ in terms], in_cache=True)

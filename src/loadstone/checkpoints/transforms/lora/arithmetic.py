@@ -30,17 +30,16 @@ class Arithmetic:
         flat = weight if experts > 1 or len(weight.shape) == 2 else reshaped(weight, _as_matrix(weight))
 
         def fill(box: Box, out: Array, checked: bool) -> None:
-            left, right = self._factors(a, b, experts, turned, element)
+            left, right = self._factors(a, b, scale, experts, turned, element)
             *expert, rows, columns = map(as_slice, box)
             which = expert[0] if expert else 0
             base = np.empty(out.shape, out.dtype)
             cast_into(values_in(flat, box, checked), base)
             with np.errstate(all="ignore"):
                 np.matmul(left[which, rows], right[which, :, columns], out=out)
-                out *= scale
                 out += base
 
-        merged = computed_from(flat.shape, element, fill, [flat])
+        merged = computed_from(flat.shape, element, fill, [flat], in_cache=True)
         return merged if flat is weight else reshaped(merged, weight.shape)
 
 
@@ -48,14 +47,16 @@ def _as_matrix(tensor: Tensor) -> tuple[int, int]:
     return tensor.shape[0], tensor.size // tensor.shape[0]
 
 
-def _factors(a: Tensor, b: Tensor, experts: int, turned: bool, element: DType) -> tuple[Array, Array]:
-    """(experts, rows, rank) and (experts, rank, columns)."""
+def _factors(
+    a: Tensor, b: Tensor, scale: float, experts: int, turned: bool, element: DType
+) -> tuple[Array, Array]:
+    """(experts, rows, rank) and (experts, rank, columns), whose product is the change."""
     rank = a.shape[0] // experts
     right = cast(a, element).numpy().reshape(experts, rank, -1)
     left = cast(b, element).numpy().reshape(-1, rank, experts).transpose(2, 0, 1)
     if turned:
         left, right = right.transpose(0, 2, 1), left.transpose(0, 2, 1)
-    return np.ascontiguousarray(left), np.ascontiguousarray(right)
+    return np.ascontiguousarray(left * scale), np.ascontiguousarray(right)
 
 
 def with_lengths(weight: Tensor, lengths: Tensor, axis: int) -> Tensor:
