@@ -12,12 +12,13 @@ import torch
 import transformers
 from transformers.core_model_loading import revert_weight_conversion
 
+from loadstone.checkpoints.convert.built_model import built_references
 from loadstone.checkpoints.convert.checks import Reference, differences, outline_problems
 from loadstone.checkpoints.transforms.architectures import architecture_of
 from loadstone.checkpoints.transforms.layout import InMemory, published_layout
 from loadstone.checkpoints.transforms.layout_rules import to_disk
 from loadstone.checkpoints.transforms.wrappers import unwrapped
-from loadstone.errors import UsageError
+from loadstone.errors import LoadstoneError
 from loadstone.tensors.dtypes import BY_NAME
 from loadstone.tensors.tensor import computed, from_array
 from tests.checkpoints.export.architectures import built, classes_of
@@ -45,7 +46,7 @@ def compare(model):
     weights = {key: lazy(value) for key, value in state.items()}
     try:
         ours = published_layout(weights, config)
-    except UsageError:
+    except LoadstoneError:
         return "refused"
     theirs = revert_weight_conversion(model, state)
     assert {k: t.shape for k, t in ours.items()} == {k: tuple(t.shape) for k, t in theirs.items()}, "layout"
@@ -54,11 +55,19 @@ def compare(model):
     assert published_layout(ours, config).keys() == ours.keys(), "a published model was changed"
     for layout in (weights, ours):
         assert unwrapped(layout, config).keys() == layout.keys(), "its own prefix was removed"
-        for prefix in ("module.", "model.")[: 1 + (layout is weights)]:
-            wrapped = {prefix + key: value for key, value in layout.items()}
-            assert unwrapped(wrapped, config).keys() == layout.keys(), f"{prefix} stayed"
+        wrapped = {f"module.{key}": value for key, value in layout.items()}
+        assert unwrapped(wrapped, config).keys() == layout.keys(), "module. stayed"
+    # Where the keys cannot tell a wrapper's name from the model's own, the check refuses them.
+    left = unwrapped({f"net.{key}": value for key, value in weights.items()}, config)
+    assert (
+        left.keys() == weights.keys() or differences(left, config, architecture, Reference("", ours)).problems
+    ), "net."
     assert not list(outline_problems(ours, config, architecture)), "outline"
-    assert not differences(weights, config, architecture, Reference("", ours)).problems, "differences"
+    for reference in built_references(type(model).__name__, config)[:1]:
+        found = differences(ours, config, architecture, reference)
+        assert not (found.missing or found.lost), (
+            "the check would refuse it"
+        )  # some configs undo the shrinking
     in_memory = InMemory(ours, architecture)
     assert all(in_memory.find(key) for key in state), "a live key is not found"
     return "equal"

@@ -69,6 +69,24 @@ def test_any_wrapper_goes(prefix, tmp_path, out):
     assert_same(stored(out), model.state_dict())
 
 
+def test_a_wrappers_own_counter_goes_with_it(tmp_path, out):
+    model = tiny("llama")
+    shard(torch.optim.swa_utils.AveragedModel(model).state_dict(), tmp_path)
+    config = json.dumps(model.config.to_dict(), indent=2).replace("\n", "\r\n")
+    (tmp_path / "config.json").write_text(config, encoding="utf-8-sig")
+    assert loadstone.convert(tmp_path, out).left_out == {"n_averaged": "not in the model"}
+    assert_same(loaded(type(model), out).state_dict(), model.state_dict())
+
+
+def test_a_quantized_base_lends_no_quantization(tmp_path, out):
+    (model := tiny("llama")).save_pretrained(base := tmp_path / "base")
+    (base / "config.json").write_text(
+        json.dumps(config_of(base) | {"quantization_config": {"quant_method": "fp8"}})
+    )
+    loadstone.convert(saved(model.state_dict()), out, base=base)
+    assert "quantization_config" not in config_of(out)
+
+
 LAYER = "model.layers.1.mlp.up_proj"
 FAULTS = {
     "lacks lm_head.weight": lambda w: {k: v for k, v in w.items() if k != "lm_head.weight"},
@@ -122,12 +140,13 @@ def test_published_files_with_more_or_fewer_keys_pass(tmp_path):
     models = {
         "no pooler": tf.BertModel(config, add_pooling_layer=False),
         "two heads": tf.BertForPreTraining(config),
+        "no head": tf.BertModel(config),
     }
     for name, model in models.items():
         model.save_pretrained(folder := tmp_path / name)
         old = {k.replace("LayerNorm.weight", "LayerNorm.gamma"): v for k, v in stored(folder).items()}
         save_file(old, folder / "model.safetensors")
-        named = config_of(folder) | ({"architectures": ["BertForMaskedLM"]} if name == "two heads" else {})
+        named = config_of(folder) | ({"architectures": ["BertForMaskedLM"]} if "head" in name else {})
         (folder / "config.json").write_text(json.dumps(named))
         assert "transformers" in loadstone.convert(folder, tmp_path / f"{name} out").checked_against
         assert_same(stored(tmp_path / f"{name} out"), old)
@@ -210,7 +229,9 @@ def test_secrets_stay_behind(tmp_path, out):
     assert "args.hub_token" in result.notes[0]
     assert loadstone.open(first).metadata()["args"]["max_tokens"] == 9
     save_file({"w": torch.ones(1)}, second, {"api_key": "hunter2", "dirs": '["/home/ada/x"]'})
-    (tmp_path / "tokenizer_config.json").write_text(json.dumps({"token": token, "eos_token": "<e>"}))
+    (tmp_path / "tokenizer_config.json").write_text(
+        json.dumps({"token": token, "name_or_path": "/home/ada/m"})
+    )
     loadstone.convert(second, tmp_path / "c.safetensors")
     loadstone.convert(tmp_path, out)
     for file in (first, tmp_path / "c.safetensors", *out.iterdir()):

@@ -128,7 +128,9 @@ def _reporting(source: Model, result: Model) -> Model:
     return replace(
         result,
         name=source.name,
-        files=source.files.without(ADAPTER_CONFIG).over(result.files),
+        files=replace(source.files.without(ADAPTER_CONFIG), not_copied=source.files.not_copied).over(
+            result.files
+        ),
         selected=source.selected,
         other_candidates=source.other_candidates,
         left_out={**source.left_out, **result.left_out},

@@ -39,7 +39,7 @@ def built_references(class_name: str, config: Config) -> list[Reference]:
         for key, buffer in model.named_buffers()
         if key in state and not buffer.is_floating_point()
     ]
-    tied = dict(model.all_tied_weights_keys)
+    tied = dict(getattr(model, "all_tied_weights_keys", {}))
     return [Reference(name, _described(each), optional, tied) for each in (published, state)]
 
 

@@ -20,7 +20,7 @@ from loadstone.errors import UsageError
 from loadstone.tensors.sink import Weights
 
 # Published models lack these, and their loaders do without them.
-_OPTIONAL = [r"^pooler\.", r"(^|\.)(masked_spec_embed|num_batches_tracked)$"]
+_OPTIONAL = [r"^(encoder\.)?pooler\.", r"(^|\.)(masked_spec_embed|num_batches_tracked)$"]
 _COUNT = re.compile(r"(\w*_)?(layers?|depth)")
 _MOST_SHARED_LAYERS = 1000
 

@@ -4,7 +4,7 @@ import math
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from numbers import Real
 from typing import Any
 
@@ -199,7 +199,7 @@ def average(
                 "models. Pass --base MODEL, so that each is merged first."
             )
         if is_export or any(model.weights.keys() != models[0].weights.keys() for model in models):
-            models = [export.exported(model, start) for model in models]
+            models = [export.exported(replace(model, keeps_copies=False), start) for model in models]
         return _write(steps.averaged(models, shares), place, output, opened, start)
 
 

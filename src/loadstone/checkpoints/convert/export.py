@@ -1,19 +1,34 @@
 """The steps from a trainer's weights to a model that its loader takes whole."""
 
+from contextlib import suppress
 from dataclasses import replace
 
 from loadstone.checkpoints.convert import adapters, checks
 from loadstone.checkpoints.convert.built_model import built_references
 from loadstone.checkpoints.convert.checks import Reference
 from loadstone.checkpoints.convert.model import Model
-from loadstone.checkpoints.convert.model_files import ADAPTER_CONFIG, ADAPTER_WEIGHTS
+from loadstone.checkpoints.convert.model_files import (
+    ADAPTER_CONFIG,
+    ADAPTER_WEIGHTS,
+    MODULES,
+    QUANTIZATION_FILE,
+)
 from loadstone.checkpoints.transforms import keys
-from loadstone.checkpoints.transforms.architectures import architecture_of, is_custom, named_class
-from loadstone.checkpoints.transforms.configs import is_quantized, with_dtype
+from loadstone.checkpoints.transforms.architectures import (
+    Architecture,
+    Config,
+    architecture_named,
+    architecture_of,
+    first_parts,
+    is_custom,
+    named_class,
+)
+from loadstone.checkpoints.transforms.configs import is_quantized, with_dtype, without_quantization
 from loadstone.checkpoints.transforms.layout import InMemory, has_unknown_layout, published_layout
 from loadstone.checkpoints.transforms.precision import main_dtype
 from loadstone.checkpoints.transforms.ties import same_values, tied_keys, untied
 from loadstone.checkpoints.transforms.wrappers import unwrapped
+from loadstone.checkpoints.weights.quantized.groups import groups_in
 from loadstone.errors import MismatchError, UsageError
 
 _AS_IT_IS = "For the tensors as they are, convert to a .safetensors file of another name."
@@ -41,7 +56,14 @@ def without_wrappers(model: Model, base: Model | None) -> Model:
         if any(key.startswith(prefix) for key in plain.weights):
             model = plain.without({k: "not in the model" for k in plain.weights if not k.startswith(prefix)})
             return replace(model, weights=keys.stripped(model.weights, prefix))
-    weights = unwrapped(model.weights, config, base.weights if base else ())
+    # A wrapper may count steps beside its model, as torch's AveragedModel does.
+    counters = {k: "not in the model" for k, t in model.weights.items() if "." not in k and not t.shape}
+    inner = model.without(counters) if counters else model
+    weights = unwrapped(inner.weights, config, base.weights if base else ())
+    if first_parts(weights) == first_parts(keys.without_inner_wrappers(inner.weights)) and counters:
+        weights = keys.without_inner_wrappers(model.weights)
+    else:
+        model = inner
     for old, new in zip(model.weights, weights, strict=True):
         if old != new:
             return replace(model, weights=weights).noting(f"Wrappers' prefixes were removed, as from {old}.")
@@ -94,8 +116,14 @@ def _like(model: Model, base: Model) -> Model:
     config = model.config or (base.config and with_dtype(base.config, main_dtype(model.weights)))
     files = model.files.without(ADAPTER_CONFIG).over(base.files)
     model = replace(model, config=config, files=files, parts={**base.parts, **model.parts})
+    if is_quantized(base.config) and not groups_in(model.weights):
+        return published(
+            replace(model, config=without_quantization(config or {}), files=files.without(QUANTIZATION_FILE))
+        )
     if own_class not in (None, named_class(base.config or {}) or own_class):
         return published(model)  # another head, which the base cannot vouch for
+    with suppress(UsageError):  # the base may show a layout that the table cannot
+        model = replace(model, weights=published_layout(model.weights, base.config))
     architecture = architecture_of(base.config, base.weights)
     found = checks.differences(model.weights, model.config, architecture, Reference(base.name, base.weights))
     found.lost += found.unused
@@ -117,12 +145,22 @@ def _like(model: Model, base: Model) -> Model:
     return replace(model, weights=weights)
 
 
+def _loaded_as(model: Model, config: Config) -> Architecture | None:
+    """The config of an encoder often names the head of its pretraining, which its loader never builds."""
+    architecture = architecture_of(config, model.weights)
+    if architecture and architecture.base and architecture.prefix not in first_parts(model.weights):
+        is_pretraining = model.is_saved and architecture.name.endswith(("ForMaskedLM", "ForPreTraining"))
+        if is_pretraining or MODULES in model.files.contents:
+            return architecture_named(architecture.base, config)
+    return architecture
+
+
 def checked(model: Model) -> Model:
     """Refuse a model that `from_pretrained` would fill with random weights."""
     config = model.config
     if not config or not isinstance(config.get("model_type"), str) or is_custom(config):
         return model
-    architecture = architecture_of(config, model.weights)
+    architecture = _loaded_as(model, config)
     problems = list(checks.outline_problems(model.weights, config, architecture))
     name = architecture.name if architecture else named_class(config)
     against = f"the outermost modules of {name}" if architecture and architecture.modules else None

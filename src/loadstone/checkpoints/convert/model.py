@@ -6,6 +6,8 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import msgspec
+
 from loadstone.checkpoints import checkpoint
 from loadstone.checkpoints.checkpoint import CONVERTED_METADATA, Checkpoint
 from loadstone.checkpoints.convert import model_files
@@ -16,7 +18,8 @@ from loadstone.checkpoints.formats.sharded import USUAL_WEIGHTS
 from loadstone.checkpoints.reader import CheckpointReader
 from loadstone.checkpoints.transforms import keys
 from loadstone.checkpoints.transforms.architectures import Config
-from loadstone.checkpoints.transforms.lora.live import has_peft_keys
+from loadstone.checkpoints.transforms.configs import without_quantization
+from loadstone.checkpoints.transforms.lora.live import has_peft_keys, is_live
 from loadstone.checkpoints.weights.dense_parts import dense_parts, layout_of, refuse_many_copies
 from loadstone.checkpoints.weights.placeholders import refuse_valueless
 from loadstone.errors import FormatError, UsageError
@@ -44,6 +47,12 @@ class Selection:
     strip_prefix: str | None = None
     rename_keys: Mapping[str, str] | None = None
     world_size: int | None = None
+
+    @property
+    def changes_keys(self) -> bool:
+        return bool(
+            self.select not in (None, "model") or self.all_tensors or self.strip_prefix or self.rename_keys
+        )
 
 
 @dataclass(frozen=True)
@@ -136,7 +145,9 @@ class Sources:
         folder = (
             source if isinstance(source, Location) and source not in used and source.is_folder() else None
         )
-        model = replace(self._selected(opened, selection), source=folder)
+        model = replace(
+            self._selected(opened, selection, takes_adapter=with_files and not as_base), source=folder
+        )
         if with_files and folder is None and isinstance(source, Location):
             # A lone file brings its neighbours only where it is of no use without them.
             is_adapter = has_peft_keys(model.weights) and (source.parent / ADAPTER_CONFIG).is_file()
@@ -147,7 +158,10 @@ class Sources:
             return replace(model, config=config_in(model_files.folder_with_config(folder)) or None)
         files = model_files.model_files(folder, used)
         self.read.update(files.folder / path for path in files.contents if files.folder)
+        if selection.changes_keys:
+            files = replace(files, run=msgspec.structs.replace(files.run, prefix=""))
         config = files.parsed(CONFIG)
+        config = without_quantization(config) if config and model.dequantized else config
         model = replace(model, files=files, config=config, file_name=model_files.weights_name(config))
         if opened.format == "diffusers" and not model.selected:
             return _as_pipeline(model, folder, used)
@@ -169,10 +183,14 @@ class Sources:
         self._readers.append(opened._reader)
         return opened, used
 
-    def _selected(self, opened: Checkpoint, selection: Selection) -> Model:
+    def _selected(self, opened: Checkpoint, selection: Selection, *, takes_adapter: bool = False) -> Model:
         reader, found, raw = opened._reader, opened._weights, selection.all_tensors
         chosen = opened.tensors if raw else found.select(selection.select)
-        real = found.dequantized(chosen, casts=self.dequantizes, raw=raw)
+        if takes_adapter and any("base_model.model." in key for key in chosen) and is_live(chosen):
+            # The frozen base is not written, however it is quantized.
+            real = found.quantized.dequantized(chosen, casts=self.dequantizes, keeps_unknown=True)
+        else:
+            real = found.dequantized(chosen, casts=self.dequantizes, raw=raw)
         wanted = keys.kept_keys(real.weights, selection.include, selection.exclude)
         named: Mapping[str, Any] = {key: real.weights[key] for key in wanted}
         excluded = [key for key in real.weights if key not in named]

@@ -14,15 +14,15 @@ from loadstone.checkpoints.formats.sharded import USUAL_WEIGHTS
 from loadstone.checkpoints.saves.manifest import FILES, MANIFEST, SAVE_NAME, SAVES
 from loadstone.errors import FormatError
 from loadstone.io.locations import Location
-from loadstone.io.text import parse_json
+from loadstone.io.text import decode_text, parse_json
 from loadstone.io.versioned import StoredFormat
-from loadstone.masking import MASK, mask, mask_credentials
+from loadstone.masking import MASK, mask, mask_text
 
 CONFIG = "config.json"
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
 PIPELINE_INDEX = "model_index.json"
-_MODULES = "modules.json"  # sentence-transformers lists its subfolders here
+MODULES = "modules.json"  # sentence-transformers lists its subfolders here
 _TEMPLATES = "additional_chat_templates"
 _RUN_NOTES = "loadstone.json"
 
@@ -44,7 +44,7 @@ _ANY_CONFIG = re.compile(r"[\w-]*config[\w-]*\.json")
 _OF_TRAINING = re.compile(r"train|fsdp|deepspeed|^ds_|zero|accelerate|wandb|^run|sweep|optim")
 _CONFIGS = (CONFIG, ADAPTER_CONFIG, PIPELINE_INDEX)
 _USUAL_NAMES = (
-    *(CONFIG, ADAPTER_CONFIG, _MODULES, "generation_config.json", "tokenizer_config.json"),
+    *(CONFIG, ADAPTER_CONFIG, MODULES, "generation_config.json", "tokenizer_config.json"),
     *("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json"),
     *("tokenizer.json", "tokenizer.model", "spiece.model", "vocab.json", "vocab.txt", "merges.txt"),
     *("special_tokens_map.json", "added_tokens.json", "chat_template.jinja", "chat_template.json"),
@@ -52,6 +52,7 @@ _USUAL_NAMES = (
 )
 # What the Trainer calls the subfolder that DeepSpeed or FSDP writes. The config lies above it.
 _TRAINERS_SUBFOLDER = re.compile(r"global_step\d+|pytorch_model_fsdp_\d+")
+_ORIGINS = ("_name_or_path", "name_or_path")  # where a model was loaded from, which no loader reads
 _MAX_DEPTH = 2
 _NOTES_FORMAT = StoredFormat(
     "loadstone-model-files", 1, "this does not describe a run's model. Restore the file.", "Restore the file."
@@ -108,12 +109,13 @@ def json_bytes(value: object) -> bytes:
 
 def folder_with_config(source: Location) -> Location:
     """A run and verl keep the model's files in a subfolder, and the Trainer beside its sharded weights."""
-    above = [source.parent] if _TRAINERS_SUBFOLDER.fullmatch(source.base_name) else []
-    if SAVE_NAME.fullmatch(source.base_name) and source.parent.base_name == SAVES:
-        above = [source.parent.parent / FILES]
+    candidates = [source, source / "huggingface"]
+    if _TRAINERS_SUBFOLDER.fullmatch(source.base_name):
+        candidates.append(source.parent)
+    elif SAVE_NAME.fullmatch(source.base_name) and source.parent.base_name == SAVES:
+        candidates += [source.parent.parent / FILES, source.parent.parent]
     elif (source / MANIFEST).is_file():
-        above = [source / FILES]
-    candidates = (source, source / "huggingface", *above)
+        candidates.insert(0, source / FILES)
     return next((each for each in candidates if any((each / c).is_file() for c in _CONFIGS)), source)
 
 
@@ -188,7 +190,7 @@ def _contents(folder: Location, names: list[str]) -> dict[str, bytes]:
     """The files that loaders know by name, further configs, and the files that those or the code name."""
 
     def read(wanted: Iterator[str]) -> dict[str, bytes]:
-        return {name: file_inside(folder, name, folder).read() for name in wanted if name not in contents}
+        return {name: _read(file_inside(folder, name, folder)) for name in wanted if name not in contents}
 
     contents: dict[str, bytes] = {}
     contents |= read(n for n in names if MODEL_FILE.fullmatch(n) or _LICENCE.fullmatch(n) or n in _CONFIGS)
@@ -206,6 +208,13 @@ def _contents(folder: Location, names: list[str]) -> dict[str, bytes]:
     return contents | read(n for n in named if not (CHECKPOINT_NAME.search(n) or n.endswith(".index.json")))
 
 
+def _read(file: Location) -> bytes:
+    """transformers reads JSON only as plain UTF-8, and an editor may have saved it otherwise."""
+    content = file.read()
+    is_plain = not file.base_name.endswith(".json") or json.detect_encoding(content) == "utf-8"
+    return content if is_plain else decode_text(content, file).encode()
+
+
 def _is_public(content: bytes) -> bool:
     """A config with a credential or a home folder in it is a job's, and not a model's."""
     try:
@@ -216,9 +225,9 @@ def _is_public(content: bytes) -> bool:
 
 
 def _modules(files: ModelFiles) -> list[str]:
-    if _MODULES not in files.contents:
+    if MODULES not in files.contents:
         return []
-    listed = parse_json(files.contents[_MODULES], f"{files.folder}/{_MODULES}")
+    listed = parse_json(files.contents[MODULES], f"{files.folder}/{MODULES}")
     paths = [each.get("path") for each in listed if isinstance(each, dict)] if type(listed) is list else []
     return [path for path in paths if isinstance(path, str) and path.strip("./")]
 
@@ -245,8 +254,8 @@ def without_credentials(contents: Mapping[str, bytes]) -> dict[str, bytes]:
         words = {
             key: masked
             for key, value in (config.items() if isinstance(config, dict) else ())
-            if isinstance(value, str) and re.fullmatch(r"[\w.~+-]+|\w+://\S+", value)
-            if (masked := mask_credentials(value)) != value
+            if isinstance(value, str) and (key in _ORIGINS or re.fullmatch(r"[\w.~+-]+|\w+://\S+", value))
+            if (masked := mask_text(value)) != value
         }
         if words and config:
             changed[path] = json_bytes(config | {k: None if v == MASK else v for k, v in words.items()})

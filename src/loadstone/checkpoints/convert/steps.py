@@ -104,7 +104,7 @@ def _cast(model: Model, target: DType | None, kept: set[str], start: str, base: 
         if is_float(tensor) and not (model.exact and identity(tensor) in model.exact):
             is_kept = key in spared or start + key in kept
             wanted = dtypes.get(key, FLOAT32) if target is None or is_kept else target
-            weights[key] = cast(tensor, wanted, name=f"{model.name}: {key}")
+            weights[key] = cast(tensor, wanted, name=f"{model.name}: {key}", in_cache=True)
     if in_float32 := [key for key in weights if key in spared and weights[key]._element is FLOAT32]:
         model = model.noting(f"The model keeps these in float32, so they stay so: {keys.listed(in_float32)}.")
     return replace(model, weights=weights)
@@ -136,7 +136,7 @@ def for_destination(model: Model, place: Destination, dtype: DType | None) -> Mo
             config = with_dtype(_real_config(each), dtype.name if dtype else None)
             contents |= {} if config == files.parsed(where) else {where: json_bytes(config)}
     if cleaned := without_credentials(contents):
-        model = model.noting(f"A credential was left out of {keys.listed(cleaned)}.")
+        model = model.noting(f"Secrets and home folders were left out of {keys.listed(cleaned)}.")
     if code := [path for path in contents if path.endswith(".py")]:
         model = model.noting(
             f"The config names custom code, which was copied and not checked: {', '.join(code)}."

@@ -64,6 +64,8 @@ class Architecture:
     name: str
     config: Config
     prefix: str
+    base: str | None
+    """The class of the model without its head, if it has a head."""
     modules: frozenset[str]
     base_modules: frozenset[str]
     """The same for the model without its head, whose keys load too."""
@@ -162,8 +164,11 @@ def _rules_under(name: str) -> list[Rule] | None:
 
 def architecture_named(name: str, config: Config) -> Architecture:
     root = table().classes[name]
-    base = table().classes.get(root.parts.get(root.prefix, ("",))[0], root)
-    found = Architecture(name, config, root.prefix, frozenset(root.modules), frozenset(base.modules))
+    base_name = root.parts[root.prefix][0] if root.prefix in root.parts else None
+    base = table().classes.get(base_name or name, root)
+    found = Architecture(
+        name, config, root.prefix, base_name, frozenset(root.modules), frozenset(base.modules)
+    )
     claimed: dict[str, list[str]] = {}
 
     def is_claimed(label: str, path: str) -> bool:

@@ -10,6 +10,7 @@ from loadstone.checkpoints.transforms.architectures import (
     Config,
     architecture_of,
     classes_of,
+    first_parts,
     has_rules_inside,
     is_custom,
     legacy_rules,
@@ -73,14 +74,22 @@ def is_expressible(architecture: Architecture, keys: Collection[str]) -> bool:
 
 
 def is_published(architecture: Architecture, keys: Collection[str]) -> bool:
-    """Whether some key is one that loading would rename, and that saving would give back."""
+    """Whether more of the keys speak for the published layout than for the one in memory."""
     rules = [rule for rule in architecture.rules if rule.kind != "prefix"]
-    for key in {re.sub(r"\.\d+\.", ".0.", key) for key in keys} if rules else ():
-        name = memory_key(rules, key)
-        is_known = name.partition(".")[0] in architecture.modules or not architecture.modules
-        if name != key and is_known and key in (k.replace("*", "0") for k in to_disk(rules, name).keys):
-            return True
-    return False
+    kinds = {re.sub(r"\.\d+\.", ".0.", key) for key in keys} if rules else ()
+    votes = sum(_vote(rules, architecture.modules, key) for key in kinds)
+    return votes > 0 if votes or not rules else not first_parts(keys) <= architecture.modules
+
+
+def _vote(rules: list[Rule], modules: Collection[str], key: str) -> int:
+    """1 for a key that only loading changes, and -1 for one that only saving does."""
+    in_memory, on_disk = memory_key(rules, key), to_disk(rules, key).keys[0].replace("*", "0")
+    if key.partition(".")[0] in modules and in_memory.partition(".")[0] not in modules:
+        in_memory = key  # the rule is for the same model with a head
+    if key in (in_memory, on_disk):
+        return (in_memory != key) - (on_disk != key)
+    # A rule may match its own result, and then goes on changing it. The other direction is the real one.
+    return (memory_key(rules, in_memory) == in_memory) - (to_disk(rules, on_disk).keys == (on_disk,))
 
 
 def _refuse_quantized(key: str, weights: Weights) -> None:
