@@ -108,7 +108,8 @@ class Ranks:
     def job_id(self) -> str:
         """Random, and the same on every rank of this job. No rank waits for another to ask."""
         store = sys.modules["torch.distributed"].distributed_c10d._get_default_store()
-        return str(store.compare_set("loadstone-job", "", os.urandom(8).hex()).decode())
+        key = f"loadstone-job-{os.environ.get('TORCHELASTIC_RESTART_COUNT')}"  # the store outlives a restart
+        return str(store.compare_set(key, "", os.urandom(8).hex()).decode())
 
 
 ALONE = Ranks()

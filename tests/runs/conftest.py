@@ -6,6 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 from loadstone.cli.main import main
+from tests.io.stores import no_cloud, s3, s3_endpoint, slow_s3  # noqa: F401
 
 
 @pytest.fixture

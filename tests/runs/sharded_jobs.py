@@ -4,6 +4,7 @@ python -m tests.runs.sharded_jobs FOLDER [WORD]
 """
 
 import errno
+import itertools
 import json
 import os
 import random
@@ -36,6 +37,9 @@ import loadstone
 from loadstone import LoadstoneWarning, Run
 from loadstone.distributed import Ranks
 from loadstone.errors import FileError, LoadstoneError, MismatchError, UsageError
+from loadstone.io.locations import Location
+from loadstone.runs.reports.comparison import compare
+from tests.io.s3_server import s3_options
 from tests.runs.ranks import on_ranks
 
 ROOT = Path(sys.argv[1])
@@ -212,9 +216,7 @@ def each_rank_gets_its_own(rank):
     nn.init.constant_(model.weight, rank)
     nn.init.zeros_(model.bias)
     run.save(1, model=model, same=same)
-    assert manifest(run)["version"] == 1
     run.save(2, model=model, same=same, big={"queue": torch.full((300_000,), float(rank))})
-    assert manifest(run)["version"] == 2
     assert sum(entry["bytes"] for entry in manifest(run)["files"].values()) < 3.1 * 1_200_000
     for step in (1, 2):
         fresh, big = nn.Linear(4, 4), {}
@@ -223,10 +225,6 @@ def each_rank_gets_its_own(rank):
     assert (big["queue"] == rank).all() and (run.state_dict("big", rank=1 - rank)["queue"] == 1 - rank).all()
     with pytest.warns(LoadstoneWarning, match="model differed between the 2 ranks"):
         Run.open(run.path, distributed=False).restore(model=fresh)
-    with pytest.raises(
-        MismatchError, match="model differed between the 2 ranks that saved it, and this job has 1"
-    ):
-        Run.open(run.path, distributed=False).resume(model=fresh, same={}, big={})
 
 
 def batch_statistics_differ_and_the_model_is_still_one(rank):
@@ -351,6 +349,73 @@ def a_signal_to_one_rank_stops_all_at_one_step(rank):
     assert run.steps == [1, 2, 3, 4, 5]
 
 
+def ddp_ranks_share_the_writing_and_the_copy(rank):
+    run = Run.start(ROOT / "ddp", background=True)
+    torch.manual_seed(0)
+    model = nn.Sequential(*(nn.Linear(128, 128, bias=False) for _ in range(8)))
+    model[:4].requires_grad_(False)
+    layer = model[0].weight.nbytes
+    for step in (1, 2):
+        nn.init.constant_(model[7].weight, step)
+        run.save(step, model=model)
+        run.wait()
+        assert run._writer._snapshot._block.nbytes < 4.5 * layer
+    written = [
+        sum(f.stat().st_size for f in run.path.rglob(f"model.rank{each}.*")) // layer for each in (0, 1)
+    ]
+    assert sum(written) <= 10 and min(written) >= 4, written
+    run.restore(model=(fresh := nn.Sequential(*(nn.Linear(128, 128, bias=False) for _ in range(8)))))
+    assert_equal(fresh.state_dict(), model.state_dict())
+
+
+def predictions_of_all_ranks_are_joined(rank):
+    run = Run.start(ROOT / "predictions", keep_best="accuracy")
+    for step, right in [(1, [2, 0]), (2, [1, 3]), (3, [2, 1])]:
+        for batch in range(2 + rank):
+            run.log_predictions("validation", step, [1, 1], [int(batch < right[rank])] * 2)
+        run.log_predictions("gathered", step, [0, 1], [0, 0])
+        run.log_predictions("one empty", step, [0] * rank, [0] * rank)
+        if rank == 0:
+            run.log_predictions("first only", step, [0, 1], [0, 1])
+        run.save(step)
+    assert run.history("validation")["accuracy"] == [0.4, 0.8, 0.6] and run.steps == [2, 3]
+    counts = [
+        len(run.predictions(split).true) for split in ("validation", "gathered", "one empty", "first only")
+    ]
+    assert counts == [10, 2, 1, 2] and compare(Location.of(run.path)).entries[0].score == 0.6
+
+
+def a_lost_ranks_state_is_not_passed_over(rank):
+    run = Run.start(ROOT / "lost", keep_last=1)
+    nn.init.constant_((model := nn.Linear(2, 2)).weight, rank)
+    run.save(1, model=model, seen={"count": rank})
+    if rank == 0:
+        alone = Run.open(run.path, distributed=False)
+        with pytest.raises(
+            MismatchError, match="differed between the 2 ranks that saved it, and this job has 1"
+        ):
+            alone.resume(model=model, seen={})
+        with pytest.warns(LoadstoneWarning, match="differed"):
+            alone.restore(model=model)
+        alone.save(2, model=model)
+        assert alone.steps == [1, 2]
+
+
+def a_bucket_takes_saves_from_all_ranks(rank):
+    uri, options = os.environ["RUNS_BUCKET"], s3_options(os.environ["RUNS_ENDPOINT"])
+    run, objects = Run.start(uri, storage_options=options, keep_last=1, background=True), build("fsdp2", 0)
+    for step in (1, 2):
+        train("fsdp2", **objects)
+        run.log_predictions("validation", step, [0], [rank])
+        run.save(step, **objects)
+    run.close()
+    again, fresh = Run.start(uri, storage_options=options), build("fsdp2", 1)
+    assert again.resume(**fresh) == 2 and again.steps == [2]
+    assert again.history("validation")["accuracy"] == [0.5, 0.5]
+    assert_equal(gathered("fsdp2", **fresh), gathered("fsdp2", **objects))
+    again.close()
+
+
 def cases(world):
     found = {f"{kind} resumes": partial(resumes_bit_for_bit, kind=kind) for kind in SAVED_BY.get(world, ())}
     moves = {
@@ -376,6 +441,10 @@ def cases(world):
         damage_in_one_ranks_file_sends_all_back,
         threads_save_in_order_or_are_refused,
         a_failure_on_one_rank_is_raised_on_all,
+        ddp_ranks_share_the_writing_and_the_copy,
+        predictions_of_all_ranks_are_joined,
+        a_lost_ranks_state_is_not_passed_over,
+        *[a_bucket_takes_saves_from_all_ranks] * ("RUNS_BUCKET" in os.environ),
         a_signal_to_one_rank_stops_all_at_one_step,
     ]
     return found | {case.__name__: case for case in others * (world == 2)}
@@ -389,7 +458,7 @@ def run_cases(world, rank):
 
 
 def kills():
-    """A rank dies at each of its syncs and messages in turn. The other raises, and no save is lost."""
+    """A rank dies at every third of its syncs and messages in turn. The other raises, and no save is lost."""
 
     def job(path, victim, lives, rank):
         run = Run.start(path, keep_last=1, background=lives % 2 == 1)
@@ -399,7 +468,7 @@ def kills():
         run.save(step + 1, state={"w": state["w"] + 1})
         run.wait()
         (path.parent / "finished").write_text(str(step + 1))
-        left = iter(range(lives, -1, -1))
+        left = itertools.count(lives, -1)
 
         def mortal(call):
             return lambda *args: call(*args) if next(left) else os.kill(os.getpid(), signal.SIGKILL)
@@ -415,7 +484,7 @@ def kills():
 
     path, count = ROOT / "kills/run", 0
     for victim in (0, 1):
-        for lives in range(100):
+        for lives in range(victim, 200, 3):
             codes = on_ranks(2, partial(job, path, victim, lives))
             run = Run.open(path)
             step = run.steps[-1]

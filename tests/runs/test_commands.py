@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from loadstone import Run
+from loadstone.io.locations import Location
 from loadstone.runs.reports.charts import Curve, thinned
 from loadstone.runs.reports.comparison import compare
 from tests.support import run_cli, run_python
@@ -124,7 +125,7 @@ def test_show_verify_finds_a_flipped_bit(tmp_path):
 
 
 def test_a_value_is_scored_by_its_mean_and_not_its_sum(sweep):
-    scores = compare(sweep).value_scores("optim.lr")
+    scores = compare(Location.of(sweep)).value_scores("optim.lr")
     assert [(score.value, score.runs, score.mean) for score in scores] == [("0.01", 1, 0.9), ("0.1", 2, 0.55)]
 
 
@@ -153,6 +154,20 @@ def test_the_report_is_whole_self_contained_and_keeps_text_as_text(sweep, tmp_pa
     assert {"train loss", "validation accuracy", "train learning_rate", "=c&d", shown} <= set(page.texts)
     assert f"cat|0.75|0.25|0.00|{shown}|0.00|1.00|0.00|unseen|-|-|-" in "|".join(page.texts)
     assert "optim.lr|value|mean|runs|0.01|0.9|1|0.1|0.55|2" in "|".join(page.texts)
+
+
+def test_the_report_draws_no_counter_and_no_single_point(tmp_path, cli):
+    run = Run.start(tmp_path / "runs/a", settings={"data": "https://ann:hunter2@host/d"})
+    Run.start(tmp_path / "runs/b", settings={"data": "/home/ann/d"})
+    for step in range(1, 9):
+        run.log(
+            "train", step, loss=1 / step, epoch=step / 3, num_tokens=step**2, reward=math.log(step), lr=step
+        )
+    run.log("summary", 8, runtime=12.5)
+    assert cli("runs", "report", tmp_path / "runs", "-o", tmp_path / "report.html").returncode == 0
+    page = Page(text := (tmp_path / "report.html").read_text(encoding="utf-8"))
+    assert [t for t in page.texts if t.startswith("train ")] == ["train loss", "train lr", "train reward"]
+    assert "summary/runtime|12.5" in "|".join(page.texts) and "hunter2" not in text and "ann" not in text
 
 
 def test_a_long_curve_keeps_its_spikes_and_gaps():

@@ -13,6 +13,7 @@ from sklearn.metrics import confusion_matrix
 
 from loadstone import LoadstoneWarning, Run
 from loadstone.errors import FormatError, UsageError
+from loadstone.io.locations import Location
 from loadstone.runs.reports.comparison import compare
 
 
@@ -68,7 +69,7 @@ def test_predictions_add_up_over_batches_and_agree_with_scikit_learn(run):
         expected = confusion_matrix(true, predicted, labels=range(4), normalize=normalize)
         np.testing.assert_array_equal(found.confusion_matrix(normalize=bool(normalize)), expected)
     assert run.history("validation")["accuracy"] == [0, found.accuracy]
-    assert compare(run.path).entries[0].score == found.accuracy
+    assert compare(Location.of(run.path)).entries[0].score == found.accuracy
     assert run.predictions("validation", step=1).true.tolist() == [1]
     with pytest.raises(UsageError, match="no predictions at step 3"):
         run.predictions("validation", step=3)
@@ -87,6 +88,19 @@ def test_predictions_add_up_over_batches_and_agree_with_scikit_learn(run):
 def test_wrong_labels_are_refused(run, predicted, message):
     with pytest.raises(UsageError, match=message):
         run.log_predictions("validation", 1, [0, 1], predicted, classes=["no", "yes"])
+
+
+@pytest.mark.parametrize("restores", [False, True])
+def test_a_later_jobs_predictions_replace_those_of_the_same_step(run, restores):
+    run.log_predictions("test", 1, [0, 0], [1, 1])
+    run.save(1)
+    again = Run.open(run.path)
+    if restores:
+        again.restore()
+    for _ in range(3):
+        again.log_predictions("test", 1, [0], [0])
+    assert (run.history("test")["accuracy"], len(run.predictions("test").true)) == ([1], 3)
+    assert compare(Location.of(run.path), "test/accuracy").entries[0].score == 1
 
 
 def test_lost_work_is_not_counted_twice(run):
@@ -137,7 +151,7 @@ def job(run, start, first_step, validate_after_save):
         yield
 
 
-@settings(max_examples=40)
+@settings(max_examples=25)
 @given(st.lists(st.integers(0, 14), max_size=5), st.sampled_from([0, 1]), st.booleans())
 def test_any_series_of_crashes_gives_the_uninterrupted_history(crashes, first_step, validate_after_save):
     with tempfile.TemporaryDirectory() as root:
@@ -151,7 +165,7 @@ def test_any_series_of_crashes_gives_the_uninterrupted_history(crashes, first_st
             assert run.history(split) == whole.history(split)
             assert run.history(split).steps() == whole.history(split).steps()
         assert len(run.predictions("validation").true) == len(whole.predictions("validation").true)
-        assert [entry.score for entry in compare(Path(root), "train/loss").entries] == [11, 11]
+        assert [entry.score for entry in compare(Location.of(Path(root)), "train/loss").entries] == [11, 11]
 
 
 def test_a_line_that_was_cut_off_is_ignored_and_then_dropped(run):

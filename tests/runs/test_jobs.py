@@ -2,6 +2,7 @@
 
 import copy
 import errno
+import gc
 import os
 import pickle
 import signal
@@ -99,8 +100,9 @@ def test_a_file_system_without_locks_warns_once_and_saves(tmp_path, monkeypatch)
     def flock(*_):
         raise OSError(errno.ENOLCK, "No locks available")
 
-    monkeypatch.setattr("fcntl.flock", flock)
+    gc.collect()  # earlier runs give their real locks back
     run = Run.create(tmp_path)
+    monkeypatch.setattr("fcntl.flock", flock)
     with pytest.warns(LoadstoneWarning, match="no locks"):
         run.save(1)
     run.save(2)

@@ -12,11 +12,16 @@ import torch
 
 from loadstone import LoadstoneError, LoadstoneWarning, Run, Stub
 from loadstone.errors import LimitError, UsageError
-from loadstone.runs.importing import import_run
+from loadstone.io.locations import Location
+from loadstone.runs import importing
 from loadstone.runs.layout import PICKLED_PARTS
 from loadstone.runs.reports.comparison import compare
 from tests.runs.pickled_project import write_project
 from tests.support import run_cli, run_python, shared
+
+
+def import_run(source, parent):
+    return importing.import_run(Location.of(source), parent and Location.of(parent))
 
 
 @pytest.fixture(scope="module")
@@ -101,7 +106,7 @@ def test_reading_and_importing_need_neither_torch_nor_the_package(folder):
         }
         assert repr(run.history("train")["loss"]) == "[nan, 0.5]"
         assert run.predictions("train").confusion_matrix().tolist() == [[1, 1], [0, 2]]
-    assert [entry.name for entry in compare(folder.parent).entries] == ["lstm_000-imported"]
+    assert [entry.name for entry in compare(Location.of(folder).parent).entries] == ["lstm_000-imported"]
 
 
 def test_weights_restore_into_a_fresh_model_before_and_after_import(project, folder, lab):
@@ -140,7 +145,7 @@ def test_a_damaged_file_costs_only_its_own_part(folder, part, damage):
     file.unlink() if damage == "missing" else file.write_bytes(content[damage])
     with pytest.raises(LoadstoneError, match=f"{part}.pkl"):
         READERS[part](Run.open(folder))
-    assert compare(folder).entries[0].problems or damage == "something else"
+    assert compare(Location.of(folder)).entries[0].problems or damage == "something else"
     imported = import_run(folder, None)
     assert len(imported.problems) == 1 and f"{part}.pkl" in imported.problems[0]
     for run in (Run.open(folder), Run.open(imported.destination)):
@@ -182,7 +187,10 @@ def test_a_pickled_folder_is_never_written_to(folder):
 
 def test_percentages_do_not_beat_fractions(folder):
     Run.create(folder.parent, name="ours").log_predictions("validation", 1, [0, 1], [0, 1])
-    assert [(e.name, e.score) for e in compare(folder.parent).entries] == [("ours", 1), ("lstm_000", 0.5)]
+    assert [(e.name, e.score) for e in compare(Location.of(folder).parent).entries] == [
+        ("ours", 1),
+        ("lstm_000", 0.5),
+    ]
 
 
 def with_tracker(folder, **changes):
@@ -226,4 +234,7 @@ def test_unreadable_predictions_do_not_cost_the_curves(folder):
 def test_a_pickle_beside_runs_does_not_hide_them(folder):
     Run.create(folder / "tuned", name="ours").log("validation", 1, accuracy=60)
     shutil.copy(folder / "model.pkl", folder.parent)
-    assert [entry.name for entry in compare(folder.parent).entries] == ["lstm_000/tuned/ours", "lstm_000"]
+    assert [entry.name for entry in compare(Location.of(folder).parent).entries] == [
+        "lstm_000/tuned/ours",
+        "lstm_000",
+    ]

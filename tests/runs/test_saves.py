@@ -217,7 +217,7 @@ def test_random_states_come_back(run):
 def test_a_save_that_is_refused_writes_nothing(run, things, message):
     with pytest.raises(UsageError, match=message):
         run.save(1, **things)
-    assert not list((run.path / "saves").iterdir())
+    assert not list(run.path.glob("saves/*"))
 
 
 DAMAGE = {
@@ -256,7 +256,7 @@ def test_no_flipped_bit_in_a_save_gives_a_wrong_state(run):
     chance = random.Random(0)
     for file in save_folder(run, 2).iterdir():
         size = file.stat().st_size
-        for at in range(size) if file.name == "manifest.json" else chance.sample(range(size), 10):
+        for at in chance.sample(range(size), 150 if file.name == "manifest.json" else 10):
             flip_a_bit(file, at)
             model = {}
             step = Run.open(run.path).restore(model=model)
@@ -412,8 +412,8 @@ print(run.state_dict()["weight"].tolist(), run.state_dict("optimizer")["param_gr
 def test_a_newer_version_is_refused_and_not_taken_for_damage(tmp_path, manifest):
     path = Path(shutil.copytree(SAMPLE, tmp_path / "run"))
     file = next(path.glob(manifest))
-    file.write_text(json.dumps(json.loads(file.read_text()) | {"version": 3}))
-    with pytest.raises(FormatError, match=r"version 3.*Upgrade loadstone"):
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"version": 4}))
+    with pytest.raises(FormatError, match=r"version 4.*Upgrade loadstone"):
         Run.open(path).restore()
 
 

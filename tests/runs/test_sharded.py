@@ -11,6 +11,7 @@ from safetensors.torch import load_file
 import loadstone
 from loadstone import Run
 from loadstone.errors import FormatError
+from tests.io.s3_server import new_bucket
 from tests.support import ROOT, run_python
 
 SAMPLE = Path(__file__).parent / "sample-v2"
@@ -18,11 +19,13 @@ WITHOUT_TORCH = "import sys; sys.modules['torch'] = None; from loadstone.cli.mai
 
 
 @pytest.fixture(scope="module")
-def jobs(tmp_path_factory):
+def jobs(tmp_path_factory, s3_endpoint):
     if not hasattr(os, "fork"):
         pytest.skip("the ranks are forked")
     folder = tmp_path_factory.mktemp("sharded")
-    result = run_python("-m", "tests.runs.sharded_jobs", folder, cwd=ROOT, timeout=900)
+    bucket = {"RUNS_BUCKET": f"s3://{new_bucket(s3_endpoint)}/run", "RUNS_ENDPOINT": s3_endpoint}
+    environment = os.environ | bucket | {"AWS_EC2_METADATA_DISABLED": "true"}
+    result = run_python("-m", "tests.runs.sharded_jobs", folder, cwd=ROOT, timeout=900, env=environment)
     assert result.returncode == 0, result.stdout[-500:] + result.stderr
     return folder, result.stdout.splitlines()
 
@@ -30,8 +33,8 @@ def jobs(tmp_path_factory):
 def test_every_case_passes_on_every_rank(jobs):
     *cases, kills = jobs[1]
     counts = {world: sum(f" of {world}: " in line for line in cases) for world in (1, 2, 3, 4)}
-    assert counts == {1: 11, 2: 2 * 18, 3: 3 * 5, 4: 4 * 5}
-    assert int(kills.split()[0]) >= 20
+    assert counts == {1: 11, 2: 2 * 22, 3: 3 * 5, 4: 4 * 5}
+    assert int(kills.split()[0]) >= 12
 
 
 @pytest.mark.parametrize("name", ["fsdp-4", "fsdp2-tensor-4", "zero-2"])

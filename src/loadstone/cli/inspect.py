@@ -58,7 +58,7 @@ def inspect(
 
     limits = limits_from(limit)
     location = Location.of(path if "://" in path else Path(path), storage_options_from(storage_option))
-    if location.is_local and location.is_folder() and _show_if_run(Path(path).expanduser(), as_json, stats):
+    if location.is_folder() and _show_if_run(location, as_json, stats):
         return
     try:
         opened = checkpoint.open(location, world_size=world_size, rename=renames_from(rename), limits=limits)
@@ -81,7 +81,7 @@ def _refuse_stats(path: object, stats: bool, what: str) -> None:
         raise UsageError(f"{path}: this is {what}, and --stats is for checkpoints. Leave it out.")
 
 
-def _show_if_run(path: Path, as_json: bool, stats: bool) -> bool:
+def _show_if_run(path: Any, as_json: bool, stats: bool) -> bool:
     from loadstone.cli.runs import show_run
     from loadstone.runs import is_run_folder
 

@@ -11,7 +11,14 @@ from dataclasses import replace
 from pathlib import Path
 from typing import BinaryIO
 
-from loadstone.io.atomic import is_staging_name, publish, staging_path, sync_folder, synced_file
+from loadstone.io.atomic import (
+    STAGING_SUFFIX,
+    is_staging_name,
+    publish,
+    staging_path,
+    sync_folder,
+    synced_file,
+)
 from loadstone.io.locations import Location
 from loadstone.io.locks import Turn, locked
 from loadstone.io.store import ABSENT
@@ -51,6 +58,18 @@ def _clear(folder: Location, label: str) -> None:
 def staging(folder: Location) -> Location:
     """Where any process may write the files of the new `folder`, ahead of `commit`."""
     return folder.parent / staging_path(path).name if (path := folder.local_path) else folder
+
+
+def committed(parent: Location, *, marker: str) -> tuple[list[str], list[str]]:
+    """The names in `parent` that readers may use, and those that are still staged or half withdrawn."""
+    if parent.local_path:
+        names = parent.names()
+        whole = {name for name in names if not name.endswith(STAGING_SUFFIX)}
+    else:
+        paths = [path.partition("/") for path in parent.files(recursive=True)]
+        names = list(dict.fromkeys(name for name, _, _ in paths))
+        whole = {name for name, _, inside in paths if inside in (marker, "")}
+    return [name for name in names if name in whole], [name for name in names if name not in whole]
 
 
 def discard(staged: Location, *, marker: str) -> None:

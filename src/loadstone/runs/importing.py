@@ -1,23 +1,29 @@
 """Writing a pickled folder again in our own format, beside the original."""
 
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
+from loadstone.checkpoints.saves.manifest import MANIFEST
 from loadstone.distributed import ALONE
 from loadstone.errors import FormatError, UsageError, lines
-from loadstone.io.atomic import atomic_folder
+from loadstone.io.commit import commit, discard, staging
+from loadstone.io.locations import Location
+from loadstone.io.locks import Turn
 from loadstone.limits import Limits
 from loadstone.masking import mask
-from loadstone.runs.folder import Folder, write_start
+from loadstone.runs.creation import first_files
+from loadstone.runs.detection import open_folder
+from loadstone.runs.folder import Folder
 from loadstone.runs.layout import METRICS, find_runs, has_pickled_part, is_ours, names_in
 from loadstone.runs.metrics import journal
 from loadstone.runs.objects.state_tree import pack
-from loadstone.runs.opening import open_folder
 from loadstone.runs.pickled.folder import TRACKER_OF, PickledFolder
 from loadstone.runs.reports.entry import Entry
-from loadstone.runs.saves.files import stage, write_save
+from loadstone.runs.saves.new_save import NewSave, stage
+from loadstone.runs.saves.save import Save
+from loadstone.runs.saves.sharing import Reuse
 from loadstone.runs.settings.encoding import settings_to_json
 
 SUFFIX = "-imported"
@@ -25,36 +31,40 @@ SUFFIX = "-imported"
 
 @dataclass(frozen=True)
 class Imported:
-    source: Path
-    destination: Path
+    source: Location
+    destination: Location
     problems: list[str]
     """Why a part was left out."""
     written: bool
     """False if an earlier import of the same files was there."""
 
 
-def find_pickled(root: Path) -> list[Path]:
-    found = [path for path in find_runs(root) if _is_pickled(path)]
+def find_pickled(root: Location) -> list[tuple[str, Location]]:
+    """Each with its path relative to `root`."""
+    found = [(path, folder) for path, folder in find_runs(root) if _is_pickled(folder)]
     if not found:
         raise UsageError(f"{root}: there is no pickled run folder in it, so nothing to import.")
     return found
 
 
-def _is_pickled(path: Path) -> bool:
-    names = names_in(path)
-    return has_pickled_part(names) and not is_ours(path, names)
+def _is_pickled(folder: Location) -> bool:
+    names = names_in(folder)
+    return has_pickled_part(names) and not is_ours(folder, names)
 
 
-def import_run(source: Path, parent: Path | None, limits: Limits = Limits()) -> Imported:
-    source = source.resolve() if source.name in ("", "..") else source
-    destination = (parent or source.parent) / (source.name + SUFFIX)
-    if destination.resolve().is_relative_to(source.resolve()):
-        raise UsageError(f"{destination}: this is inside the original, which stays as it is. Choose another.")
+def import_run(source: Location, parent: Location | None, limits: Limits = Limits()) -> Imported:
+    destination = (parent or source.parent) / (source.base_name + SUFFIX)
+    inner = destination.resolved()
+    while inner.parent != inner:
+        if (inner := inner.parent) == source.resolved():
+            raise UsageError(
+                f"{destination}: this is inside the original, which stays as it is. Choose another."
+            )
     pickled = PickledFolder(source, names_in(source), limits=limits)
-    origin: dict[str, Any] = {"folder": source.name, "sha256": pickled.digests()}
-    if destination.exists():
+    origin: dict[str, Any] = {"folder": source.base_name, "sha256": pickled.digests()}
+    if destination.is_file() or destination.is_folder():
         return Imported(source, destination, _earlier_problems(destination, origin), written=False)
-    entry = Entry(source.name, source)
+    entry = Entry(source.base_name, source)
     settings, records, objects = None, [], {}
     with entry.noting_problems():
         settings = settings_to_json(pickled.settings())
@@ -68,15 +78,23 @@ def import_run(source: Path, parent: Path | None, limits: Limits = Limits()) -> 
         origin["model"] = mask(attributes)
     if settings is None and not records and not objects:
         raise FormatError(lines(f"{source}: no part of it can be read.", *(f"  {p}" for p in entry.problems)))
-    with atomic_folder(destination) as staged:
-        write_start(staged, settings or {}, imported=origin | {"left_out": mask(entry.problems)})
-        journal.append(staged / METRICS, b"".join(map(journal.to_line, records)), sync=True)
+    files = first_files(settings or {}, imported=origin | {"left_out": mask(entry.problems)})
+    marks = [{"saved": 1, "step": pickled.last_epoch()}] * bool(objects)
+    files[METRICS] = b"".join(map(journal.to_line, records + marks))
+    staged = staging(destination)
+    try:
         if objects:
-            write_save(staged, stage(staged, 1, pickled.last_epoch()), objects, ALONE)
+            begun = stage(Save.new(staged, 1, pickled.last_epoch()), os.urandom(8).hex())
+            NewSave(staged, begun, objects, ALONE, lambda _: Reuse()).write(
+                ALONE, Turn(), {}, show_progress=True
+            )
+        commit(destination, files, marker=MANIFEST, staged=staged)
+    finally:
+        discard(staged, marker=MANIFEST)
     return Imported(source, destination, entry.problems, written=True)
 
 
-def _earlier_problems(destination: Path, origin: Mapping[str, Any]) -> list[str]:
+def _earlier_problems(destination: Location, origin: Mapping[str, Any]) -> list[str]:
     try:
         earlier = open_folder(destination)
     except (FormatError, UsageError):

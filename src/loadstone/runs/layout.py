@@ -1,7 +1,6 @@
 """The names in a run folder, its versioned manifests, and how to find such folders."""
 
 import json
-import os
 import platform
 import sys
 from collections.abc import Iterator
@@ -11,13 +10,16 @@ from pathlib import Path
 from typing import Any
 
 from loadstone.checkpoints.saves.manifest import MANIFEST, RUN_FORMAT, SAVES
-from loadstone.errors import UsageError, file_error
+from loadstone.errors import FileError, MissingFileError, UsageError, file_error
 from loadstone.io.atomic import STAGING_SUFFIX, StrPath
+from loadstone.io.locations import Location, StorageOptions
+from loadstone.io.text import parse_json
 from loadstone.io.versioned import StoredFormat
 
 SETTINGS = "settings.json"
 CHANGES = "changes.json"
 METRICS = "metrics.jsonl"
+RANK_PREDICTIONS = "predictions"
 SCORES = ".scores.json"
 
 PICKLED_PARTS = ("model", "settings", "tracker_training", "tracker_validation")
@@ -33,13 +35,17 @@ def file_errors(path: Path, doing: str = "read") -> Iterator[None]:
         raise file_error(path, error, doing=doing) from error
 
 
-def is_ours(folder: Path, names: set[str]) -> bool:
+def read_json(file: Location) -> Any:
+    return parse_json(file.read(), file)
+
+
+def is_ours(folder: Location, names: set[str]) -> bool:
     """Tell our folder even when one of its files is lost, so that the loss gets reported."""
     if len(names & {MANIFEST, SETTINGS, METRICS, SAVES}) >= 3:
         return True
     try:
-        return MANIFEST in names and RUN_FORMAT.name.encode() in (folder / MANIFEST).read_bytes()
-    except OSError:
+        return MANIFEST in names and RUN_FORMAT.name.encode() in (folder / MANIFEST).read()
+    except FileError:
         return False
 
 
@@ -52,48 +58,51 @@ def has_pickled_part(names: set[str]) -> bool:
     return any(name.lower() in _PICKLED_FILES for name in names)
 
 
-def names_in(folder: Path) -> set[str]:
-    try:
-        return set(os.listdir(folder))
-    except NotADirectoryError:
-        raise UsageError(f"{folder}: this is a file. Give the run's folder.") from None
-    except OSError as error:
-        raise file_error(folder, error) from error
+def names_in(folder: Location) -> set[str]:
+    if folder.is_file():
+        raise UsageError(f"{folder}: this is a file. Give the run's folder.")
+    if not (names := set(folder.names())) and not folder.is_folder():
+        raise MissingFileError(f"{folder}: no such file or folder. Check the path.")
+    return names
 
 
-def is_run_folder(path: StrPath) -> bool:
+def is_run_folder(path: StrPath | Location, *, storage_options: StorageOptions | None = None) -> bool:
     """Return whether `path` is a run folder, ours or pickled. It may still be damaged."""
+    folder = Location.of(path, storage_options)
     try:
-        names = set(os.listdir(path))
+        names = set(folder.names()) if folder.is_folder() else set()
     except (OSError, ValueError):
         return False
-    return is_ours(Path(path), names) or is_pickled(names)
+    return is_ours(folder, names) or is_pickled(names)
 
 
-def find_runs(root: Path) -> Iterator[Path]:
-    """The run folders at and under `root`, by name. Folders that cannot be read count, to be reported."""
+def find_runs(root: Location) -> Iterator[tuple[str, Location]]:
+    """The run folders at and under `root`, with their relative paths, in order.
+
+    Folders that cannot be read count, to be reported.
+    """
     names_in(root)
-    pending, seen = [root], set()
+    pending, seen = [("", root)], set()
     while pending:
-        folder = pending.pop()
+        path, folder = pending.pop()
+        if (real := folder.resolved()) in seen:
+            continue
+        seen.add(real)
         try:
-            status = folder.stat()
-            if (identity := (status.st_dev, status.st_ino or folder.resolve())) in seen:
-                continue
-            seen.add(identity)
-            names = set(os.listdir(folder))
-        except OSError:
-            yield folder
+            names = set(folder.names())
+        except FileError:
+            yield path, folder
             continue
         if is_ours(folder, names):
-            yield folder
+            yield path, folder
             continue
-        paths = (folder / name for name in sorted(names, reverse=True) if not name.endswith(STAGING_SUFFIX))
-        inner = list(filter(os.path.isdir, paths))
+        inner = [name for name in reversed(folder.folders()) if not name.endswith(STAGING_SUFFIX)]
         # A model.pkl beside runs is a copy of one of theirs. On its own, it is what is left of a run.
-        if is_pickled(names) or (has_pickled_part(names) and not any(map(is_run_folder, inner))):
-            yield folder
-        pending += inner
+        if is_pickled(names) or (
+            has_pickled_part(names) and not any(is_run_folder(folder / n) for n in inner)
+        ):
+            yield path, folder
+        pending += [(f"{path}/{name}".lstrip("/"), folder / name) for name in inner]
 
 
 def new_manifest(kind: StoredFormat, **fields: object) -> dict[str, Any]:

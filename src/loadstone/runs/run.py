@@ -8,38 +8,32 @@ from typing import Any, TypeVar
 from weakref import WeakValueDictionary
 
 from loadstone.arguments import whole_number
-from loadstone.checkpoints.saves.manifest import MANIFEST, RANDOM_STATE
+from loadstone.checkpoints.saves.manifest import MANIFEST
 from loadstone.distributed import ALONE, Ranks, current_ranks, is_later_rank
 from loadstone.errors import FormatError, UsageError, warn
 from loadstone.io.atomic import StrPath
-from loadstone.io.locations import local_path
+from loadstone.io.locations import Location, StorageOptions
 from loadstone.limits import Limits
-from loadstone.runs.folder import Folder, check_name, create_folder, create_if_absent
+from loadstone.runs.creation import check_name, create_folder, create_if_absent
+from loadstone.runs.detection import open_folder
+from loadstone.runs.folder import Folder
 from loadstone.runs.job.background import let_saves_finish
+from loadstone.runs.job.restore import load_only, restore
 from loadstone.runs.job.signals import StopRequest, parse_signals
-from loadstone.runs.job.writer import Writer, undisturbed
+from loadstone.runs.job.writer import Writer
 from loadstone.runs.metrics.goal import Mode
 from loadstone.runs.metrics.history import Column, History, Series, history_of
-from loadstone.runs.metrics.journal import Record
 from loadstone.runs.metrics.predictions import Predictions, predictions_of
 from loadstone.runs.metrics.records import check_split, check_step, metrics_row, predictions_row
 from loadstone.runs.objects.given import Objects, check_names
 from loadstone.runs.objects.loading import load_states
-from loadstone.runs.objects.options import OptionCheck, options_of
-from loadstone.runs.opening import open_folder
+from loadstone.runs.objects.options import options_of
 from loadstone.runs.pickled.folder import PickledFolder
 from loadstone.runs.pickled.trackers import TRACKED_METRICS
-from loadstone.runs.saves.random_state import RandomState
-from loadstone.runs.saves.restoring import (
-    check_nothing_left,
-    fitted,
-    ranks_left_out,
-    read_for,
-    read_state,
-    team_for,
-)
-from loadstone.runs.saves.retention import Retention, scores_and_best
-from loadstone.runs.saves.save import Save
+from loadstone.runs.saves.copying import copy_save
+from loadstone.runs.saves.retention import Retention
+from loadstone.runs.saves.save import list_saves
+from loadstone.runs.saves.states import fitted, read_state
 from loadstone.runs.settings.decoding import settings_from_json
 from loadstone.runs.settings.encoding import settings_to_json
 from loadstone.runs.settings.typed import as_dataclass
@@ -91,26 +85,28 @@ class Run:
         distributed: bool = True,
         background: bool = False,
         stop_on: Iterable[int] = (),
+        storage_options: StorageOptions | None = None,
     ) -> "Run":
         """Make a new run folder.
 
         Args:
-            root: The folder to make it in.
+            root: The folder to make it in, or a URI such as "s3://bucket/runs".
             settings: A dict, a dataclass or a Namespace.
             name: By default run-0001 and so on. A name that is taken gets a number.
             keep_last: How many of the newest saves to keep. By default all, or one with `keep_best`.
             keep_best: A metric such as "validation/accuracy", whose best save is kept too.
-            mode: Whether its "min" or "max" is best, where the name does not tell.
+            mode: Whether its "min" or "max" is best. Needed unless the name ends in a standard metric.
             distributed: Under torch.distributed, every rank calls this and gets the same folder. Pass False
                 for a run that only this rank uses.
             background: `save` returns once the state is copied.
             stop_on: Signals that set `stop_requested` instead of ending the process.
+            storage_options: Settings and credentials for a URI.
 
         Returns:
             The run, with no saves.
 
         Raises:
-            UsageError: A setting is not plain data.
+            UsageError: A setting is not plain data, or `keep_best` needs a `mode`.
             FileError: The folder cannot be made.
         """
         retention = {"keep_last": keep_last, "keep_best": keep_best, "mode": mode}
@@ -118,10 +114,10 @@ class Run:
         signals, encoded = parse_signals(stop_on), settings_to_json(settings)
         if name is not None:
             check_name(name)
-        ranks, parent = _ranks(distributed), _absolute(root)
+        ranks, parent = _ranks(distributed), _located(root, storage_options)
         ranks.on_each(lambda: None)  # a rank that still asks whether the folder exists must not find it
-        path = ranks.on_first(lambda: create_folder(parent, name, encoded, retention=retention))
-        return cls(ranks.together(lambda: Folder(path)), retention, distributed, background, signals)
+        made = ranks.on_first(lambda: create_folder(parent, name, encoded, retention=retention))
+        return cls(ranks.together(lambda: Folder(parent / made)), retention, distributed, background, signals)
 
     @classmethod
     def start(
@@ -135,17 +131,19 @@ class Run:
         distributed: bool = True,
         background: bool = False,
         stop_on: Iterable[int] = (),
+        storage_options: StorageOptions | None = None,
     ) -> "Run":
         """Create the run at `path`, or open it to go on, and return it.
 
-        `settings`, `keep_last`, `keep_best`, `mode`, `distributed`, `background` and `stop_on` are as in
-        `create`. Warns of each setting that differs from the stored one, which stays. Raises `FileError` if
-        another job is writing to the run, and `FormatError` if `path` holds something else.
+        `path` may be a URI. `settings`, `keep_last`, `keep_best`, `mode`, `distributed`, `background`,
+        `stop_on` and `storage_options` are as in `create`. Warns of each setting that differs from the run's,
+        and records the change with its step once the job logs or saves. Raises `FileError` if another job is
+        writing to the run, and `FormatError` if `path` holds something else.
         """
         retention: dict[str, Any] = {"keep_last": keep_last, "keep_best": keep_best, "mode": mode}
         Retention.parse(retention)
         signals, encoded = parse_signals(stop_on), settings_to_json(settings)
-        ranks, folder = _ranks(distributed), _absolute(path)
+        ranks, folder = _ranks(distributed), _located(path, storage_options)
         ranks.on_first(lambda: create_if_absent(folder, encoded, retention=retention))
         run = ranks.together(
             lambda: cls.open(
@@ -155,7 +153,7 @@ class Run:
         writer = run._writable()
         # Trainers form their process group later, and until then each rank takes itself for the whole job.
         if ranks.world_size > 1 or not (distributed and is_later_rank()):
-            ranks.on_first(lambda: writer.claim(as_new_job=True))
+            ranks.on_first(writer.begin_job)
             if settings is not None:
                 writer.settings.set_own(writer.folder, settings_from_json(encoded, folder))
         return run
@@ -163,7 +161,7 @@ class Run:
     @classmethod
     def open(
         cls,
-        path: StrPath,
+        path: StrPath | Location,
         *,
         rename: Mapping[str, str] | None = None,
         trust: Iterable[Any] = (),
@@ -174,15 +172,16 @@ class Run:
         distributed: bool = True,
         background: bool = False,
         stop_on: Iterable[int] = (),
+        storage_options: StorageOptions | None = None,
     ) -> "Run":
         """Return the run at `path`, to read or resume, or a pickled folder to read. Opening writes nothing.
 
         `rename`, `trust` and `limits` apply to pickled folders, as in `loadstone.load`. `distributed`,
-        `background` and `stop_on` are as in `create`, and `keep_last`, `keep_best` and `mode` default to what
-        was given there. Raises `MissingFileError` if there is no folder, and `FormatError` if it holds no
-        run.
+        `background`, `stop_on` and `storage_options` are as in `create`, and `keep_last`, `keep_best` and
+        `mode` default to what was given there. Raises `MissingFileError` if there is no folder, and
+        `FormatError` if it holds no run.
         """
-        folder = open_folder(_absolute(path), rename, trust, limits)
+        folder = open_folder(_located(path, storage_options), rename, trust, limits)
         retention = _stored_retention(folder) if isinstance(folder, Folder) else {}
         if keep_best not in (None, retention.get("keep_best")):
             retention.pop("mode", None)
@@ -195,13 +194,13 @@ class Run:
         return f"Run({str(self.path)!r})"
 
     @property
-    def path(self) -> Path:
-        """The run's folder."""
-        return self._folder.path
+    def path(self) -> Path | str:
+        """The run's folder as a `Path`, or its URI, without credentials, as text."""
+        return self._folder.location.local_path or str(self._folder.location)
 
     @cached_property
     def settings(self) -> dict[Any, Any]:
-        """The settings as plain data."""
+        """The settings that the run began with, as plain data. Secrets and home folders are masked."""
         settings = self._folder.settings()
         if isinstance(self._folder, Folder) and (problem := self._folder.settings_problem()):
             warn(problem)
@@ -220,18 +219,20 @@ class Run:
         None is passed over. A list such as `lr=scheduler.get_last_lr()` gives lr, lr_1, lr_2 and so on.
         Raises `FileError` if the row cannot be written, or another job is writing to the run.
         """
-        self._append(metrics_row(split, step, metrics))
+        row, writer = metrics_row(split, step, metrics), self._writable()
+        if self._ranks().rank == 0:
+            writer.append(row)
 
     def log_predictions(
         self, split: str, step: int, /, true: Any, predicted: Any, *, classes: Sequence[str] | None = None
     ) -> None:
         """Append `true` and `predicted` labels to `split` at `step`: integers, or names from `classes`.
 
-        Calls with the same step add up, so one per batch is fine. Raises as `log` does.
+        A job's calls with the same step add up, over batches and over ranks. Those of a later job replace
+        them. Raises as `log` does.
         """
         row = predictions_row(split, step, true, predicted, classes)
-        if row["count"]:
-            self._append(row)
+        self._writable().append_predictions(row, self._ranks())
 
     def history(self, split: str) -> History:
         """Return each metric's values in `split`. "accuracy" comes from the predictions where not logged."""
@@ -254,7 +255,8 @@ class Run:
         """The step of the best save by `keep_best`, or None while no save has a score."""
         if self._writer is None or (goal := self._writer.retention.goal) is None:
             raise UsageError(f"{self.path}: no metric says which save is best. Open the run with keep_best=.")
-        _, best = scores_and_best(self.path, goal, self._writer.folder.damaged_saves)
+        (folder := self._writer.folder).log.refresh()
+        _, best = folder.score(goal, list_saves(folder.location))
         return best.step if best else None
 
     @property
@@ -266,11 +268,13 @@ class Run:
         """Store the `state_dict()` of `objects` and the random states as `step`: all, durably, or nothing.
 
         An object may also be a dict or a random generator, and None is passed over. Under torch.distributed
-        every rank calls this, and writes its own share. In the background, this first waits for the save
+        every rank calls this, and writes its own share. Unchanged tensors are not stored again.
+        In the background, this first waits for the save
         before and raises its error, and then returns once the state is copied.
 
-        Raises `UsageError` for a state that cannot be stored, and `FileError` if the write fails or another
-        job is writing to the run. Earlier saves are then untouched.
+        Raises `UsageError` for a state that cannot be stored, or for a step before the run's newest unless
+        the job has restored a save. Raises `FileError` if the write fails or another job is writing to the
+        run. Earlier saves are then untouched.
         """
         self._writable().save(step, self._objects(objects), self._ranks())
 
@@ -323,28 +327,10 @@ class Run:
             states = {name: self._folder.state_dict(name, step, "torch") for name in given.by_name}
             load_states(given, fitted(given, states, {}, self.path), self.path)
             return self._folder.last_epoch()
-        given, writer, ranks = self._objects(objects), self._writable(), self._ranks()
-
-        def read(save: Save) -> tuple[Save, Ranks, bool, dict[str, Any]]:
-            team = team_for(given, save, ranks)
-            left_out = ranks_left_out(given, save, ranks) if not is_resuming else {}
-            if is_resuming:
-                check_nothing_left(given, save, ranks, self._taken)
-            is_whole = not any(save.manifest.objects[name].weights for name in left_out)
-            return save, team, is_whole, read_for(given, save, ranks, team)
-
-        with undisturbed():
-            self.wait()
-            save, team, is_whole, states = self._folder.read_save(step, read)
-            changed = list(writer.settings.changed.values())
-            options = OptionCheck(given, save.manifest.options, changed, is_resuming)
-            load_states(given, states, save.path, options=options, ranks=team)
-            if RANDOM_STATE in states:  # last, since loading an object may draw random numbers
-                RandomState().load_state_dict(states[RANDOM_STATE])
-            writer.go_back_to(save, is_whole=is_whole)
-            writer.options = save.manifest.options
+        given, taken, self._taken = self._objects(objects), self._taken, set()
+        step = restore(self._writable(), given, step, self._ranks(), is_resuming=is_resuming, taken=taken)
         self._taken = {name for name, obj in given.by_name.items() if type(obj) is dict and not is_resuming}
-        return save.step
+        return step
 
     def state_dict(
         self,
@@ -394,12 +380,8 @@ class Run:
     def _series(self, split: str, *, labels: bool) -> Series:
         if self._writer is None:
             return self._folder.series(check_split(split), labels=labels)
+        self._writer.folder.log.refresh()
         return self._writer.folder.series(check_split(split), labels=labels, restored=self._writer.restored)
-
-    def _append(self, row: Record) -> None:
-        writer = self._writable()
-        if self._ranks().rank == 0:
-            writer.append(row)
 
     def _objects(self, given: Mapping[str, Any]) -> Objects:
         """Models of earlier calls name the parameters of an optimizer that comes alone."""
@@ -415,11 +397,13 @@ class Run:
 
         def add() -> None:
             writer.claim()
-            folder = Folder(self.path)
+            folder = Folder(writer.folder.location)
             if more := {key: value for key, value in given.items() if key not in folder.settings()}:
                 folder.add_settings(more)
 
-        self._ranks().together(lambda: writer.settings.set_trainers(Folder(self.path), given, restored))
+        self._ranks().together(
+            lambda: writer.settings.set_trainers(Folder(writer.folder.location), given, restored)
+        )
         self._ranks().on_first(add)
         writer.folder.reload()
         vars(self).pop("settings", None)
@@ -441,27 +425,27 @@ class Run:
 
     def _load(self, step: int, /, **objects: Any) -> None:
         """Fill `objects` from a save. The random states and the history stay as they are."""
-        given, ranks = self._objects(objects), self._ranks()
+        load_only(self._writable(), self._objects(objects), step, self._ranks())
 
-        def read(save: Save) -> tuple[Save, Ranks, dict[str, Any]]:
-            return save, (team := team_for(given, save, ranks)), read_for(given, save, ranks, team)
-
-        with undisturbed():
-            save, team, states = self._writable().folder.read_save(step, read)
-            load_states(given, states, save.path, ranks=team)
+    def _copy_save(self, step: int, target: Path) -> None:
+        """Make the local folder `target` a run with just that save. One rank calls this alone."""
+        folder = self._writable().folder
+        folder.read_save(step, lambda save: copy_save(save, folder.metrics, target))
 
 
 def _ranks(distributed: bool) -> Ranks:
     return current_ranks(connected=True) if distributed else ALONE
 
 
-def _absolute(path: StrPath) -> Path:
-    return local_path(path, "A run").expanduser().absolute()
+def _located(path: StrPath | Location, storage_options: StorageOptions | None) -> Location:
+    """Messages name a local folder by its absolute path."""
+    location = Location.of(path, storage_options)
+    return Location.of(location.local_path or location)
 
 
 def _stored_retention(folder: Folder) -> dict[str, Any]:
     try:
         Retention.parse(folder.manifest.retention, is_stored=True)
     except UsageError as error:
-        raise FormatError(f'{folder.path / MANIFEST}: "retention" is damaged. {error}') from error
+        raise FormatError(f'{folder.location / MANIFEST}: "retention" is damaged. {error}') from error
     return dict(folder.manifest.retention)

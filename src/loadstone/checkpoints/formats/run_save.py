@@ -1,5 +1,6 @@
 """A save of a run, or a run's newest save, as a checkpoint with an entry for each saved object."""
 
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -7,19 +8,19 @@ import numpy as np
 from loadstone.checkpoints.formats.base import Container
 from loadstone.checkpoints.formats.opener import Folder, Opener
 from loadstone.checkpoints.saves.contents import Contents
+from loadstone.checkpoints.saves.files import open_file, saves_in
 from loadstone.checkpoints.saves.manifest import (
+    FILES,
     MANIFEST,
     RANDOM_STATE,
     RUN_FORMAT,
     SAVE_FORMAT,
-    SAVE_NAME,
     SAVES,
     Manifest,
     save_manifest,
 )
 from loadstone.checkpoints.saves.tree import Unread, joined, replace_leaves
 from loadstone.errors import UsageError
-from loadstone.io.sources import open_source
 from loadstone.io.text import parse_json
 from loadstone.pickles.context import Context
 from loadstone.tensors.tensor import from_array, storage_of
@@ -36,13 +37,14 @@ def open_folder(folder: Folder, opener: Opener) -> Container | None:
     if RUN_FORMAT.name.encode() not in (content := where.read()):
         return None
     RUN_FORMAT.checked(parse_json(content, where), Manifest, where)
-    saves = folder.location / SAVES
-    matches = list(filter(None, map(SAVE_NAME.fullmatch, saves.names() if SAVES in folder.names else ())))
-    if not matches:
+    saves, _ = saves_in(folder.location)
+    if not saves:
         raise UsageError(f"{folder.location}: the run has no save yet, and so no tensors.")
-    newest = max(matches, key=lambda match: (int(match[1]), int(match[2])))
-    container = RunSave(Folder(saves / newest[0]))
-    container.notes.append(f"This is the run's newest save, of step {newest[2]}. The others are in {saves}.")
+    _, step, name = saves[-1]
+    container = RunSave(Folder(folder.location / SAVES / name))
+    container.notes.append(
+        f"This is the run's newest save, of step {step}. The others are in {folder.location / SAVES}."
+    )
     return container
 
 
@@ -54,8 +56,11 @@ class RunSave(Container):
         where = folder.file(MANIFEST)
         manifest = save_manifest(parse_json(where.read(), where), where)
         self._contents = Contents(
-            folder.location, manifest, lambda name: open_source(folder.file(name)), verify=True
+            folder.location, manifest, partial(open_file, folder.location, manifest), verify=True
         )
+        saves = folder.location.parent
+        self.side_files = saves.parent / FILES if saves.base_name == SAVES else None
+        """The folder in which the run keeps the model's config and processor, if it has any."""
         self._trees: dict[str, Any] = {}
         self.metadata = {"step": manifest.step}
         try:

@@ -8,33 +8,17 @@ from typing import Any
 
 import msgspec
 
+from loadstone.checkpoints.saves.index import Index, index_file, parse_index
 from loadstone.checkpoints.saves.manifest import SaveManifest, check_content, check_size
+from loadstone.checkpoints.saves.old import v1, v2
 from loadstone.checkpoints.saves.tree import unpack
 from loadstone.errors import FormatError, LoadstoneError
 from loadstone.io.blob import Blob
 from loadstone.io.text import parse_json
-from loadstone.io.versioned import Count
 from loadstone.tensors.pieces import Piece, assemble
 from loadstone.tensors.safetensors import read_header
 from loadstone.tensors.storage import FileChecksum, Storage
 from loadstone.tensors.tensor import Tensor, checked_shape
-
-
-class StoredPiece(msgspec.Struct, array_like=True, frozen=True):
-    rank: Count
-    """Whose file holds it."""
-    key: str
-    offsets: tuple[Count, ...]
-
-
-class StoredTensor(msgspec.Struct):
-    shape: tuple[Count, ...]
-    pieces: list[StoredPiece]
-
-
-def tensor_file(name: str, rank: int | None) -> str:
-    """Version 1 has one file of tensors for each object, and no rank."""
-    return f"{name}.safetensors" if rank is None else f"{name}.rank{rank}.safetensors"
 
 
 class Contents:
@@ -47,7 +31,7 @@ class Contents:
         self._where, self._manifest, self._open_file = where, manifest, open_file
         self._verify = verify
         self._headers: dict[str, dict[str, Tensor]] = {}
-        self._indexes: dict[str, dict[str, StoredTensor]] = {}
+        self._indexes: dict[str, Index] = {}
         self._tensors: dict[tuple[str, str], tuple[Tensor, list[Piece]]] = {}
 
     def trees(self, name: str) -> list[Any]:
@@ -59,6 +43,12 @@ class Contents:
     def state(self, name: str, tree: Any, framework: str | None) -> Any:
         with self._as_damage(name):
             return unpack(tree, partial(self._tensor, name), framework)
+
+    def index(self, name: str) -> Index:
+        if name not in self._indexes:
+            with self._as_damage(name):
+                self._indexes[name] = self._read_index(name)
+        return self._indexes[name]
 
     def close(self) -> None:
         for blob in self.blobs.values():
@@ -106,15 +96,20 @@ class Contents:
             self._headers[file] = read_header(blob).tensors
         return self._headers[file]
 
+    def _read_index(self, name: str) -> Index:
+        if self._manifest.version == 1:
+            return v1.read_index(name, self._header)
+        stored = self._json(index_file(name))
+        return v2.read_index(name, stored) if self._manifest.version == 2 else parse_index(stored)
+
     def _tensor(self, name: str, key: str) -> tuple[Tensor, list[Piece]]:
         """Tied weights have one key, and so are one tensor."""
-        if self._manifest.version == 1:
-            return self._header(tensor_file(name, None))[key], []
-        if name not in self._indexes:
-            self._indexes[name] = msgspec.convert(self._json(f"{name}.pieces.json"), dict[str, StoredTensor])
         if (name, key) not in self._tensors:
-            stored = self._indexes[name][key]
-            pieces = [Piece(p.offsets, self._header(tensor_file(name, p.rank))[p.key]) for p in stored.pieces]
-            whole = assemble(f"{self._where}: {name}.{key}", checked_shape(stored.shape), pieces)
+            stored = self.index(name)[key]
+            pieces = [Piece(each.offsets, self._header(each.file)[each.key]) for each in stored.pieces]
+            if len(pieces) == 1 and pieces[0].tensor.shape == stored.shape:
+                whole = pieces[0].tensor
+            else:
+                whole = assemble(f"{self._where}: {name}.{key}", checked_shape(stored.shape), pieces)
             self._tensors[name, key] = whole, pieces
         return self._tensors[name, key]

@@ -14,6 +14,8 @@ from loadstone.limits import MIB
 
 MANIFEST = "manifest.json"
 SAVES = "saves"
+SHARED = "shared"
+"""The folder of the tensor files that several saves of a run use."""
 FILES = "files"
 """The folder of a run's side files, such as the model's config and its tokenizer."""
 SAVE_NAME = re.compile(r"([0-9]+)-step-(-?[0-9]+)")
@@ -23,11 +25,11 @@ CHUNK_BYTES = MIB  # stays in the processor's cache between the checksum and the
 
 _REPAIR = "Restore the file."
 RUN_FORMAT = StoredFormat("loadstone-run", 1, f"this is not a run's manifest. {_REPAIR}", _REPAIR)
-SAVE_FORMAT = StoredFormat("loadstone-save", 2, f"this is not a save's manifest. {_REPAIR}", _REPAIR)
+SAVE_FORMAT = StoredFormat("loadstone-save", 3, f"this is not a save's manifest. {_REPAIR}", _REPAIR)
 
-_FileName = Annotated[
-    str, msgspec.Meta(pattern=r"\A[\w-]+\.(state\.json|pieces\.json|(rank[0-9]+\.)?safetensors)\Z")
-]
+_FILE_NAME = r"[\w-]+\.(state\.json|pieces\.json|(rank[0-9]+\.)?(fixed\.)?safetensors)"
+_FileName = Annotated[str, msgspec.Meta(pattern=rf"\A([0-9a-f]+/)?{_FILE_NAME}\Z")]
+"""A name with a folder lies under `SHARED`."""
 
 
 class Manifest(msgspec.Struct, kw_only=True):
@@ -59,6 +61,8 @@ class SaveManifest(Manifest):
     objects: dict[str, SavedObject] = msgspec.field(name="things")
     files: dict[_FileName, Checksum]
     crc32: str = ""
+    id: Annotated[str, msgspec.Meta(pattern=r"\A[0-9a-f]*\Z")] = ""
+    """Names the folder under `SHARED` that takes those of this save's files which later ones use."""
     options: dict[str, bool | int | float] = msgspec.field(default_factory=dict)
     """The numbers that the job's objects were built with."""
     branch_ends: list[tuple[int, int]] = msgspec.field(default_factory=list)
@@ -72,13 +76,17 @@ def json_checksum(value: object) -> str:
 
 def save_manifest(stored: Any, where: object) -> SaveManifest:
     manifest = SAVE_FORMAT.checked(stored, SaveManifest, where)
-    if manifest.version > 1 and manifest.crc32 != json_checksum(stored | {"crc32": ""}):
+    if manifest.version != 1 and manifest.crc32 != json_checksum(stored | {"crc32": ""}):
         raise SAVE_FORMAT.damaged(where, "its checksum differs")
-    if {name.partition(".")[0] for name in manifest.files} != set(manifest.objects) or not all(
+    if set(map(object_of, manifest.files)) != set(manifest.objects) or not all(
         f"{name}.state.json" in manifest.files for name in manifest.objects
     ):
         raise SAVE_FORMAT.damaged(where, "it does not describe this save")
     return manifest
+
+
+def object_of(file: str) -> str:
+    return file.rpartition("/")[2].partition(".")[0]
 
 
 def check_size(where: object, size: int, expected: Checksum) -> None:
@@ -89,8 +97,9 @@ def check_size(where: object, size: int, expected: Checksum) -> None:
 def check_content(blob: Blob, expected: Checksum) -> None:
     check_size(blob.name, blob.size, expected)
     checksum = 0
-    buffer = memoryview(bytearray(min(CHUNK_BYTES, blob.size)))
-    for start in range(0, blob.size, CHUNK_BYTES):
+    size = 32 * MIB if blob.prefers_order else CHUNK_BYTES  # each read may be a request
+    buffer = memoryview(bytearray(min(size, blob.size)))
+    for start in range(0, blob.size, size):
         blob.read_into(start, chunk := buffer[: blob.size - start])
         checksum = crc32(chunk, checksum)
     if f"{checksum:08x}" != expected.crc32:

@@ -53,7 +53,7 @@ class _RunLogger(pl.loggers.Logger):  # type: ignore[misc]
 
     @property
     def version(self) -> str:
-        return self._run.path.name
+        return self._run._folder.location.base_name
 
     def log_hyperparams(self, params: Any, *args: Any, **kwargs: Any) -> None:
         """The callback records them, on every rank and before the first save."""

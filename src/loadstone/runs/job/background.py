@@ -1,26 +1,20 @@
 """A save that goes on while the job does: a copy of the state, a thread, and a failure that is not lost."""
 
-import atexit
+import gc
+import io
 import logging
-import math
 import os
-import sys
 import threading
 import traceback
-from collections.abc import Callable, Iterable
-from contextlib import nullcontext, suppress
-from functools import cache
-from typing import Any
+import weakref
+from collections.abc import Callable
+from contextlib import suppress
+from itertools import accumulate
 
 import numpy as np
 
-from loadstone.runs.objects.state_tree import Packed
-from loadstone.runs.sharding.shards import Part
-from loadstone.tensors.dtypes import DType
-from loadstone.tensors.frameworks import import_torch, is_torch_tensor, to_torch
-
-_Layout = list[tuple[tuple[int, ...], DType, bool]]
-"""Each part's shape and dtype, and whether it is torch's."""
+from loadstone.runs.saves.new_save import Values
+from loadstone.tensors.frameworks import Array, import_torch, is_torch_tensor, to_torch
 
 _ALIGNMENT = 64
 _unreported: list["BackgroundSave"] = []
@@ -30,43 +24,37 @@ if hasattr(os, "register_at_fork"):
 
 
 class Snapshot:
-    """Host memory for copies of the state. It is used again, since new pages cost more than the copy."""
+    """Host memory for the pieces that a rank writes. It is used again, since new pages cost the most."""
 
     def __init__(self) -> None:
-        self._layout: _Layout = []
-        self._copies: list[Any] = []
+        self._block: Array = np.empty(0, np.uint8)
 
-    def take(self, objects: Iterable[Packed]) -> None:
-        """Replace every tensor's parts by copies. The last copies are overwritten."""
-        tensors = [each for packed in objects for each in packed.tensors.values()]
-        parts = [(part.values, each.dtype) for each in tensors for part in each.parts]
-        layout = [(values.shape, dtype, is_torch_tensor(values)) for values, dtype in parts]
-        if layout != self._layout:
-            self._layout, self._copies = [], []  # freed first
-            self._copies, self._layout = _allocate(layout), layout
-        for copy, (values, _) in zip(self._copies, parts, strict=True):
-            if isinstance(copy, np.ndarray):
-                copy[...] = values
+    def take(self, pieces: Values) -> Values:
+        """The last copies are overwritten."""
+        sizes = [values.nbytes + -values.nbytes % _ALIGNMENT for values, _ in pieces.values()]
+        on_gpus = {values.device for values, _ in pieces.values() if getattr(values, "is_cuda", False)}
+        if not (size := sum(sizes) + _ALIGNMENT) <= len(self._block) <= 2 * size:
+            self._block = np.empty(0, np.uint8)  # freed first
+            self._block = _pinned(size) if on_gpus else np.empty(size, np.uint8)
+        starts, copies = accumulate(sizes, initial=-self._block.ctypes.data % _ALIGNMENT), {}
+        for start, (id, (values, dtype)) in zip(starts, pieces.items(), strict=False):
+            copy = self._block[start : start + values.nbytes].view(dtype.numpy).reshape(values.shape)
+            if is_torch_tensor(values):
+                to_torch(copy).copy_(values, non_blocking=values.is_cuda)
             else:
-                copy.copy_(values)
-        copies = iter(self._copies)
-        for each in tensors:
-            each.parts = [Part(part.offsets, next(copies)) for part in each.parts]
+                copy[...] = values
+            copies[id] = copy, dtype
+        for device in on_gpus:
+            import_torch().cuda.current_stream(device).synchronize()
+        return copies
 
 
-def _allocate(layout: _Layout) -> list[Any]:
-    """As one block, for which NumPy asks for huge pages."""
-    sizes = [math.prod(shape) * dtype.itemsize for shape, dtype, _ in layout]
-    block = np.empty(sum(sizes) + _ALIGNMENT * (len(sizes) + 1), np.uint8)
-    start, arrays = 0, []
-    for size, (shape, dtype, as_torch) in zip(sizes, layout, strict=True):
-        start += -(block.ctypes.data + start) % _ALIGNMENT
-        array = block[start : start + size].view(dtype.numpy).reshape(shape)
-        # A tensor that was made in inference mode could not be filled outside it.
-        with import_torch().inference_mode(False) if as_torch else nullcontext():
-            arrays.append(to_torch(array) if as_torch else array)
-        start += size
-    return arrays
+def _pinned(size: int) -> Array:
+    """A GPU copies to it at full speed. torch's own allocator would round the size up to 2**n."""
+    block, cuda = np.empty(size, np.uint8), import_torch().cuda.cudart()
+    if not int(cuda.cudaHostRegister(block.ctypes.data, size, 0)):
+        weakref.finalize(block, cuda.cudaHostUnregister, block.ctypes.data).atexit = False
+    return block
 
 
 class BackgroundSave:
@@ -74,12 +62,20 @@ class BackgroundSave:
         self._description = description
         self._error: BaseException | None = None
         self._done = threading.Event()  # Thread.join is not safe against a signal handler that joins too
-        _report_at_exit()
         _unreported.append(self)
         try:
-            threading.Thread(target=self._run, args=(work,), name="loadstone-save", daemon=False).start()
+            threading.Thread(
+                target=self._run_until_reported, args=(work,), name="loadstone-save", daemon=False
+            ).start()
         except RuntimeError:  # the interpreter is shutting down
             self._run(work)
+
+    def _run_until_reported(self, work: Callable[[], None]) -> None:
+        self._run(work)
+        while self._error is not None and self in _unreported:
+            if not threading.main_thread().is_alive():
+                _fail_process(self._error)
+            threading.main_thread().join(1)
 
     def _run(self, work: Callable[[], None]) -> None:
         try:
@@ -113,32 +109,11 @@ def can_start_threads() -> bool:
     return threading.main_thread().is_alive()
 
 
-class _FailingFlush:
-    """An exit handler cannot set the exit status. A standard stream that cannot be flushed makes it 120."""
-
-    def __init__(self, stream: Any) -> None:
-        self._stream = stream
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._stream, name)
-
-    def flush(self) -> None:
-        self._stream.flush()
-        raise OSError("a background save failed")
-
-
-def _raise_unreported() -> None:
-    for save in _unreported.copy():
-        try:
-            save.result()
-        except BaseException:
-            traceback.print_exc()
-            sys.stderr = _FailingFlush(sys.stderr)
-
-
-@cache
-def _report_at_exit() -> None:
-    atexit.register(_raise_unreported)
-    if can_start_threads():
-        with suppress(RuntimeError):  # multiprocessing's children run these, and not those of atexit
-            threading._register_atexit(_raise_unreported)  # type: ignore[attr-defined]
+def _fail_process(error: BaseException) -> None:
+    """The program has ended as if all were well. Only `os._exit` can still change its status."""
+    traceback.print_exception(error)
+    for file in gc.get_objects():  # as the interpreter would have
+        with suppress(OSError, ValueError):
+            if issubclass(type(file), io.TextIOWrapper | io.BufferedWriter | io.BufferedRandom):
+                file.flush()
+    os._exit(1)

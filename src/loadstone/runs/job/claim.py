@@ -3,10 +3,11 @@
 import os
 import threading
 import weakref
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 
 from loadstone.checkpoints.saves.manifest import SAVES
 from loadstone.errors import FileError
+from loadstone.io.locks import LockHeld, locked
 from loadstone.runs.folder import Folder
 
 # A sweep may keep a thousand runs, and each claim is an open file. The oldest is taken again when needed.
@@ -17,23 +18,35 @@ class Claim:
     """All `Run`s of one folder in a process share it, and so do the process's forks."""
 
     def __init__(self, folder: Folder) -> None:
-        from loadstone.io.locks import LockHeld, locked  # slow to import, and readers never need it
-
         stack = ExitStack()
         try:
-            stack.enter_context(locked(folder.path / SAVES / ".lock", wait=False))
+            self._turn = stack.enter_context(locked(folder.location / SAVES / ".lock", wait=False))
         except LockHeld as error:
             raise FileError(
-                f"{folder.path}: another job is writing to this run. Wait for it to end or to call close(), "
-                "or use another folder. The ranks of one job must have formed their process group first."
+                f"{folder.location}: another job is writing to this run. Wait for it to end or to call "
+                "close(), or use another folder. "
+                "The ranks of one job must have formed their process group first."
             ) from error
         self.process = os.getpid()
         self.is_held = True
-        self._release = weakref.finalize(self, stack.close)
+        self._release = weakref.finalize(self, _let_go, stack)
+
+    def check(self) -> None:
+        """Raise if another job has taken the run over, as one does from a process that stalls."""
+        try:
+            self._turn.check()
+        except LockHeld:
+            self.release()
+            raise
 
     def release(self) -> None:
         self.is_held = False
         self._release()
+
+
+def _let_go(stack: ExitStack) -> None:
+    with suppress(LockHeld):  # it was lost after the last write, since each write checks it
+        stack.close()
 
 
 _claims: weakref.WeakValueDictionary[object, Claim] = weakref.WeakValueDictionary()
@@ -44,11 +57,12 @@ def claim(folder: Folder, *, as_new_job: bool = False) -> Claim:
     """With `as_new_job`, a claim of the process that this one was forked from does not count."""
     with _claiming:
         folder.check_still_here()
-        key = (os.path.realpath(folder.path), folder.manifest.id)
+        key = (folder.location.resolved(), folder.manifest.id)
         found = _claims.get(key)
         if found is None or not found.is_held or (as_new_job and found.process != os.getpid()):
             _claims.pop(key, None)
             found = _claims[key] = Claim(folder)
+            folder.log.refresh()
             for oldest in [each for each in _claims.values() if each.is_held][:-_MAX_CLAIMS]:
                 oldest.release()
         return found

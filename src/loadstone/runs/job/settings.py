@@ -30,7 +30,7 @@ class JobSettings:
         if (undone := [key for key in found if key in restored]) and folder.steps():
             raise MismatchError(
                 lines(
-                    f"{folder.path}: the save would undo these changes, so nothing was restored.",
+                    f"{folder.location}: the save would undo these changes, so nothing was restored.",
                     *(f"  {show_change(key, found[key])}" for key in undone),
                     "Set them back, or start a new run for the new values.",
                 )
@@ -41,7 +41,7 @@ class JobSettings:
         if found := changed(old, new):
             self.changed |= found
             self._unstored = new
-            heading = f"{folder.path}: these settings differ from the run's. Going on records the change."
+            heading = f"{folder.location}: these settings differ from the run's. Going on records the change."
             warn(lines(heading, *(f"  {show_change(key, pair)}" for key, pair in found.items())))
 
     def store(self, folder: Folder, step: int | None) -> None:

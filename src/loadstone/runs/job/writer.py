@@ -1,18 +1,22 @@
 """Everything that a job writes to a run, in an order that threads, signals and ranks cannot upset."""
 
 import os
+import sys
 import threading
-from collections import deque
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
-from typing import Any, NamedTuple
+from typing import Any
+
+import xxhash
 
 from loadstone.checkpoints.saves.manifest import RANDOM_STATE
 from loadstone.distributed import Ranks
-from loadstone.errors import FileError, FormatError, LoadstoneError, MissingFileError, UsageError, warn
+from loadstone.errors import FormatError, LoadstoneError, MissingFileError, UsageError, warn
+from loadstone.io.locks import Turn
 from loadstone.runs.folder import Folder
 from loadstone.runs.job.background import BackgroundSave, Snapshot, can_start_threads, let_saves_finish
 from loadstone.runs.job.claim import Claim, claim
+from loadstone.runs.job.lineage import Lineage
 from loadstone.runs.job.settings import JobSettings
 from loadstone.runs.job.signals import handlers_postponed
 from loadstone.runs.metrics import journal
@@ -21,10 +25,13 @@ from loadstone.runs.metrics.records import check_step
 from loadstone.runs.objects.given import Objects, check_names
 from loadstone.runs.objects.options import Options, defaults_of
 from loadstone.runs.objects.state_tree import Packed
-from loadstone.runs.saves.files import Staged, stage, write_save
+from loadstone.runs.saves.catalog import Catalog
+from loadstone.runs.saves.new_save import NewSave, Staged, stage
+from loadstone.runs.saves.plan import Probe
 from loadstone.runs.saves.random_state import RandomState
 from loadstone.runs.saves.retention import Retention
-from loadstone.runs.saves.save import Save, list_saves, remove_leftovers
+from loadstone.runs.saves.save import Save, list_saves
+from loadstone.runs.saves.sharing import Sharing
 
 
 class _Turns:
@@ -55,12 +62,6 @@ def undisturbed() -> Iterator[None]:
             _turns.is_saving = False
 
 
-class _OwnSave(NamedTuple):
-    number: int
-    step: int
-    thread: threading.Thread
-
-
 class Writer:
     def __init__(self, folder: Folder, retention: Retention, background: bool) -> None:
         self.folder, self.retention, self._background = folder, retention, background
@@ -71,59 +72,72 @@ class Writer:
         """A step whose save is never removed."""
         self.restored: Record | None = None
         """The mark of a restore, until the next save writes it."""
-        self._parent: Save | None = None
-        """The save that the next one replaces as the end of its history."""
-        self._newest_seen: int | None = None
-        self._start_process()
-
-    def _start_process(self) -> None:
+        self._restored_step: int | None = None
+        self._predicted: set[tuple[str, int]] = set()
+        self._job = ""
+        """The name of this job's files of predictions, once it has any."""
+        self._lineage, self._catalog, self._sharing = Lineage(), Catalog(folder.location), Sharing()
+        self._earlier: Save | None = None
+        """The save that the one in progress may share tensors with."""
+        self._probes: set[Probe] | None = None
         self._claim: Claim | None = None
-        self._own: deque[_OwnSave] = deque(maxlen=1000)
         self._in_flight: BackgroundSave | None = None
         self._snapshot = Snapshot()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {
-            k: v for k, v in vars(self).items() if k not in ("_claim", "_own", "_in_flight", "_snapshot")
-        } | {"_newest_seen": None}
+        let_saves_finish()
+        return vars(self) | {"_claim": None, "_in_flight": None, "_snapshot": Snapshot()}
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-        self._start_process()
+    def begin_job(self) -> None:
+        self._claim = claim(self.folder, as_new_job=True)
 
-    def claim(self, *, as_new_job: bool = False) -> None:
+    def claim(self) -> Claim:
         if self._claim is None or not self._claim.is_held:
-            self._claim = claim(self.folder, as_new_job=as_new_job)
+            self._claim = claim(self.folder)
+        return self._claim
 
     def append(self, row: Record) -> None:
-        self.claim()
+        held = self.claim()
         with _turns.appending:
             lines = journal.to_line(row)
-            self._store_settings()
+            self.settings.store(self.folder, self._restored_step)
             # Only this split goes back, so scoring an old save on "test" leaves the training curves whole.
             if (pending := self.restored) and journal.concerns(pending, row["split"]):
                 mark = {"restored": pending["restored"], "step": pending["step"], "only": [row["split"]]}
-                journal.append(self.folder.metrics, journal.to_line(mark))
+                self.folder.log.append(journal.to_line(mark), claim=held)
                 pending["except"].append(row["split"])
-            journal.append(self.folder.metrics, lines)
+            self.folder.log.append(lines, claim=held)
+
+    def append_predictions(self, row: Record, ranks: Ranks) -> None:
+        if not row["count"] and (ranks.rank or ranks.world_size == 1):
+            return
+        labels, at = row.pop("labels"), (row["split"], row["step"])
+        # A job that has resumed may be in the middle of a split that counts epochs, and adds to that.
+        if at not in self._predicted and (ranks.rank or self._restored_step in (None, row["step"])):
+            row["first"] = True
+        if ranks.world_size > 1:
+            self._job = self._job or ranks.job_id()
+            row |= {"job": self._job, "hash": xxhash.xxh3_64_hexdigest(journal.to_line(labels))}
+        if ranks.rank:
+            self.folder.rank_logs.append(self._job, ranks.rank, journal.to_line(row | {"labels": labels}))
+        else:
+            self.append(row | {"labels": labels})
+        self._predicted.add(at)
 
     def replace_files(self, files: Mapping[str, bytes]) -> None:
         self.claim()
         self.folder.replace_files(files)
 
-    def _store_settings(self) -> None:
-        self.settings.store(self.folder, self.restored["step"] if self.restored else None)
-
     def go_back_to(self, save: Save | None, *, is_whole: bool = True) -> None:
-        """After a restore, or with None at a fresh start. A save that was not taken whole is not replaced."""
-        self._parent = save if is_whole else None
-        self.restored = {
-            "restored": save.number if save else 0,
-            "step": save.step if save else 0,
-            "except": [],
-        }
-        self._newest_seen = max((each.number for each in list_saves(self.folder.path)), default=0)
-        self._own.clear()
+        """After a restore, or with None at a fresh start. A save taken in part is never replaced."""
+        number, step = save.id if save else (0, 0)
+        self.restored, self._restored_step = {"restored": number, "step": step, "except": []}, step
+        saves = list_saves(self.folder.location)
+        self._lineage.restart_from(save if is_whole else None, saves[-1] if saves else None)
+        self._predicted.clear()
+        self._probes = None
+        if save:
+            self._sharing.trust(save)
 
     def wait(self) -> None:
         if self._in_flight:
@@ -135,8 +149,11 @@ class Writer:
             self.wait()
         finally:
             self._snapshot = Snapshot()
-            if self._claim:
-                self._claim.release()
+            if self._claim and self._claim.is_held:
+                try:
+                    self.folder.log.send()
+                finally:
+                    self._claim.release()
 
     def save(self, step: int, objects: Objects, ranks: Ranks) -> None:
         def call() -> tuple[int, list[str]]:
@@ -144,23 +161,11 @@ class Writer:
             check_names(objects.by_name)
             return check_step(step), sorted(objects.by_name)
 
-        def copy() -> dict[str, Packed]:
-            packed = objects.packed() | Objects({RANDOM_STATE: RandomState()}).packed()
-            if in_background:
-                self._snapshot.take(packed.values())
-            return packed
-
-        def write() -> None:
-            channel = side_channel or ranks
-            write_save(
-                self.folder.path,
-                staged,
-                packed,
-                channel,
-                afterwards=self._prune,
-                fields={"options": options, "branch_ends": staged.branch_ends},
-                show_progress=not in_background,
-            )
+        def pack() -> dict[str, Packed]:
+            if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
+                torch.cuda.synchronize()  # other threads read the tensors, on other streams
+            self.folder.rank_logs.sync(self._job, ranks.rank)
+            return objects.packed() | Objects({RANDOM_STATE: RandomState()}).packed()
 
         with undisturbed():
             calls = ranks.on_each(call)
@@ -170,79 +175,60 @@ class Writer:
                     f"The ranks gave save() other steps or names: {listed}. "
                     "Give all the same, from one thread."
                 )
-            in_background = self._background and can_start_threads()
-            side_channel = ranks.side_channel("saves") if self._background else None
-            packed = ranks.together(copy)
-            options = self.options = defaults_of(objects) | self.options
+            channel = ranks.side_channel("saves") if self._background else ranks
+            packed = ranks.together(pack)
+            self.options = defaults_of(objects) | self.options
             staged = ranks.on_first(lambda: self._stage(calls[0][0]))
             self.restored = None
-            if in_background:
-                self._in_flight = BackgroundSave(
-                    f"the save of step {staged.step} to {self.folder.path}", write
-                )
-            else:
-                write()
+            new = NewSave(
+                self.folder.location,
+                staged,
+                packed,
+                ranks,
+                lambda plan: self._sharing.choose(plan, self._earlier),
+                self._probes,
+            )
+            if not (self._background and can_start_threads()):
+                return self._write(new, channel, show_progress=True)
+            new.values = ranks.together(lambda: self._snapshot.take(new.values))
+            description = f"the save of step {staged.step} to {self.folder.location}"
+            self._in_flight = BackgroundSave(
+                description, lambda: self._write(new, channel, show_progress=False)
+            )
 
     def _stage(self, step: int) -> Staged:
         self.folder.check_still_here()
-        self.claim()
-        saves = list_saves(self.folder.path)
-        self._check_no_other_writer(saves, step)
-        number, thread = (saves[-1].number if saves else 0) + 1, threading.current_thread()
-        # A call that another thread's later step overtook takes its place before that one, not as the newest.
-        later = [own for own in self._own if own.step > step]
-        if any(own.thread is not thread for own in later):
-            number = min(own.number for own in later)
-        elif saves and not self.restored:
-            self._check_goes_on(saves[-1], step)
-        ends = self._branch_ends(saves, step)
-        remove_leftovers(self.folder.path)
-        self._newest_seen = saves[-1].number if saves else 0
-        self._own.append(_OwnSave(number, step, thread))
+        (held := self.claim()).check()
+        self._catalog.refresh()
+        saves = self._catalog.saves
+        place, self._earlier = self._lineage.place(saves, step), None
+        with suppress(FormatError, MissingFileError):
+            self._earlier = place.parent if place.parent and place.parent.manifest else None
+        save, id = self._catalog.begin(step, place.number)
+        self._lineage.began(save)
         with _turns.appending:
-            self._store_settings()
-            if self.restored:
-                journal.append(self.folder.metrics, journal.to_line(self.restored))
+            self.settings.store(self.folder, self._restored_step)
+            for mark in filter(None, [self.restored, {"saved": save.number, "step": step}]):
+                self.folder.log.append(journal.to_line(mark), claim=held)
                 self.restored = None
-            return stage(self.folder.path, number, step)._replace(branch_ends=ends)
+        return stage(save, id, self._earlier is not None, place.branch_ends)
 
-    def _check_goes_on(self, newest: Save, step: int) -> None:
-        """A job that starts afresh by mistake would push the run's saves out."""
-        is_own = any((own.number, own.step) == (newest.number, newest.step) for own in self._own)
-        has_restored = self._newest_seen == newest.number and not is_own
-        if not has_restored and (step < newest.step or (step == newest.step and not is_own)):
-            raise UsageError(
-                f"{self.folder.path}: the run has a save of step {newest.step}, and step {step} does not "
-                "go on from it. Call resume() before training, or restore() to go back. To begin afresh, "
-                "use a new run."
-            )
+    def _write(self, new: NewSave, ranks: Ranks, *, show_progress: bool) -> None:
+        def before_commit() -> None:
+            self.folder.log.sync()  # the mark is durable before the save, so every save finds its place
+            self.claim().check()
 
-    def _branch_ends(self, saves: list[Save], step: int) -> list[tuple[int, int]]:
-        """The saves from which no other goes on, apart from the new one."""
-        ends = set()
-        for save in reversed(saves):
-            with suppress(FormatError, MissingFileError):
-                ends = {*save.manifest.branch_ends, (save.number, save.step)}
-                break
-        has_saved = bool(saves) and any(
-            (o.number, o.step) == (saves[-1].number, saves[-1].step) for o in self._own
-        )
-        parent = saves[-1] if saves and (has_saved or self._newest_seen != saves[-1].number) else self._parent
-        return sorted(ends - ({(parent.number, parent.step)} if parent and parent.step <= step else set()))
+        self._probes = None
+        ranks.on_first(self._catalog.announce)
+        new.write(ranks, Turn(before_commit), {"options": self.options}, show_progress=show_progress)
+        self._probes = new.probes
+        ranks.on_first(lambda: self._prune(new.save))
 
-    def _check_no_other_writer(self, saves: list[Save], step: int) -> None:
-        """The claim does not tell of a job that came and went, or of another `Run` in this process."""
-        if self._newest_seen is None or not saves or (newest := saves[-1]).number <= self._newest_seen:
-            return
-        if any((own.number, own.step) == (newest.number, newest.step) for own in self._own):
-            return
-        found = f"{self.folder.path}: another job has saved step {newest.step} in the meantime"
-        if newest.step > step:
-            raise FileError(f"{found}, so step {step} was not saved. Call resume() to go on from there.")
-        warn(f"{found}. Step {step} now counts as the newest.")
-
-    def _prune(self) -> None:
+    def _prune(self, newest: Save) -> None:
+        self._catalog.add(newest)
         try:
-            self.retention.prune(self.folder.path, self.folder.damaged_saves, self.kept_step)
+            self._sharing.trust(newest)
+            self.retention.prune(self._catalog, self.folder.damaged_saves, self.kept_step, self.folder.score)
         except LoadstoneError as error:
+            self._catalog.forget()
             warn(f"No older save was removed. {error}")

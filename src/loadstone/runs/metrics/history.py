@@ -134,7 +134,7 @@ def history_of(series: Series) -> History:
     logged: list[Point] = list(zip(*columns.get("accuracy", ()), strict=True)) if totals else []
     for step, _ in logged:
         totals.pop(step, None)
-    if totals:
+    if totals := {step: total for step, total in totals.items() if total[1]}:
         derived = [(step, correct / count) for step, (correct, count) in totals.items()]
         points = sorted(logged + derived, key=lambda point: point[0]) if logged else derived
         columns["accuracy"] = Column([step for step, _ in points], [value for _, value in points])

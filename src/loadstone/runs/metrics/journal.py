@@ -38,7 +38,7 @@ def append(path: Path, lines: bytes, *, sync: bool = False) -> None:
         descriptor = os.open(path, _APPEND, 0o666)
         try:
             if not _ends_a_line(descriptor):
-                _mend_last_line(path, descriptor)
+                _fix_last_line(path, descriptor)
             while lines:
                 lines = lines[os.write(descriptor, lines) :]
             if sync:
@@ -62,7 +62,7 @@ def _could_be_cut_off(line: bytes) -> bool:
     return line.startswith((b"{", b"\0")) and not line.endswith(b"\n") and b"\r" not in line
 
 
-def _mend_last_line(path: Path, descriptor: int) -> None:
+def _fix_last_line(path: Path, descriptor: int) -> None:
     """Drop what a kill or a full disk cut off. An editor may have dropped just the newline."""
     line = next(lines_backwards(path))
     if parse_line(line) is None and _could_be_cut_off(line):
@@ -86,7 +86,7 @@ def parse_line(line: bytes, *, labels: bool = True) -> Record | None:
                     metrics[name] = float(value)
                 elif not isinstance(value, int | float):
                     return None
-        case {"split": str(), "step": int(), "correct": int(), "count": int(count)} if count > 0:
+        case {"split": str(), "step": int(), "correct": int(), "count": int(count)} if count >= 0:
             record.pop("metrics", None)
         case {"saved": int(), "step": int()} if len(record) == 2:
             pass

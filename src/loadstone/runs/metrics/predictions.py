@@ -1,7 +1,6 @@
 """True and predicted labels, with their accuracy and confusion matrix."""
 
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 
@@ -46,7 +45,7 @@ class Predictions:
         return counts / np.maximum(counts.sum(axis=1, keepdims=True), 1) if normalize else counts
 
 
-def predictions_of(series: Series, step: int | None, where: Path, split: str) -> Predictions:
+def predictions_of(series: Series, step: int | None, where: object, split: str) -> Predictions:
     """The rows of one step, the newest by default, as one set of predictions."""
     points = list(zip(*series.get(None, ()), strict=True))
     steps = list(dict.fromkeys(at for at, _ in points))

@@ -89,7 +89,7 @@ def warn_of_damage(path: Path) -> None:
     lines = (line for _, block in blocks(path) for line in BytesIO(block))
     if damaged := [number for number, line in enumerate(lines, 1) if is_damaged(line)]:
         more = f" and {len(damaged) - 1} more are" if len(damaged) > 1 else " is"
-        warn(f"{path}: line {damaged[0]}{more} damaged and left out. Mend or delete the damage.")
+        warn(f"{path}: line {damaged[0]}{more} damaged and left out. Fix or delete the damage.")
 
 
 def splits_in(path: Path) -> list[str]:

@@ -5,7 +5,7 @@ A save's score is the value logged at its step, else the last one since the save
 
 import math
 import os
-from collections.abc import Iterable, Iterator, Set
+from collections.abc import Callable, Iterable, Iterator, Set
 from contextlib import suppress
 from itertools import groupby, islice
 from operator import itemgetter
@@ -15,14 +15,16 @@ import msgspec
 from isal.isal_zlib import crc32
 
 from loadstone.errors import UsageError
-from loadstone.runs.layout import METRICS, SCORES, file_errors
+from loadstone.runs.layout import SCORES, file_errors
 from loadstone.runs.metrics.goal import Goal
-from loadstone.runs.metrics.history import history_of, series_of
+from loadstone.runs.metrics.history import Series, history_of, series_of
 from loadstone.runs.metrics.journal import Record, concerns, parse_line, quoted, records_in
 from loadstone.runs.metrics.scanning import lines_backwards, lines_with
 
 SaveId = tuple[int, int]
 """A save's number and step."""
+
+SeriesFrom = Callable[[list[Record], str], Series]
 
 _CHECKED_BYTES = 4096
 _ROWS_FOR_SPELLING = 1000
@@ -40,8 +42,9 @@ class _Cache(msgspec.Struct):
 
 
 class Scores:
-    def __init__(self, run: Path, goal: Goal, saves: Set[SaveId]) -> None:
-        self._metrics, self._cache, self._goal, self._saves = run / METRICS, run / SCORES, goal, saves
+    def __init__(self, metrics: Path, goal: Goal, saves: Set[SaveId], series_from: SeriesFrom) -> None:
+        self._metrics, self._cache, self._goal, self._saves = metrics, metrics.with_name(SCORES), goal, saves
+        self._series_from = series_from
         self._offset = self._offset_before = 0
         self._settled: dict[SaveId, float] = {}
         with suppress(OSError, ValueError, msgspec.MsgspecError):
@@ -109,7 +112,7 @@ class Scores:
         return groupby(self._rows(lines), itemgetter("step"))
 
     def _value(self, rows: list[Record]) -> float | None:
-        values = history_of(series_of(rows, self._goal.split))[self._goal.metric]
+        values = history_of(self._series_from(rows, self._goal.split))[self._goal.metric]
         return values[-1] if values else None
 
     def best(self, among: Set[SaveId]) -> SaveId | None:

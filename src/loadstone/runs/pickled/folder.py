@@ -2,20 +2,19 @@
 
 import hashlib
 import math
-import os
 from collections.abc import Iterable, Mapping
 from contextlib import closing, suppress
-from pathlib import Path
 from typing import Any
 
 from loadstone.checkpoints.checkpoint import open as open_checkpoint
 from loadstone.checkpoints.load import load
 from loadstone.checkpoints.reader import CheckpointReader
 from loadstone.errors import FormatError, LoadstoneError, MissingFileError, UsageError
+from loadstone.io.locations import Location
 from loadstone.io.sniff import HEAD_BYTES, explain_impostor
 from loadstone.limits import Limits
 from loadstone.pickles.renames import Renames
-from loadstone.runs.layout import PICKLED_PARTS, file_errors
+from loadstone.runs.layout import PICKLED_PARTS
 from loadstone.runs.metrics.history import Series, series_of
 from loadstone.runs.metrics.journal import Record
 from loadstone.runs.pickled.plain import attributes_of, to_plain
@@ -35,41 +34,37 @@ class PickledFolder:
 
     def __init__(
         self,
-        path: Path,
+        location: Location,
         names: Iterable[str],
         rename: Mapping[str, str] | None = None,
         trust: Iterable[Any] = (),
         limits: Limits = Limits(),
     ) -> None:
-        self.path = path
+        self.location = location
         self._spelling = {name.lower(): name for name in sorted(names)}
         self._renames, self._has_rules = Renames(rename), bool(rename)
         self._trust = trust if isinstance(trust, str | type) else tuple(trust)
         self._limits = limits
 
-    def _file(self, part: str) -> Path:
-        return self.path / self._spelling.get(f"{part}.pkl", f"{part}.pkl")
+    def _file(self, part: str) -> Location:
+        return self.location / self._spelling.get(f"{part}.pkl", f"{part}.pkl")
 
     def size_of(self, part: str) -> int:
         """The bytes of a file, which must be there and not be empty."""
         file = self._file(part)
-        if not os.path.lexists(file):
+        if not (stat := file.stat()):
             raise MissingFileError(f"{file}: the file is missing. The run's other parts can be read.")
-        with file_errors(file):
-            size = file.stat().st_size
-        if not size:
+        if not stat.size:
             raise FormatError(
                 f"{file}: the file is empty, as a failed save leaves it. The run's other parts can be read."
             )
-        return size
+        return stat.size
 
     def check_whole(self, part: str) -> None:
         """What can be told without parsing: a plain pickle ends with its STOP opcode."""
         size, file = self.size_of(part), self._file(part)
-        with file_errors(file), file.open("rb") as stream:
-            head = stream.read(HEAD_BYTES)
-            stream.seek(size - 1)
-            is_cut_off = head.startswith(_PLAIN_PICKLES) and stream.read(1) != b"."
+        head = file.read_range(0, HEAD_BYTES)
+        is_cut_off = head.startswith(_PLAIN_PICKLES) and file.read_range(size - 1, 1) != b"."
         if cause := "the file is cut off. Copy it again." if is_cut_off else explain_impostor(head):
             raise FormatError(f"{file}: {cause}")
 
@@ -92,7 +87,9 @@ class PickledFolder:
 
     def load(self, part: str) -> Any:
         if part not in PICKLED_PARTS:
-            raise UsageError(f"{self.path}: load() takes one of {', '.join(PICKLED_PARTS)}, not {part!r}.")
+            raise UsageError(
+                f"{self.location}: load() takes one of {', '.join(PICKLED_PARTS)}, not {part!r}."
+            )
         self.size_of(part)
         names = self._describe(part)
         # A rule is unused only if it matches nothing in any of the files.
@@ -142,9 +139,9 @@ class PickledFolder:
 
     def state_dict(self, name: str, step: int | None, framework: Framework) -> dict[str, Any]:
         if name != "model":
-            raise UsageError(f"{self.path}: a pickled folder holds only the model's state, not {name!r}.")
+            raise UsageError(f"{self.location}: a pickled folder holds only the model's state, not {name!r}.")
         if step is not None and step != self.last_epoch():
-            raise UsageError(f"{self.path}: its one model is of step {self.last_epoch()}, not {step}.")
+            raise UsageError(f"{self.location}: its one model is of step {self.last_epoch()}, not {step}.")
         self.size_of("model")
         with open_checkpoint(self._file("model"), limits=self._limits) as checkpoint:
             return checkpoint.state_dict(framework=framework)
@@ -157,7 +154,9 @@ class PickledFolder:
 
     def digests(self) -> dict[str, str]:
         digests = {}
-        for file in filter(Path.is_file, map(self._file, PICKLED_PARTS)):
-            with file_errors(file), file.open("rb") as stream:
-                digests[file.name] = hashlib.file_digest(stream, "sha256").hexdigest()
+        for file in filter(Location.is_file, map(self._file, PICKLED_PARTS)):
+            digest = hashlib.sha256()
+            for chunk in file.chunks():
+                digest.update(chunk)
+            digests[file.base_name] = digest.hexdigest()
         return digests

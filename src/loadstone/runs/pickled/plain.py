@@ -6,7 +6,6 @@ normalisation's means, and the difference between two transforms.
 
 from argparse import Namespace
 from collections.abc import Mapping
-from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
@@ -31,7 +30,7 @@ def attributes_of(value: object) -> Mapping[Any, Any] | None:
     return value if isinstance(value, dict) else None
 
 
-def to_plain(root: object, where: Path) -> Any:
+def to_plain(root: object, where: object) -> Any:
     """An object becomes a dict of its attributes, with its dotted name under "__class__"."""
     left = MAX_VALUES
 

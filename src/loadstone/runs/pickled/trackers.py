@@ -1,7 +1,6 @@
 """A pickled epoch tracker as rows of a metrics file. The step is the epoch."""
 
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -18,7 +17,7 @@ _FAULTS = (TypeError, ValueError, LookupError)
 _ADVICE = "See what it holds with `loadstone inspect`."
 
 
-def tracker_rows(split: str, tracker: Mapping[Any, Any], file: Path, *, labels: bool) -> list[Record]:
+def tracker_rows(split: str, tracker: Mapping[Any, Any], file: object, *, labels: bool) -> list[Record]:
     """Predictions that cannot be read cost only themselves."""
     try:
         epochs = _metric_rows(split, tracker)

@@ -4,10 +4,10 @@ import math
 import statistics
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from loadstone.errors import UsageError
+from loadstone.io.locations import Location
 from loadstone.limits import Limits
 from loadstone.progress import progress
 from loadstone.runs.folder import Folder
@@ -65,21 +65,20 @@ class Comparison:
         return sorted(scores, key=lambda score: self.goal.sort_key(score.mean))
 
 
-def read_entries(root: Path, limits: Limits) -> list[Entry]:
+def read_entries(root: Location, limits: Limits) -> list[Entry]:
     paths = list(find_runs(root))
     if not paths:
         raise UsageError(f"{root}: there is no run folder in it. Give the folder that holds the runs.")
     entries = []
     with progress("Reading runs", len(paths)) as advance:
-        for path in paths:
-            name = path.relative_to(root).as_posix() if path != root else root.resolve().name
-            entries.append(read_entry(path, name, limits))
+        for name, path in paths:
+            entries.append(read_entry(path, name or root.base_name, limits))
             advance(1)
     return _without_imported_originals(entries)
 
 
 def compare(
-    root: Path, metric: str | None = None, mode: Mode | None = None, limits: Limits = Limits()
+    root: Location, metric: str | None = None, mode: Mode | None = None, limits: Limits = Limits()
 ) -> Comparison:
     """Rank the runs under `root` by the last value of a metric."""
     goals = [Goal.parse(name, mode) for name in (_USUAL_METRICS if metric is None else [metric])]

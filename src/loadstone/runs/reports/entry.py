@@ -9,16 +9,17 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from loadstone.errors import FormatError, LoadstoneError, LoadstoneWarning
+from loadstone.io.locations import Location
 from loadstone.limits import Limits
 from loadstone.masking import mask
+from loadstone.runs.detection import open_folder
 from loadstone.runs.folder import Folder
 from loadstone.runs.layout import PICKLED_PARTS
 from loadstone.runs.metrics import journal
 from loadstone.runs.metrics.goal import Goal
-from loadstone.runs.metrics.history import history_of, series_of
+from loadstone.runs.metrics.history import history_of
 from loadstone.runs.metrics.reading import splits_not_finite, warn_of_damage
 from loadstone.runs.metrics.scanning import lines_backwards
-from loadstone.runs.opening import open_folder
 from loadstone.runs.saves.save import list_saves
 from loadstone.runs.settings.differences import differences
 
@@ -44,7 +45,7 @@ class Entry:
     """What is known of one run. Whatever could not be read is among the problems."""
 
     name: str
-    path: Path
+    path: Location
     folder: "Folder | PickledFolder | None" = None
     settings: dict[Any, Any] = field(default_factory=dict)
     """Those in force now."""
@@ -92,7 +93,7 @@ class Entry:
         self.problems += [problem for problem in dict.fromkeys(found) if problem not in self.problems]
 
 
-def read_entry(path: Path, name: str, limits: Limits) -> Entry:
+def read_entry(path: Location, name: str, limits: Limits) -> Entry:
     """Open a run and make the checks that need no tensor data and little parsing."""
     entry = Entry(name, path)
     with entry.noting_problems():
@@ -123,8 +124,10 @@ def read_entry(path: Path, name: str, limits: Limits) -> Entry:
 
 
 def last_point(folder: "Folder | PickledFolder", goal: Goal) -> tuple[int, float] | None:
-    rows = _last_rows(folder.metrics, goal) if isinstance(folder, Folder) else None
-    history = history_of(folder.series(goal.split) if rows is None else series_of(rows, goal.split))
+    if isinstance(folder, Folder) and (rows := _last_rows(folder.metrics, goal)) is not None:
+        history = history_of(folder.series_from(rows, goal.split))
+    else:
+        history = history_of(folder.series(goal.split))
     return (history.steps(goal.metric)[-1], history[goal.metric][-1]) if history[goal.metric] else None
 
 

@@ -1,21 +1,21 @@
 """One run, described as plain data without loading a tensor."""
 
-from pathlib import Path
 from typing import Any
 
+from loadstone.io.locations import Location
 from loadstone.limits import Limits
+from loadstone.runs.detection import open_folder
 from loadstone.runs.folder import Folder
 from loadstone.runs.metrics.goal import Goal
 from loadstone.runs.metrics.history import History, history_of
-from loadstone.runs.opening import open_folder
 from loadstone.runs.reports.entry import Entry, read_entry, splits_of
 from loadstone.runs.saves.save import Save, list_saves
 
 
-def summarize(path: Path, *, verify: bool, limits: Limits) -> dict[str, Any]:
+def summarize(path: Location, *, verify: bool, limits: Limits) -> dict[str, Any]:
     """With `verify`, every save's checksums are checked and not just its sizes."""
     folder = open_folder(path, limits=limits)
-    entry = read_entry(path, path.resolve().name, limits)
+    entry = read_entry(path, path.base_name, limits)
     manifest = folder.manifest if isinstance(folder, Folder) else None
     metrics = {}
     for split in splits_of(entry):

@@ -1,39 +1,43 @@
 """From what each rank holds to who writes what. Values that are equal on several ranks are written once.
 
-Every rank makes the same plan from the same offers. No rank sees another's tensors, only their digests.
+Every rank makes the same plan from the same offers. No rank sees another's tensors, only their hashes.
 """
 
 import json
 import math
-from collections import Counter
-from collections.abc import Mapping, Sequence
+import os
+from collections.abc import Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-import numpy as np
-import xxhash
-
 from loadstone.checkpoints.saves.manifest import RANDOM_STATE
 from loadstone.errors import FormatError, UsageError
+from loadstone.io.threads import each
 from loadstone.limits import MIB
 from loadstone.runs.objects.state_tree import Packed, unused_key
+from loadstone.runs.saves.hashing import hash_of, probe_of
 from loadstone.runs.settings.encoding import mapping_node
+from loadstone.runs.sharding.shards import Shards
 from loadstone.tensors.boxes import Box, box_text, shape_of
 from loadstone.tensors.dtypes import BY_NAME
-from loadstone.tensors.frameworks import Array, to_numpy
 from loadstone.tensors.pieces import Piece, assemble
 from loadstone.tensors.tensor import Tensor, computed
 
-SMALL_BYTES = MIB
-"""A rank sends up to this much of an object to rank 0, so that the save can be of version 1."""
+_SMALL_BYTES = MIB
+"""Up to this much of an object may differ between ranks, and one rank's state still stand for all."""
+
+_BYTES_A_THREAD = 64 * MIB
+_THREADS = min(os.cpu_count() or 1, 4)
+
+Probe = tuple[str, str, tuple[int, ...], int]
 
 
 class _Offered(NamedTuple):
     shape: tuple[int, ...]
     dtype: str
     group: tuple[int, ...]
-    parts: list[tuple[Box, bytes | None]]
-    """Each part's box, and its digest if another rank may have the same."""
+    parts: list[tuple[Box, str]]
+    """Each part's box, and its hash if another rank or the last save may have the same."""
 
 
 class Offer(NamedTuple):
@@ -42,16 +46,21 @@ class Offer(NamedTuple):
     tree: Any
     tensors: dict[str, _Offered]
     weights: set[str]
+    frozen: set[str]
 
 
 @dataclass(eq=False)
 class PlannedPiece:
     box: Box
     dtype: str
+    hash: str
+    is_frozen: bool
     holders: dict[int, tuple[str, int]] = field(default_factory=dict)
     """Each rank that has it, with the tensor's key and the part's index there."""
     key: str = ""
-    writer: int = 0
+    writer: int | None = None
+    """None if an earlier save has stored it."""
+    file: str = ""
 
     @property
     def nbytes(self) -> int:
@@ -71,52 +80,57 @@ class PlannedObject:
     tensors: dict[str, PlannedTensor]
     pieces: list[PlannedPiece]
 
-    @property
-    def fits_version_1(self) -> bool:
-        sent: Counter[int] = Counter()
-        for piece in self.pieces:
-            sent[min(piece.holders)] += piece.nbytes
-        is_whole = all(len(t.pieces) == 1 and t.pieces[0].key == key for key, t in self.tensors.items())
-        return is_whole and all(size <= SMALL_BYTES for rank, size in sent.items() if rank)
+
+Plan = dict[str, PlannedObject]
 
 
-def as_numpy(array: Any) -> Array:
-    return array if isinstance(array, np.ndarray) else to_numpy(array)
+def offer(
+    name: str, packed: Packed, earlier: Set[Probe] | None, probes: set[Probe], *, compare: bool
+) -> Offer:
+    """A piece is hashed now only if another rank or the last save may have it. `probes` gets this save's.
+
+    `earlier` has those of the last save, and is None if they are not known.
+    """
+
+    def describe(item: tuple[str, Shards]) -> _Offered:
+        key, tensor = item
+        parts = []
+        for part in tensor.parts:
+            probes.add(probe := (name, key, part.offsets, probe_of(part.values, tensor.dtype)))
+            may_repeat = (compare and tensor.has_copies) or earlier is None or probe in earlier
+            parts.append((part.box, hash_of(part.values, tensor.dtype) if may_repeat else ""))
+        return _Offered(tensor.shape, tensor.dtype.name, tensor.group, parts)
+
+    size = sum(part.values.nbytes for tensor in packed.tensors.values() for part in tensor.parts)
+    described = each(describe, packed.tensors.items(), at_once=min(size // _BYTES_A_THREAD + 1, _THREADS))
+    return Offer(
+        packed.tree, dict(zip(packed.tensors, described, strict=True)), packed.weights, packed.frozen
+    )
 
 
-def offer(packed: Packed, *, compare: bool) -> Offer:
-    def digest(values: Any) -> bytes:
-        return xxhash.xxh3_128_digest(np.ascontiguousarray(as_numpy(values)).reshape(-1).view(np.uint8).data)
-
-    tensors = {}
-    for key, each in packed.tensors.items():
-        parts = [(p.box, digest(p.values) if compare and each.has_copies else None) for p in each.parts]
-        tensors[key] = _Offered(each.shape, each.dtype.name, each.group, parts)
-    return Offer(packed.tree, tensors, packed.weights)
+def make_plan(offers: Sequence[Mapping[str, Offer]]) -> Plan:
+    return {name: _plan_object(name, [of_rank[name] for of_rank in offers]) for name in offers[0]}
 
 
-def make_plan(offers: Sequence[Mapping[str, Offer]]) -> tuple[dict[str, PlannedObject], int]:
-    """The plan of each object, and the lowest version of the format that holds them."""
-    plan = {name: _plan_object(name, [of_rank[name] for of_rank in offers]) for name in offers[0]}
-    if all(planned.fits_version_1 for planned in plan.values()):
-        return plan, 1
-    load = [0] * len(offers)
-    pieces = [piece for planned in plan.values() for piece in planned.pieces]
-    for piece in sorted(pieces, key=lambda piece: len(piece.holders)):  # those with a choice go last
+def share_out(pieces: Iterable[PlannedPiece], world_size: int) -> None:
+    """Choose the writer of each piece, so that all ranks have about as much to write."""
+    load = [0] * world_size
+    for piece in sorted(pieces, key=lambda p: (len(p.holders), -p.nbytes)):  # those with a choice go last
         piece.writer = min(piece.holders, key=load.__getitem__)
         load[piece.writer] += piece.nbytes
-    return plan, 2
 
 
 def _plan_object(name: str, offers: Sequence[Offer]) -> PlannedObject:
     pieces: dict[object, PlannedPiece] = {}
     own: list[dict[str, dict[Box, PlannedPiece]]] = [{} for _ in offers]
     of_group: dict[object, dict[Box, PlannedPiece]] = {}
-    for rank, each in enumerate(offers):
-        for key, (shape, dtype, group, parts) in each.tensors.items():
+    for rank, offered in enumerate(offers):
+        for key, (shape, dtype, group, parts) in offered.tensors.items():
             own[rank][key] = {}
-            for index, (box, digest) in enumerate(parts):
-                piece = pieces.setdefault((key, dtype, box, digest or rank), PlannedPiece(box, dtype))
+            for index, (box, hashed) in enumerate(parts):
+                piece = pieces.setdefault(
+                    (key, dtype, box, hashed or rank), PlannedPiece(box, dtype, hashed, key in offered.frozen)
+                )
                 piece.holders[rank] = key, index
                 own[rank][key][box] = piece
             together = of_group.setdefault((key, shape, group or rank), {})
@@ -125,9 +139,9 @@ def _plan_object(name: str, offers: Sequence[Offer]) -> PlannedObject:
     tensors: dict[str, PlannedTensor] = {}
     key_of: dict[object, str] = {}
     keys: list[dict[str, str]] = []
-    for rank, each in enumerate(offers):
+    for rank, offered in enumerate(offers):
         renamed = {}
-        for key, (shape, _, group, _) in each.tensors.items():
+        for key, (shape, _, group, _) in offered.tensors.items():
             together = of_group[key, shape, group or rank]
             # A replica that has drifted from the group's is a tensor of its own.
             drifted = {box: piece for box, piece in own[rank][key].items() if together[box] is not piece}
@@ -140,7 +154,7 @@ def _plan_object(name: str, offers: Sequence[Offer]) -> PlannedObject:
                 key_of[seen] = key_of[tensor]
             renamed[key] = key_of[seen]
         keys.append(renamed)
-    trees = [_renamed(each.tree, renamed) for each, renamed in zip(offers, keys, strict=True)]
+    trees = [_renamed(offered.tree, renamed) for offered, renamed in zip(offers, keys, strict=True)]
     _name_pieces(tensors)
     _join_spreads(trees)
     # Equal random states are listed for each rank too: the list tells which ranks there were.
@@ -154,10 +168,10 @@ def _weights_differ(
 ) -> bool:
     """Whether some rank has trained tensors, or many others, that not all ranks have."""
     common = set.intersection(*(set(renamed.values()) for renamed in keys))
-    for each, renamed in zip(offers, keys, strict=True):
+    for offered, renamed in zip(offers, keys, strict=True):
         own = [key for key, stored in renamed.items() if stored not in common]
         size = sum(piece.nbytes for key in own for piece in tensors[renamed[key]].pieces)
-        if size > SMALL_BYTES or each.weights.intersection(own):
+        if size > _SMALL_BYTES or offered.weights.intersection(own):
             return True
     return False
 

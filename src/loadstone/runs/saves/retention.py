@@ -1,14 +1,20 @@
 """Which saves to keep: the last N, the best by a metric, and the end of each history."""
 
-from collections.abc import Mapping, Set
+from collections.abc import Callable, Mapping, Set
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from loadstone.errors import UsageError
 from loadstone.runs.metrics.goal import Goal
 from loadstone.runs.metrics.scores import Scores
-from loadstone.runs.saves.save import Save, list_saves, remove_save
+from loadstone.runs.saves.catalog import Catalog
+from loadstone.runs.saves.save import Save
+
+_SAVES_TO_CHECK_THE_METRIC = 10
+"""These are scored even if none is due to go, so that a misspelt metric is noticed early."""
+
+Scorer = Callable[[Goal, list[Save]], tuple[Scores, Save | None]]
+"""Gives the scores of saves, and the best of them."""
 
 
 @dataclass(frozen=True)
@@ -31,27 +37,23 @@ class Retention:
             goal.require_mode()
         return cls(keep_last or 1, goal)
 
-    def prune(self, run: Path, damaged: Set[Save], kept_step: int | None) -> None:
+    def prune(self, catalog: Catalog, damaged: Set[Save], kept_step: int | None, score: Scorer) -> None:
         """A damaged save does not count among the last, so it never pushes out a good one."""
-        saves, best = list_saves(run), None
+        saves = catalog.saves
+        count = 0 if self.keep_last is None else len(saves) - self.keep_last
+        for save in sorted(damaged, reverse=True):
+            count -= count > 0 and save >= saves[count] and save in saves
+        if count <= 0 and not (self.goal and len(saves) <= _SAVES_TO_CHECK_THE_METRIC):
+            return
+        kept = set(saves[-1].manifest.branch_ends) - {save.id for save in damaged}
         if self.goal:
-            scores, best = scores_and_best(run, self.goal, damaged)
+            scores, best = score(self.goal, saves)
             scores.store()
             if best is None:  # all stay for now: a misspelt metric must not cost the best save
-                scores.check_spelling()
-                return
-        if self.keep_last is not None:
-            oldest_kept = [save for save in saves if save not in damaged][-self.keep_last :][0]
-            ends = saves[-1].manifest.branch_ends
-            for save in saves:
-                is_end = (save.number, save.step) in ends and save not in damaged
-                if save < oldest_kept and save != best and save.step != kept_step and not is_end:
-                    remove_save(save)
-
-
-def scores_and_best(run: Path, goal: Goal, damaged: Set[Save]) -> tuple[Scores, Save | None]:
-    goal.require_mode()
-    saves = {(save.number, save.step): save for save in list_saves(run)}
-    scores = Scores(run, goal, saves.keys())
-    best = scores.best({key for key, save in saves.items() if save not in damaged})
-    return scores, saves[best] if best else None
+                return scores.check_spelling()
+            if not best.exists():  # somebody has deleted it, so another is the best now
+                return catalog.forget()
+            kept.add(best.id)
+        catalog.remove(
+            [save for save in saves[: max(count, 0)] if save.id not in kept and save.step != kept_step]
+        )

@@ -1,29 +1,26 @@
-"""The saves of a run: each is a folder that appears whole, and leaves whole."""
+"""One save of a run: a folder that appears whole, and leaves whole."""
 
-import os
-import shutil
 from collections.abc import Iterable
-from contextlib import closing, suppress
-from dataclasses import dataclass
+from contextlib import closing
+from dataclasses import dataclass, field
 from functools import cached_property
-from pathlib import Path
 
+from loadstone.checkpoints.saves.files import missing, open_file, places_of, saves_in
 from loadstone.checkpoints.saves.manifest import (
     MANIFEST,
     RANDOM_STATE,
     SAVE_FORMAT,
-    SAVE_NAME,
     SAVES,
     SaveManifest,
     check_content,
     check_size,
     save_manifest,
 )
-from loadstone.errors import MismatchError, file_error
-from loadstone.io.atomic import STAGING_SUFFIX, staging_path
-from loadstone.io.sources import open_source
-from loadstone.io.text import read_json
-from loadstone.runs.layout import file_errors
+from loadstone.errors import MismatchError
+from loadstone.io.blob import Blob
+from loadstone.io.locations import Location
+from loadstone.io.threads import each
+from loadstone.runs.layout import read_json
 
 
 @dataclass(frozen=True, order=True)
@@ -31,14 +28,30 @@ class Save:
     number: int
     """Counts up through the life of a run, also when a restore makes the steps go back."""
     step: int
-    path: Path
+    name: str = field(compare=False)
+    run: Location = field(compare=False)
+
+    @staticmethod
+    def new(run: Location, number: int, step: int) -> "Save":
+        return Save(number, step, f"{number:06d}-step-{step}", run)
+
+    @property
+    def id(self) -> tuple[int, int]:
+        return self.number, self.step
+
+    @property
+    def location(self) -> Location:
+        return self.run / SAVES / self.name
+
+    def exists(self) -> bool:
+        return (self.location / MANIFEST).is_file()
 
     @cached_property
     def manifest(self) -> SaveManifest:
-        path = self.path / MANIFEST
-        manifest = save_manifest(read_json(path), path)
+        file = self.location / MANIFEST
+        manifest = save_manifest(read_json(file), file)
         if manifest.step != self.step:
-            raise SAVE_FORMAT.damaged(path, "it does not describe this save")
+            raise SAVE_FORMAT.damaged(file, "it does not describe this save")
         return manifest
 
     @property
@@ -47,51 +60,41 @@ class Save:
 
     @property
     def nbytes(self) -> int:
+        """With the files that it shares."""
         self.check_sizes()
         return sum(entry.bytes for entry in self.manifest.files.values())
 
+    def open(self, file: str) -> Blob:
+        return open_file(self.location, self.manifest, file)
+
+    def find(self, file: str) -> Location:
+        """Where the file lies now, pinned to its version."""
+        for place in places_of(self.location, self.manifest, file):
+            if stat := place.stat():
+                return place.pinned(stat)
+        raise missing(self.location, self.manifest, file)
+
     def check_sizes(self) -> None:
-        for name, entry in self.manifest.files.items():
-            with file_errors(self.path / name):
-                check_size(self.path / name, (self.path / name).stat().st_size, entry)
+        listed = self.location.files()
+        for file, entry in self.manifest.files.items():
+            check_size(self.location / file, (listed.get(file) or self.find(file).version).size, entry)
+
+    def check_file(self, file: str) -> None:
+        with closing(self.open(file)) as blob:
+            check_content(blob, self.manifest.files[file])
 
     def check_contents(self) -> None:
-        for name, entry in self.manifest.files.items():
-            with closing(open_source(self.path / name)) as blob:
-                check_content(blob, entry)
+        each(self.check_file, self.manifest.files, at_once=4)
 
     def require(self, names: Iterable[str]) -> None:
         for name in names:
             if name not in self.manifest.objects:
                 raise MismatchError(
-                    f"{self.path}: expected something saved as {name!r}, found "
+                    f"{self.location}: expected something saved as {name!r}, found "
                     f"{', '.join(map(repr, self.names)) or 'nothing'}. Use the names given to save()."
                 )
 
 
-def list_saves(run: Path) -> list[Save]:
+def list_saves(run: Location) -> list[Save]:
     """Oldest first."""
-    folder = run / SAVES
-    try:
-        names = os.listdir(folder)
-    except FileNotFoundError:  # git and some archivers drop empty folders
-        return []
-    except OSError as error:
-        raise file_error(folder, error) from error
-    matches = filter(None, map(SAVE_NAME.fullmatch, names))
-    return sorted(Save(int(match[1]), int(match[2]), folder / match[0]) for match in matches)
-
-
-def remove_save(save: Save) -> None:
-    """The rename comes first, so that a kill never leaves half a save under a real name."""
-    # Windows refuses while a reader has a file open. The next save tries again.
-    with suppress(OSError):
-        doomed = staging_path(save.path)
-        save.path.rename(doomed)
-        shutil.rmtree(doomed, ignore_errors=True)
-
-
-def remove_leftovers(run: Path) -> None:
-    """Free the space of saves that were killed. The caller holds the lock."""
-    for leftover in (run / SAVES).glob(f".*{STAGING_SUFFIX}"):
-        shutil.rmtree(leftover, ignore_errors=True)
+    return [Save(*found, run) for found in saves_in(run)[0]]

@@ -1,4 +1,4 @@
-"""From a save to the caller's objects: check, read this rank's share, and only then change anything."""
+"""This rank's share of the states in a save, checked and held against the caller's objects."""
 
 from collections.abc import Collection, Mapping
 from contextlib import closing
@@ -8,11 +8,11 @@ from typing import Any
 from loadstone.checkpoints.saves.manifest import RANDOM_STATE
 from loadstone.checkpoints.saves.tree import Unread, joined, leaves, replace_leaves
 from loadstone.distributed import ALONE, Ranks
-from loadstone.errors import FileError, FormatError, MismatchError, UsageError, warn
+from loadstone.errors import FileError, FormatError, MismatchError, OutageError, UsageError, warn
 from loadstone.runs.objects.given import Objects, is_generator, is_module, is_optimizer
 from loadstone.runs.objects.matching import fit
 from loadstone.runs.objects.nested import is_stateful
-from loadstone.runs.saves.checked_reading import checked_contents, contents_of
+from loadstone.runs.saves.checksums import checked_contents, contents_of
 from loadstone.runs.saves.save import Save
 from loadstone.runs.sharding.shards import Part, Share, share_like
 from loadstone.tensors.boxes import as_slice
@@ -20,7 +20,13 @@ from loadstone.tensors.dtypes import BY_NAME
 from loadstone.tensors.factory import NumpyFactory
 from loadstone.tensors.frameworks import to_torch
 from loadstone.tensors.memory import Memory
+from loadstone.tensors.storage import Span, Storage
 from loadstone.tensors.tensor import Tensor, storage_of
+
+States = dict[str, Any]
+
+_READERS = 8
+"""They mostly wait for a disk or a server."""
 
 
 @dataclass
@@ -43,7 +49,7 @@ def read_state(save: Save, name: str, framework: str, rank: int | None, ranks: R
         trees = contents.trees(name)
         if rank is not None and len(trees) > 1 and rank >= len(trees):
             raise UsageError(
-                f"{save.path}: {name} was saved by ranks 0 to {len(trees) - 1}, and not by {rank}."
+                f"{save.location}: {name} was saved by ranks 0 to {len(trees) - 1}, and not by {rank}."
             )
         tree = _tree_for(ranks, save, name, trees) if rank is None else trees[rank % len(trees)]
         return _read(contents.state(name, tree, framework))
@@ -61,7 +67,7 @@ def read_for(objects: Objects, save: Save, ranks: Ranks, team: Ranks) -> dict[st
 
     Each rank of the `team` checks a share of the files, and a fault on one is raised on all.
     """
-    if len(seen := set(team.on_each(lambda: save.path.name))) > 1:
+    if len(seen := set(team.on_each(lambda: save.name))) > 1:
         raise UsageError(
             f"The ranks would restore different saves: {', '.join(sorted(seen))}. Give all one step."
         )
@@ -71,7 +77,7 @@ def read_for(objects: Objects, save: Save, ranks: Ranks, team: Ranks) -> dict[st
         """Damage that one rank finds can show as any error on another, and all must go back alike."""
         try:
             read.append(_read_for(objects, save, ranks, team))
-        except (FormatError, FileError):
+        except (FormatError, FileError, OutageError):
             raise
         except Exception as error:
             read.append(error)
@@ -92,7 +98,7 @@ def _read_for(objects: Objects, save: Save, ranks: Ranks, team: Ranks) -> dict[s
         saved_ranks = max(map(len, trees.values()), default=1)
         if saved_ranks not in (1, ranks.world_size) and ranks.world_size > 1:
             warn(
-                f"{save.path}: saved by {saved_ranks} ranks and restored by {ranks.world_size}, "
+                f"{save.location}: saved by {saved_ranks} ranks and restored by {ranks.world_size}, "
                 "so the job will not repeat the uninterrupted one exactly."
             )
         if ranks.rank >= saved_ranks:  # a rank that did not exist at the save keeps its random state
@@ -101,7 +107,7 @@ def _read_for(objects: Objects, save: Save, ranks: Ranks, team: Ranks) -> dict[s
             name: contents.state(name, _tree_for(ranks, save, name, each), None)
             for name, each in trees.items()
         }
-        return fitted(objects, states, {name: saved[name].class_name for name in states}, save.path)
+        return fitted(objects, states, {name: saved[name].class_name for name in states}, save.location)
 
 
 def _tree_for(ranks: Ranks, save: Save, name: str, trees: list[Any]) -> Any:
@@ -109,8 +115,9 @@ def _tree_for(ranks: Ranks, save: Save, name: str, trees: list[Any]) -> Any:
         if (whole := joined(trees)) is not None:
             return whole
         warn(
-            f"{save.path}: {name} differed between the {len(trees)} ranks that saved it, and this is that of "
-            f"rank {ranks.rank % len(trees)}. Read any other with run.state_dict({name!r}, rank=)."
+            f"{save.location}: {name} differed between the {len(trees)} ranks that saved it, and this is "
+            f"that of rank {ranks.rank % len(trees)}. "
+            f"Read any other with run.state_dict({name!r}, rank=)."
         )
     return trees[ranks.rank % len(trees)]
 
@@ -133,13 +140,13 @@ def check_nothing_left(objects: Objects, save: Save, ranks: Ranks, taken: Collec
             left += [path for path in saved[name].holds if path not in objects.by_path]
     if left:
         raise MismatchError(
-            f"{save.path}: the save also holds {', '.join(left)}, which the job would go on without. "
+            f"{save.location}: the save also holds {', '.join(left)}, which the job would go on without. "
             "Pass that to resume() too, or call restore() to take only a part."
         )
     for name, count in ranks_left_out(objects, save, ranks).items():
         if name not in taken:
             raise MismatchError(
-                f"{save.path}: {name} differed between the {count} ranks that saved it, and this job has "
+                f"{save.location}: {name} differed between the {count} ranks that saved it, and this job has "
                 f"{ranks.world_size}. Resume on {count}. Or call restore(), which gives each rank one of the "
                 f"states, and read the others with run.state_dict({name!r}, rank=)."
             )
@@ -191,11 +198,19 @@ def _share(objects: Objects, live: Any, saved: Any) -> Any:
     return saved
 
 
+def _place(storage: Storage) -> tuple[str, int]:
+    """In this order, each file is read from its start to its end."""
+    if not isinstance(storage, Span):
+        return "", 0
+    source, offset = storage.locate()
+    return source.name, offset
+
+
 def _read(state: Any) -> Any:
     wanted = [leaf.tensor for leaf in leaves(state) if isinstance(leaf, Unread)]
     wanted += [tensor for leaf in leaves(state) if isinstance(leaf, _UnreadShare) for tensor in leaf.tensors]
-    memory = Memory()
-    memory.preload(map(storage_of, wanted))
+    memory = Memory(readers=_READERS)
+    memory.preload(sorted(map(storage_of, wanted), key=_place))
     array_of = NumpyFactory(memory).array
     made: dict[object, Any] = {}  # tied weights come back as one object
 

@@ -1,11 +1,11 @@
 """Telling our folders from pickled ones."""
 
 from collections.abc import Iterable, Mapping
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from loadstone.checkpoints.saves.manifest import MANIFEST
 from loadstone.errors import FormatError
+from loadstone.io.locations import Location
 from loadstone.limits import Limits
 from loadstone.runs.folder import Folder
 from loadstone.runs.layout import has_pickled_part, is_ours, is_run_folder, names_in
@@ -15,7 +15,10 @@ if TYPE_CHECKING:
 
 
 def open_folder(
-    path: Path, rename: Mapping[str, str] | None = None, trust: Iterable[Any] = (), limits: Limits = Limits()
+    path: Location,
+    rename: Mapping[str, str] | None = None,
+    trust: Iterable[Any] = (),
+    limits: Limits = Limits(),
 ) -> "Folder | PickledFolder":
     names = names_in(path)
     if is_ours(path, names):

@@ -1,0 +1,9 @@
+"""These tests need a CUDA GPU and torch 2.11 or newer, and nothing else: `pytest tests/gpu`."""
+
+import pytest
+
+
+@pytest.fixture(autouse=True)
+def needs_a_gpu():
+    if not pytest.importorskip("torch").cuda.is_available():
+        pytest.skip("needs a CUDA GPU")
