@@ -23,19 +23,14 @@ plugins:
 nav:
   - index.md
   - Tutorials:
-      - tutorials/rescue.md
       - tutorials/fine-tune.md
       - tutorials/preemption.md
   - Guides:
       - Checkpoints:
           - checkpoints.md
-          - sharded.md
-          - other-formats.md
+          - checkpoint-formats.md
           - converting.md
-          - comparing.md
           - remote.md
-          - trust.md
-          - scan.md
       - Runs:
           - runs.md
           - runs-distributed.md
@@ -59,7 +54,6 @@ nav:
           - trl.md
           - ray.md
       - Moving over:
-          - from-torch-load.md
           - from-transformers.md
   - Reference:
       - api.md
@@ -71,14 +65,12 @@ nav:
           - reference/chat-data.md
           - reference/errors.md
       - commands.md
-      - checkpoint-contents.md
       - run-rules.md
       - processor-options.md
       - models.md
       - chat-rows.md
       - video-formats.md
       - limits.md
-      - formats.md
       - run-format.md
       - prepared-format.md
   - Explanation:

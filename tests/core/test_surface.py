@@ -57,8 +57,8 @@ def test_every_command_has_an_example_and_is_in_the_reference():
                 assert not flags or any(flag in reference for flag in flags), flags
 
 
-def test_the_security_page_cites_tests_that_exist():
-    cited = set(re.findall(r"`(test_\w+)`", (ROOT / "docs" / "security.md").read_text(encoding="utf-8")))
+def test_the_promises_cite_tests_that_exist():
+    cited = set(re.findall(r"`(test_\w+)`", (ROOT / "tests" / "PROMISES.md").read_text(encoding="utf-8")))
     sources = "".join(path.read_text(encoding="utf-8") for path in (ROOT / "tests").rglob("test_*.py"))
     assert len(cited) > 20
     assert cited <= set(re.findall(r"def (test_\w+)", sources))

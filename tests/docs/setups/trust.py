@@ -1,3 +1,0 @@
-from tests.docs.setups.checkpoints import prepare
-
-__all__ = ["prepare"]
