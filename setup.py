@@ -1,5 +1,6 @@
 """Build the pixel kernel, the casts and the pickle machine. Everything else is in pyproject.toml."""
 
+import os
 import runpy
 import sysconfig
 from pathlib import Path
@@ -65,6 +66,7 @@ setup(
             "loadstone.media.kernel._native",
             sources=sorted(path.as_posix() for path in SOURCES.glob("*.c")),
             depends=sorted(path.as_posix() for path in SOURCES.glob("*.h")),
+            libraries=[] if os.name == "nt" else ["m"],
             **OPTIONS,
         ),
         Extension("loadstone.tensors._loops", sources=["src/loadstone/tensors/c/loops.c"], **OPTIONS),

@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 
 from loadstone.media import kernel
-from loadstone.media.kernel import reference
-from loadstone.media.kernel.program import DTYPES, FILTERS, Normalization, Pass, Sink, resize_pass
+from loadstone.media.kernel import reference, resize_pass
+from loadstone.media.kernel.program import DTYPES, FILTERS, Normalization, Pass, Sink
 from loadstone.media.pixels import empty_pixels, pixel_dtype
 from tests.support import need
 
@@ -178,6 +178,31 @@ def test_floats_are_the_same_wherever_they_start_in_a_cache_line(path, interleav
 
 
 IMAGE = noise(np.random.default_rng(0), 8, 12, 3)
+
+
+@pytest.mark.parametrize("filter", FILTERS)
+def test_the_weights_equal_those_of_numpy(filter, monkeypatch):
+    sizes = [(1, 1), (1, 9), (9, 1), (5000, 3), *np.random.default_rng(0).integers(1, 900, (150, 2)).tolist()]
+    native = [resize_pass.__wrapped__(False, *size, filter) for size in sizes]
+    monkeypatch.setenv("LOADSTONE_KERNEL", "numpy")
+    for size, found in zip(sizes, native, strict=True):
+        assert all(map(np.array_equal, found, resize_pass.__wrapped__(False, *size, filter))), size
+    with pytest.raises(ValueError, match="do not fit"):
+        _native.weigh(100, 2, np.empty(10, np.int32), np.empty(399))
+
+
+def test_undoing_png_filters_stays_within_its_arrays():
+    """test_png.py compares the results with Pillow's."""
+    rng = np.random.default_rng(0)
+    for step, pixels in itertools.product((1, 2, 3, 4, 6, 8), (1, 2, 13, 17, 18, 49, 50, 97)):
+        rows, out = noise(rng, 5, 1 + step * pixels), np.zeros((6, step * pixels), np.uint8)
+        rows[:, 0] = 0, 2, 1, 3, 4
+        _native.unfilter(rows, out, step * pixels, step)
+        assert np.array_equal(out[2], rows[0, 1:] + rows[1, 1:])
+        with pytest.raises(ValueError, match="do not fit"):
+            _native.unfilter(rows, out[1:], step * pixels, step)
+
+
 PASS = resize_pass(False, 12, 6, "bicubic")
 SINK = planes_sink(1, 8, 6, "float32")
 HUGE = 2**62

@@ -3,7 +3,7 @@
 import math
 import re
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 from loadstone.errors import UsageError
 from loadstone.media.steps import Size
@@ -61,8 +61,13 @@ class Arrangement:
         return {"t": self.temporal, "c": 3, "i": merge, "j": merge, "y": patch, "x": patch}
 
     def shape(self, pictures: int, size: Size) -> tuple[int, ...]:
-        lengths = self.lengths(pictures, size)
-        return tuple(math.prod([lengths[axis] for axis in group]) for group in self.groups)
+        return _shape_of(self, pictures, size)
+
+
+@lru_cache(maxsize=1024)
+def _shape_of(arrangement: Arrangement, pictures: int, size: Size) -> tuple[int, ...]:
+    lengths = arrangement.lengths(pictures, size)
+    return tuple(math.prod([lengths[axis] for axis in group]) for group in arrangement.groups)
 
 
 PLANES = Arrangement("n c h w")

@@ -20,7 +20,6 @@ from loadstone.media.kernel.program import (
     Pass,
     Sink,
     copying_pass,
-    resize_pass,
 )
 from loadstone.media.placement import Placement
 from loadstone.media.steps import Crop, Pad, Resize, Size, Step, View, size_after
@@ -174,7 +173,7 @@ def _resize_passes(size: Size, step: Resize) -> list[Pass]:
         and size[1] - step.height > max(2 * (size[0] - step.width), 0)
     ):
         axes.reverse()
-    return [resize_pass(vertical, old, new, step.filter) for vertical, old, new in axes if old != new]
+    return [kernel.resize_pass(vertical, old, new, step.filter) for vertical, old, new in axes if old != new]
 
 
 def _crop(image: Array, passes: list[Pass], crop: Crop) -> Array:

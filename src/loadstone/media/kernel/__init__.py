@@ -2,13 +2,13 @@
 
 import os
 from collections.abc import Sequence
-from functools import cache
+from functools import cache, lru_cache
 
 import numpy as np
 
 from loadstone.errors import UsageError, warn
 from loadstone.media.kernel import reference
-from loadstone.media.kernel.program import Pass, Sink, type_number
+from loadstone.media.kernel.program import FILTERS, PILLOW, Pass, Sink, type_number
 from loadstone.media.workers import run_parts
 from loadstone.tensors.frameworks import Array
 
@@ -19,6 +19,7 @@ except ImportError:
 else:
     PATHS = (*_native.paths(), "numpy")
 
+_MOST_PRECISION = 22
 # Below this, waking a thread costs more than the pixels that it would take.
 _PIXELS_A_THREAD = 1 << 17
 # An output this large would only push other data out of the cache, so it is written past the cache.
@@ -49,6 +50,23 @@ def run(image: Array, passes: Sequence[Pass], sinks: Sequence[Sink], constants: 
     run_parts(lambda part: _native.run(*arguments, part, parts), parts)
 
 
+@lru_cache(maxsize=128)
+def resize_pass(vertical: bool, inputs: int, outputs: int, filter: str) -> Pass:
+    """One axis of torchvision's antialiased uint8 resize, or of Pillow's, whose weights have more bits."""
+    radius = FILTERS[filter]
+    if kernel_path() == "numpy":
+        starts, weights = reference.resize_weights(inputs, outputs, radius)
+    else:
+        starts, room = np.empty(outputs, np.int32), np.empty(2 * (radius * max(inputs, outputs) + outputs))
+        weights = room[: outputs * _native.weigh(inputs, radius, starts, room)].reshape(outputs, -1)
+    dtype, most = (np.int32, 1 << 31) if filter == PILLOW else (np.int16, 1 << 15)
+    largest, precision = float(weights.max()), _MOST_PRECISION
+    while int(0.5 + largest * (1 << precision)) >= most:
+        precision -= 1
+    rounded = weights * (1 << precision) + np.copysign(0.5, weights)
+    return Pass(vertical, starts, rounded.astype(dtype), precision)
+
+
 def unfilter(rows: bytes, out: Array, step: int) -> None:
     """Undo PNG's row filters. `out` starts with the row above. The "numpy" path does not have this."""
     _native.unfilter(rows, out, out.shape[1], step)
@@ -63,7 +81,8 @@ def _native_pass(step: Pass) -> tuple[object, ...]:
 
 
 def _native_sink(sink: Sink) -> tuple[object, ...]:
-    streaming = sink.out.nbytes >= _STREAMING_BYTES
+    # A small image may be one of many in a large array.
+    streaming = max(sink.out.nbytes, getattr(sink.out.base, "nbytes", 0)) >= _STREAMING_BYTES
     # As bytes, because the buffer protocol has no name for bfloat16.
     return (*sink._replace(out=sink.out.view(np.uint8)), type_number(sink.out.dtype), streaming)
 

@@ -1,7 +1,7 @@
 """What the kernel runs: a tree of one-axis passes, and the places where their results go."""
 
 from dataclasses import dataclass
-from functools import cache, cached_property, lru_cache
+from functools import cache, cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,7 +13,8 @@ DTYPES = ("float32", "bfloat16", "float16", "uint8")
 """What the kernel can write, in the order of `Type` in kernel.h."""
 MOST_PASSES = 16
 PILLOW = "pillow-bicubic"
-_MOST_PRECISION = 22
+FILTERS = {"bilinear": 1, "bicubic": 2, "lanczos": 3, PILLOW: 2}
+"""The radius of each."""
 
 
 @cache
@@ -98,54 +99,6 @@ class Normalization:
         return values
 
 
-def _bilinear(x: Array) -> Array:
-    return np.where(np.abs(x) < 1, 1 - np.abs(x), 0)
-
-
-def _bicubic(x: Array) -> Array:
-    a, x = -0.5, np.abs(x)
-    near = ((a + 2) * x - (a + 3)) * x * x + 1
-    far = ((a * x - 5 * a) * x + 8 * a) * x - 4 * a
-    return np.where(x < 1, near, np.where(x < 2, far, 0))
-
-
-def _lanczos(x: Array) -> Array:
-    return np.where(np.abs(x) < 3, np.sinc(x) * np.sinc(x / 3), 0)
-
-
-FILTERS = {
-    "bilinear": (_bilinear, 1),
-    "bicubic": (_bicubic, 2),
-    "lanczos": (_lanczos, 3),
-    PILLOW: (_bicubic, 2),
-}
-
-
 def copying_pass(vertical: bool, count: int) -> Pass:
     """One that changes nothing."""
     return Pass(vertical, np.arange(count, dtype=np.int32), np.full((count, 1), 2, np.int16), 1)
-
-
-@lru_cache(maxsize=128)
-def resize_pass(vertical: bool, inputs: int, outputs: int, filter: str) -> Pass:
-    """One axis of torchvision's antialiased uint8 resize, or of Pillow's, whose weights have more bits."""
-    curve, radius = FILTERS[filter]
-    scale = inputs / outputs
-    stretch = max(scale, 1)
-    centres = scale * (np.arange(outputs) + 0.5)
-    firsts = np.maximum((centres - radius * stretch + 0.5).astype(np.int32), 0)
-    ends = np.minimum((centres + radius * stretch + 0.5).astype(np.int32), inputs)
-    taps = int((ends - firsts).max())
-    # Windows are all as long as the longest, so those at the far edge start early, with zero weights.
-    starts = np.minimum(firsts, inputs - taps)
-    places = np.arange(taps)[:, None] + starts
-    inside = (places >= firsts) & (places < ends)
-    weights = np.where(inside, curve((places - centres + 0.5) * (1 / stretch)), 0)
-    weights /= weights.cumsum(axis=0)[-1]  # sum() may add in pairs, which rounds differently.
-    dtype, largest, precision = np.dtype("i4" if filter == PILLOW else "i2"), float(weights.max()), 0
-    while precision < _MOST_PRECISION and int(0.5 + largest * (2 << precision)) < 1 << (
-        8 * dtype.itemsize - 1
-    ):
-        precision += 1
-    rounded = (weights * (1 << precision) + np.copysign(0.5, weights)).astype(dtype)
-    return Pass(vertical, starts, np.ascontiguousarray(rounded.T), precision)

@@ -40,3 +40,35 @@ def _store(image: Array, sink: Sink, constants: Array) -> None:
         windows = sliding_window_view(sink.out, values.shape[2], writeable=True)
         for copy in range(sink.copies):
             windows[offsets + channel * sink.channel_stride + copy * sink.copy_stride] = values
+
+
+def _bilinear(x: Array) -> Array:
+    return np.where(np.abs(x) < 1, 1 - np.abs(x), 0)
+
+
+def _bicubic(x: Array) -> Array:
+    a, x = -0.5, np.abs(x)
+    near = ((a + 2) * x - (a + 3)) * x * x + 1
+    far = ((a * x - 5 * a) * x + 8 * a) * x - 4 * a
+    return np.where(x < 1, near, np.where(x < 2, far, 0))
+
+
+def _lanczos(x: Array) -> Array:
+    return np.where(np.abs(x) < 3, np.sinc(x) * np.sinc(x / 3), 0)
+
+
+def resize_weights(inputs: int, outputs: int, radius: int) -> tuple[Array, Array]:
+    """Where the window of each output starts, and its weights as (outputs, taps), which add up to 1."""
+    curve, scale = (_bilinear, _bicubic, _lanczos)[radius - 1], inputs / outputs
+    stretch = max(scale, 1)
+    centres = scale * (np.arange(outputs) + 0.5)
+    firsts = np.maximum((centres - radius * stretch + 0.5).astype(np.int32), 0)
+    ends = np.minimum((centres + radius * stretch + 0.5).astype(np.int32), inputs)
+    taps = int((ends - firsts).max())
+    # Windows are all as long as the longest, so those at the far edge start early, with zero weights.
+    starts = np.minimum(firsts, inputs - taps)
+    places = np.arange(taps)[:, None] + starts
+    inside = (places >= firsts) & (places < ends)
+    weights = np.where(inside, curve((places - centres + 0.5) * (1 / stretch)), 0)
+    weights /= weights.cumsum(axis=0)[-1]  # sum() may add in pairs, which rounds differently.
+    return starts, np.ascontiguousarray(weights.T)

@@ -2,6 +2,7 @@
  *
  *   module.c    checks every size that comes from Python
  *   pipeline.c  streams rows through the passes, so that they stay in the cache
+ *   weights.c   makes the weights of a resize
  *   png.c       undoes the row filters of PNG
  *   portable.c, avx2.c, avx512.c, avx512vnni.c  the loops over one row
  */
@@ -124,6 +125,9 @@ void init_scale(Scale *scale, const Sink *sink, const Constants *constants, int 
 
 /* Fill share number `part`, of `parts`, of each sink. Returns 0 if memory ran out. */
 int run_program(const Program *program, const Loops *loops, Index part, Index parts);
+
+/* Fill `starts`, and `weights` as (outputs, taps). Returns the taps, or 0 if that is more than `room`. */
+Index resize_weights(Index inputs, Index outputs, int radius, int32_t *starts, double *weights, Index room);
 
 /* Write `rows` rows of `bytes` after the row `above`. In `from`, each follows the number of its filter.
  * A pixel has `step` bytes. Returns 0 at a number that is no filter. */

@@ -197,6 +197,23 @@ static PyObject *run(PyObject *module, PyObject *arguments) {
     return done ? Py_NewRef(Py_None) : NULL;
 }
 
+static PyObject *weigh(PyObject *module, PyObject *arguments) {
+    (void)module;
+    Py_buffer starts, weights;
+    Py_ssize_t inputs;
+    int radius;
+    if (!PyArg_ParseTuple(arguments, "niw*w*", &inputs, &radius, &starts, &weights)) return NULL;
+    const Index outputs = starts.len / 4;
+    const int is_aligned = (uintptr_t)starts.buf % 4 == 0 && (uintptr_t)weights.buf % 8 == 0;
+    Index taps = 0;
+    if (is_aligned && lesser(inputs, outputs) > 0 && greater(inputs, outputs) <= MAX_SIDE && radius > 0)
+        taps = resize_weights(inputs, outputs, radius, starts.buf, weights.buf, weights.len / 8);
+    PyBuffer_Release(&starts);
+    PyBuffer_Release(&weights);
+    if (!taps) refuse("the weights do not fit their array");
+    return taps ? PyLong_FromSsize_t(taps) : NULL;
+}
+
 static PyObject *unfilter(PyObject *module, PyObject *arguments) {
     (void)module;
     Py_buffer from, out;
@@ -230,6 +247,8 @@ static PyObject *paths(PyObject *module, PyObject *unused) {
 static PyMethodDef methods[] = {
     {"run", run, METH_VARARGS,
      "run(path, image, passes, sinks, constants, part, parts): fill a share of the sinks."},
+    {"weigh", weigh, METH_VARARGS,
+     "weigh(inputs, radius, starts, weights): fill the weights of a resize, and return their taps."},
     {"unfilter", unfilter, METH_VARARGS,
      "unfilter(rows, out, bytes, step): undo PNG's filters, into the rows of out after its first."},
     {"paths", paths, METH_NOARGS, "The paths that this processor can run, best first."},
