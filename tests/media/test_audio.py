@@ -202,6 +202,18 @@ def test_a_corrupt_file_gives_the_planned_length_or_our_error(files, name):
             assert len(read_audio(corrupt.tobytes())) == len(probe_audio(corrupt.tobytes(), 16_000).span)
 
 
+def test_the_length_of_an_mp3_is_that_of_its_frames(tmp_path):
+    for rate, seconds in zip(
+        (8_000, 22_050, 32_000, 48_000, 44_100), (1.0, 1.013, 1.026, 0.7, 2.0), strict=True
+    ):
+        data = write_recording(tmp_path / "a.mp3", "libmp3lame", seconds, rate).read_bytes()
+        count = data.index(b"Info") + 8
+        frames = int.from_bytes(data[count : count + 4])
+        for stated in (frames, frames + 20):
+            file = io.BytesIO(data[:count] + stated.to_bytes(4) + data[count + 4 :])
+            assert len(probe_audio(file, 16_000).span) == len(plain_decode(file)), (rate, stated)
+
+
 def test_files_as_programs_write_them(files, tmp_path):
     wav, mp3 = (files / "16-bit.wav").read_bytes(), (files / "a.mp3").read_bytes()
     at = wav.index(b"data")

@@ -5,7 +5,7 @@ import numpy as np
 from loadstone import Processor
 from loadstone.chat.families import registrations
 from loadstone.chat.families.values import Sampling
-from tests.chat.families import harness
+from tests.chat.families import harness, test_audio
 from tests.chat.families.conversations import chat, each_row, film, picture, questions
 from tests.chat.support import assert_same, user
 
@@ -34,6 +34,8 @@ def test_batches_equal_those_of_transformers(row):
         assert_same(batch, expected)
         assert set(batch) <= set(ours.model_input_names)
         assert all(batch[key].dtype in (np.bool_, expected[key].dtype) for key in batch)
+    if row.hears:
+        test_audio.assert_speech_equals_theirs(row, ours, theirs)
 
 
 @each_row(lambda row: "video" in row.takes and row.same_frames)

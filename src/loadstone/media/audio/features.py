@@ -9,8 +9,8 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from loadstone.tensors.frameworks import Array
 
-_BLOCK = 128
-_BAND = 32
+_BLOCK = 192
+_BAND = 16
 _LOG_STEP = np.log(6.4) / 27
 
 
@@ -28,11 +28,12 @@ class MelSpectrogram:
     scale: Literal["slaney", "htk"]
     """Slaney's filters have equal areas, and take the power. HTK's have equal heights, and the magnitude."""
 
-    def __call__(self, padded: Array, frames: int) -> Array:
-        """(frames, bins), of frames that start at each hop of `padded`."""
+    def __call__(self, padded: Array, mel: Array) -> None:
+        """Fill (frames, bins), which may be transposed, with a frame for each hop of `padded`."""
+        frames = len(mel)
         windows = sliding_window_view(padded, self.window)[:: self.hop][:frames]
-        mel, work = np.empty((frames, self.bins), np.float32), np.zeros((_BLOCK, self.fft), np.float32)
-        spectra: Array = np.empty((_BLOCK, self.fft // 2 + 1), np.complex64)
+        work = np.zeros((min(_BLOCK, frames), self.fft), np.float32)
+        spectra: Array = np.empty((len(work), self.fft // 2 + 1), np.complex64)
         for at in range(0, frames, _BLOCK):
             count = min(_BLOCK, frames - at)
             np.multiply(windows[at : at + count], self._hann, out=work[:count, : self.window])
@@ -45,7 +46,6 @@ class MelSpectrogram:
                 values = np.abs(spectra[:count])
             for inputs, outputs, filters in self._bands:
                 np.matmul(values[:, inputs], filters, out=mel[at : at + count, outputs])
-        return mel
 
     @cached_property
     def _hann(self) -> Array:
@@ -93,12 +93,14 @@ def centred_log_mel(spectrogram: MelSpectrogram, samples: Array, padded_to: int,
     padded = np.zeros(length + 2 * half, np.float32)
     padded[half : half + len(samples)] = samples
     padded[:half], padded[-half:] = padded[2 * half : half : -1], padded[-half - 2 : -2 * half - 2 : -1]
-    mel = spectrogram(padded, length // hop)
-    floor = np.float32(max(mel.max() * 1e-8, 1e-10))
-    np.log10(np.maximum(mel, floor, out=mel), out=mel)
-    mel *= np.float32(0.25)
-    real = min(len(mel), out.shape[1])
-    for at in range(0, real, _BLOCK):
-        block = slice(at, min(at + _BLOCK, real))
-        np.add(mel[block].T, np.float32(1), out=out[:, block])
+    real = min(length // hop, out.shape[1])
+    mel, later = out[:, :real], np.empty((length // hop - real, spectrogram.bins), np.float32)
+    spectrogram(padded, mel.T)
+    if len(later):  # They still hold some of the clip, and count for its maximum.
+        spectrogram(padded[real * hop :], later)
+    floor = np.float32(max(max(mel.max(), later.max(initial=0)) * 1e-8, 1e-10))
+    # NumPy's natural logarithm is three times as fast as its log10.
+    np.log(np.maximum(mel, floor, out=mel), out=mel)
+    mel *= np.float32(0.25 / np.log(10))
+    mel += np.float32(1)
     out[:, real:] = np.log10(floor) / 4 + 1

@@ -4,6 +4,7 @@ import io
 import re
 import struct
 from dataclasses import dataclass
+from functools import cache
 
 from loadstone.errors import FormatError
 from loadstone.io.sniff import HEAD_BYTES, explain_impostor, sniff
@@ -22,6 +23,8 @@ _DEMUXERS = {
     "amr": rb"#!AMR",
     "nistsphere": rb"NIST_1A",
 }
+_KILOBITS = 32, 40, 48, 56, 64, 80, 96, 112, 128, 160, 192, 224, 256, 320
+_KILOBITS_AT_LOW_RATES = 8, 16, 24, 32, 40, 48, 56, 64, 80, 96, 112, 128, 144, 160
 _PATTERNS = {name: re.compile(pattern, re.DOTALL) for name, pattern in _DEMUXERS.items()}
 
 
@@ -36,6 +39,9 @@ class Format:
     """The frames of an MP3 with one bit rate, in which a time gives a place."""
     end: int = 0
     """The byte at which those end."""
+    start: int = 0
+    stated_frames: int = 0
+    """How many frames follow an MP3's header at `start`, by that header."""
 
 
 def identify(file: VideoFile) -> wav.Pcm | Format:
@@ -66,7 +72,29 @@ def _mp3(head: bytes, start: int, size: int) -> Format:
         return Format("mp3")
     frames, stated = struct.unpack(">II", found[2])
     is_even = found[1] == b"Info" and 0 <= size - start - stated < 256
-    return Format("mp3", is_short=size < start + stated, even_frames=frames * is_even, end=start + stated)
+    end, even = start + stated, frames * is_even
+    return Format("mp3", is_short=size < end, even_frames=even, end=end, start=start, stated_frames=frames)
+
+
+def has_stated_frames(file: VideoFile, form: Format) -> bool:
+    """Whether an MP3 is exactly the frames that its header counts. FFmpeg counts them far more slowly."""
+    data = file.source.read()
+    at, frames, end = form.start, -1, min(form.end, len(data) - 3)
+    while at < end and data[at] == 0xFF and (size := _frame_bytes(data[at + 1 : at + 3])):
+        at, frames = at + size, frames + 1
+    is_all = at == len(data) or (at + 128 == len(data) and data[at : at + 3] == b"TAG")
+    return is_all and frames == form.stated_frames
+
+
+@cache
+def _frame_bytes(header: bytes) -> int:
+    """From the second and third byte of a frame of layer III, or 0 if they are not that."""
+    version, speed, rate = header[0] >> 3 & 3, header[1] >> 4, header[1] >> 2 & 3
+    if header[0] & 0xE6 != 0xE2 or version == 1 or speed in (0, 15) or rate == 3:
+        return 0
+    samples = (44_100, 48_000, 32_000)[rate] >> (2, 0, 1, 0)[version]
+    size = 144_000 * _KILOBITS[speed - 1] if version == 3 else 72_000 * _KILOBITS_AT_LOW_RATES[speed - 1]
+    return size // samples + (header[1] >> 1 & 1)
 
 
 def _explain(head: bytes) -> str:

@@ -9,7 +9,7 @@ from typing import Any
 
 from loadstone.errors import FormatError, LoadstoneError
 from loadstone.extras import require
-from loadstone.media.audio.formats import Format
+from loadstone.media.audio.formats import Format, has_stated_frames
 from loadstone.media.video.containers.detect import check_container
 from loadstone.media.video.file import VideoFile
 
@@ -88,16 +88,21 @@ class Track:
     def count(self, first: int, stop: int) -> int:
         """The position of the track's end, or `stop` if that comes sooner. It reads on from `first`."""
         has_times = self._per_tick == 1 and self._codec.startswith(_EXACT_TIMES)
+        stated = round((self._stream.duration or 0) * self._per_tick)
+        is_whole_mp3 = self._form.stated_frames and self._has_sizes and not first and stop > stated
+        if is_whole_mp3 and has_stated_frames(self._file, self._form):
+            skipped = round(self._origin * self._per_tick)
+            return min(stated, self._form.stated_frames * self._head[1].samples - skipped)
         if self._has_sizes:
             ends = self._ends_by_size(first)
-        elif has_times:
-            ends = self._ends_by_time(first)
+        elif has_times:  # So only the last packets matter.
+            ends = self._ends_by_time(max(first, min(stop, stated)))
         else:
             start, frames = self.frames(first)
             ends = accumulate((frame.samples for frame in frames), initial=start)
         # After a jump to a guessed time, FFmpeg no longer knows where the padding at the end begins.
-        if self._even_frame_bytes() and self._stream.duration:
-            stop = min(stop, round(self._stream.duration * self._per_tick))
+        if self._even_frame_bytes() and stated:
+            stop = min(stop, stated)
         end = 0
         for end in ends:
             if end >= stop:

@@ -85,9 +85,9 @@ class Gemma4(Family):
         frames = np.array([_frames_of(len(clip)) for clip in clips])
         features = np.zeros((len(clips), frames.max(), _SPECTROGRAM.bins), np.float32)
         for clip, count, out in zip(clips, frames, features, strict=True):
-            mel = _SPECTROGRAM(np.concatenate([np.zeros(_SPECTROGRAM.window // 2, np.float32), clip]), count)
-            mel += np.float32(_MEL_FLOOR)
-            np.log(mel, out=out[:count])
+            mel = out[:count]
+            _SPECTROGRAM(np.concatenate([np.zeros(_SPECTROGRAM.window // 2, np.float32), clip]), mel)
+            np.log(np.add(mel, np.float32(_MEL_FLOOR), out=mel), out=mel)
         return {FEATURES: features, _MASK: np.arange(frames.max()) < frames[:, None]}
 
     def choose_frames(self, sampling: Sampling) -> Sequence[int]:
@@ -227,7 +227,7 @@ def _read_input(section: Section, token: str, modality: Modality) -> VisionInput
     )
 
 
-FAMILIES = [Registration("gemma4", load_gemma4, ("gemma4",))]
+FAMILIES = [Registration("gemma4", load_gemma4, ("gemma4",), models="Gemma 4. Its small models also hear")]
 
 SPELLINGS = Spellings(
     tags={IMAGE: (r"<\|image>(?:<\|image\|>)+<image\|>",), AUDIO: (r"<\|audio>(?:<\|audio\|>)+<audio\|>",)},
