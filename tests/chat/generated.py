@@ -7,6 +7,7 @@ import re
 import sys
 from pathlib import Path
 
+import numpy as np
 import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
@@ -14,12 +15,14 @@ from transformers.models.auto import image_processing_auto, processing_auto, vid
 
 from loadstone.chat.families import native
 from tests.chat.folders import CORPUS
-from tests.chat.support import assistant, image, noise, user, video
+from tests.chat.support import assert_same, assistant, audio, image, noise, user, video
+from tests.media.recordings import chirp
 
 TEMPLATE = (
     "{{ bos_token }}{% for m in messages %}{{ '<|turn|>' + m.role + '\n' }}"
     "{% if m.content is string %}{{ m.content }}{% else %}{% for p in m.content %}"
-    "{{ p.text if p.type == 'text' else 'IMAGE' if p.type == 'image' else 'VIDEO' }}"
+    "{{ p.text if p.type == 'text' else 'IMAGE' if p.type == 'image' else 'VIDEO' if p.type == 'video' "
+    "else 'AUDIO' }}"
     "{% endfor %}{% endif %}{{ '<|done|>\n' }}{% endfor %}"
     "{% if add_generation_prompt %}{{ '<|turn|>assistant\n' }}{% endif %}"
 )
@@ -33,11 +36,27 @@ BORROWS = {
     "glm4v_moe": "glm4v",
     "glm_ocr": "glm46v",
     "glmga": "glm46v",
+    "granite_speech_plus": "granite_speech",
     "mistral4": "mistral3",
     "qwen2_5_omni_thinker": "qwen2_5_omni",
     "qwen3_omni_moe_thinker": "qwen3_omni_moe",
     "qwen3_vl_moe": "qwen3_vl",
 }
+# The types whose chats can hold audio, and whose answers are text.
+AUDIO_TYPES = [
+    *("apertus1p5", "audioflamingo3", "dots3_note", "fun_asr_nano", "gemma3n", "gemma4", "gemma4_unified"),
+    *("glmasr", "granite_speech", "granite_speech_plus", "inkling_mm_model", "kyutai_speech_to_text"),
+    *(
+        "moss_transcribe_diarize",
+        "muse_spark",
+        "musicflamingo",
+        "nemo_speechlm",
+        "nemotron_h_omni",
+        "omniasr",
+    ),
+    *("phi4_multimodal", "qwen2_5_omni", "qwen2_audio", "qwen3_asr", "qwen3_omni_moe", "vibevoice_asr"),
+    *("voxtral", "voxtral_realtime"),
+]
 # Settings that a processor needs and has no default for.
 SETTINGS = {
     "patch_size": 14,
@@ -110,8 +129,8 @@ def write_model(model_type, folder):
         elif name in SETTINGS and parameter.default is None:
             arguments[name] = SETTINGS[name]
     processor = kind(**arguments)
-    processor.chat_template = TEMPLATE.replace("IMAGE", _written(processor, "image")).replace(
-        "VIDEO", _written(processor, "video")
+    processor.chat_template = re.sub(
+        "IMAGE|VIDEO|AUDIO", lambda found: _written(processor, found[0].lower()), TEMPLATE
     )
     processor.save_pretrained(folder)
     return folder
@@ -125,7 +144,7 @@ def _written(processor, kind):
     checks = inspect.getsource(processor.get_text_with_replacements) + inspect.getsource(
         processor.validate_inputs
     )
-    for stem in ("vision", kind):
+    for stem in (kind,) if kind == "audio" else ("vision", kind):
         if f"self.{stem}_start_token" in checks:
             return token.join(getattr(processor, f"{stem}_{end}_token") for end in ("start", "end"))
     return token
@@ -137,6 +156,8 @@ def _config_of(model_type):
         config = json.loads(transformers.CONFIG_MAPPING[model_type]().to_json_string())
     except (ImportError, ValueError):  # It needs timm, or has no defaults.
         config = {"model_type": model_type, "is_encoder_decoder": "encoder-decoder" in model_type}
+    if model_type == "gemma4":  # By default it does not hear.
+        config["audio_config"] = {"model_type": "gemma4_audio"}
     return {key: value for key, value in config.items() if not re.fullmatch(r"\w+_token_(id|index)", key)}
 
 
@@ -145,8 +166,12 @@ def _audio_part(model_type):
     return (_class_for(model_type, table) or transformers.WhisperFeatureExtractor)()
 
 
-def chats_to_compare():
-    """Conversations by what they hold. The last has a video, which few processors take."""
+def chats_to_compare(rate=16_000):
+    """Conversations by what they hold. No processor takes them all."""
+
+    def clip(seconds):
+        return audio(np.pad(chirp(seconds, rate)[:, 0], (0, rate // 5)), sampling_rate=rate)
+
     frames = video(noise(112, 84, 6), fps=3)
     return {
         "one image": [user("See", image(noise(300, 200)), "now."), assistant("A van."), user("Why?")],
@@ -154,6 +179,10 @@ def chats_to_compare():
         "two images": [user(image(noise(150, 400)), image(noise(500, 333, seed=1)), "Which?")],
         "text alone": [user("Why is it there?")],
         "video": [user(frames, "What moves?")],
+        "one clip": [user(clip(1.7), "What is said?")],
+        "a long clip": [user("Hear", clip(12.3), "now."), assistant("A van."), user("Why?")],
+        "two clips": [user(clip(0.9), clip(2.5), "Which?")],
+        "a clip and an image": [user(clip(2), image(noise(300, 200)), "The same?")],
     }
 
 
@@ -173,14 +202,18 @@ def their_batch(processor, chats):
     ]
     options = {"do_sample_frames": False, "video_metadata": timing, "return_metadata": True} if clips else {}
     processor.tokenizer.padding_side = "left"
+    # A bare keyword would also change how audio is padded.
+    hears = any(part["type"] == "audio" for chat in chats for said in chat for part in said["content"])
+    options |= {"text_kwargs": {"padding": True}} if hears else {"padding": True}
     made = processor.apply_chat_template(
         copy.deepcopy(chats),
-        chat_template=processor.chat_template,  # SmolVLM's would swap it for its own where there is a video.
+        # SmolVLM's would swap it for its own where there is a video.
+        chat_template=processor.chat_template or processor.tokenizer.chat_template,
         add_generation_prompt=True,
         tokenize=True,
         return_dict=True,
         return_tensors="pt",
-        processor_kwargs={"padding": True, **options},
+        processor_kwargs=options,
     )
     kept = (
         key for key, value in made.items() if key not in ("video_metadata", "labels") and value is not None
@@ -189,3 +222,24 @@ def their_batch(processor, chats):
         key: made[key].float() if getattr(made[key], "dtype", None) == torch.bfloat16 else made[key]
         for key in kept
     }
+
+
+def assert_same_where_read(proc, samples, expected):
+    """Audio features are compared within the tolerance of audio, and not in their padding."""
+    batch, ear = proc.collate(samples), proc._parts.family.audio
+    if ear and ear.key in batch:
+        ours = batch[ear.key]
+        if proc.family == "transformers":
+            assert ours.shape == expected[ear.key].shape, ear.key
+        theirs = np.asarray(expected[ear.key])[tuple(map(slice, ours.shape))]
+        assert np.abs(ours - theirs)[ours != 0].max() < 1e-2, ear.key
+        expected = expected | {ear.key: ours}
+        for key in (
+            key for key in batch if "mask" in key and key != "attention_mask" and batch[key].ndim == 2
+        ):
+            # A native family pads less, and Gemma 3n's mask of a clip grows by a frame or two in a batch.
+            width = batch[key].shape[1]
+            assert np.abs(batch[key].sum(1) - np.asarray(expected[key]).sum(1)).max() <= 3, key
+            assert np.all(np.asarray(expected[key])[:, :width][batch[key] != 0]), key
+            expected[key] = batch[key]
+    assert_same(batch, expected)

@@ -14,11 +14,24 @@ from PIL import Image
 
 from loadstone import ChatDataset, PreparedDataset, Processor
 from loadstone.chat.data import PackedDataset, check, prepare
+from loadstone.chat.errors import TooLongError
 from loadstone.chat.families import registrations
 from loadstone.errors import LoadstoneWarning, MissingDependencyError, UsageError
 from tests.chat import folders
-from tests.chat.generated import chats_to_compare, their_batch, write_model
-from tests.chat.support import assert_identical, assert_same, assistant, image, learnt, noise, user, video
+from tests.chat.families.harness import TEXT_MODEL
+from tests.chat.generated import assert_same_where_read, chats_to_compare, their_batch, write_model
+from tests.chat.support import (
+    assert_identical,
+    assert_same,
+    assistant,
+    audio,
+    image,
+    learnt,
+    noise,
+    user,
+    video,
+)
+from tests.media.recordings import chirp
 from tests.support import ROOT, shared
 
 pytestmark = pytest.mark.filterwarnings("ignore:__array_wrap__:DeprecationWarning")
@@ -138,6 +151,61 @@ def test_what_is_not_known_is_refused(bridged):
         bridged.collate([{"input_ids": sample["input_ids"]}])
     with pytest.raises(UsageError, match=r"messages\[0\].content\[0\]: .* processor refuses"):
         bridged.plan([user(image(noise(3000, 10)))])
+
+
+@pytest.mark.parametrize("name", ["gemma3n", "qwen3_asr", "audioflamingo3"])
+def test_audio_batches_equal_the_processors_own(folder_of, name):
+    proc = Processor.from_pretrained(folder_of(name), family="transformers")
+    theirs, chats = transformers.AutoProcessor.from_pretrained(folder_of(name)), chats_to_compare()
+    for names in (["one clip", "a long clip"], *[["a clip and an image"]] * (name == "gemma3n")):
+        chosen = [chats[name] for name in names]
+        plans = list(map(proc.plan, chosen))
+        assert_same_where_read(proc, list(map(proc.resize, plans)), their_batch(theirs, chosen))
+        assert all(plan.audio_tokens for plan in plans)
+    assert learnt(proc, proc([*chats["one clip"], assistant("Hello.")], train=True)) == ["Hello.<|done|>"]
+
+
+def test_a_clip_that_the_processor_would_cut_is_refused(folder_of):
+    proc = Processor.from_pretrained(folder_of("gemma3n"), family="transformers")
+    for seconds in (62, 30.2):
+        with pytest.raises(TooLongError, match="this model hears 30 at most"):
+            proc.plan([user(audio(chirp(seconds), sampling_rate=16_000))])
+    assert proc.plan([user(audio(chirp(30), sampling_rate=16_000))]).audio_tokens == 188
+
+
+def test_a_bridged_model_that_hears_gives_in_a_batch_the_logits_of_each_sample_alone(folder_of):
+    folder = folder_of("qwen3_asr")
+    proc = Processor.from_pretrained(folder, family="transformers")
+    theirs = transformers.AutoProcessor.from_pretrained(folder)
+    ear = {"d_model": 16, "encoder_layers": 1, "encoder_attention_heads": 2, "encoder_ffn_dim": 16}
+    config = transformers.AutoConfig.for_model(
+        "qwen3_asr",
+        audio_config=ear | {"output_dim": 32, "downsample_hidden_size": 4, "initializer_range": 0.2},
+        text_config=TEXT_MODEL | {"vocab_size": len(theirs.tokenizer)},
+        audio_token_id=theirs.audio_token_id,
+    )
+    model = transformers.AutoModelForMultimodalLM.from_config(config).eval()
+    chats = [chats_to_compare()[name] for name in ("one clip", "a long clip")]
+    for chat, logits in zip(chats, model(**proc.collator(train=False)(chats)).logits, strict=True):
+        alone = model(**their_batch(theirs, [chat])).logits[0]
+        assert (logits[-len(alone) :] - alone).abs().max() < 1e-3
+    model(**proc.collator()([[*chat, assistant("Hello.")] for chat in chats])).loss.backward()
+    assert any(p.grad.any() for name, p in model.named_parameters() if "audio_tower" in name)
+
+
+def test_a_folder_that_names_another_processor_gets_that_one(tmp_path):
+    folder = write_model("llava_next", tmp_path)
+    assert Processor.from_pretrained(folder).family == "llava-next"
+    saved = json.loads((folder / "processor_config.json").read_bytes())["image_processor"]
+    other = saved | {
+        "image_processor_type": "LlavaOnevisionImageProcessor",
+        "size": {"height": 336, "width": 336},
+    }
+    folders.edit(folder, "processor_config", image_processor=other)
+    with pytest.warns(LoadstoneWarning, match="slower"):
+        proc = Processor.from_pretrained(folder)
+    theirs = transformers.AutoProcessor.from_pretrained(folder)
+    assert_same(proc.collate([proc(CHAT[:1])]), their_batch(theirs, [CHAT[:1]]))
 
 
 def test_a_bridged_model_trains_and_generates(folder_of):

@@ -193,7 +193,9 @@ def test_code_in_the_folder_is_not_run(folder):
         folders.edit(
             folder, stem, auto_map={"AutoProcessor": "custom.Processor", "AutoTokenizer": ["custom.T", None]}
         )
-    assert Processor.from_pretrained(folder).family == "qwen2-vl"
+    with pytest.raises(UsageError, match=r"auto_map names 'custom.Processor'.*pass family='qwen2-vl'"):
+        Processor.from_pretrained(folder)
+    assert Processor.from_pretrained(folder, family="qwen2-vl").family == "qwen2-vl"
 
 
 @pytest.mark.parametrize(
@@ -213,7 +215,7 @@ def test_families_are_told_from_the_config_or_named(folder, model_type, family):
             "config",
             {"model_type": "paligemma"},
             UsageError,
-            "cannot go through transformers: .* qwen2-vl, qwen2.5-vl, qwen3-vl",
+            "cannot go through transformers: .* qwen2-vl, qwen2.5-vl",
         ),
         (
             "config",

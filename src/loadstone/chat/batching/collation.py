@@ -183,6 +183,8 @@ class Batcher:
                 if len(dtypes) > 1:
                     raise ValueError("the dtypes differ")
                 joined[key] = output.join(arrays)
+            except UsageError:
+                raise
             except ValueError as error:
                 raise UsageError(
                     f"The samples' {key} differ in dtype or shape. Make them all with one processor. A model "

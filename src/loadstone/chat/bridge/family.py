@@ -1,6 +1,7 @@
 """The family that asks a transformers processor for its values."""
 
 import math
+from bisect import bisect_left
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -9,13 +10,15 @@ from typing import Any
 import numpy as np
 
 from loadstone.chat.bridge.joining import without_batch_axis
-from loadstone.chat.bridge.running import Frames, Runner, runs_of, summary
+from loadstone.chat.bridge.running import Decoded, Runner, runs_of, summary
 from loadstone.chat.families.outputs import PerToken
 from loadstone.chat.families.protocol import ConvertingFamily, Sample, TokenIds
 from loadstone.chat.families.values import Bounds, Layout, MediumShape, ResizedShape, Sampling
+from loadstone.chat.modalities import AUDIO, VIDEO
 from loadstone.chat.text.renderer import remembered
 from loadstone.errors import UsageError
 from loadstone.extras import require
+from loadstone.media.audio import as_float
 from loadstone.media.steps import Resize, Size, View, size_after
 from loadstone.tensors.frameworks import Array
 
@@ -30,32 +33,47 @@ class Bridge(ConvertingFamily):
     _texts: dict[object, list[tuple[str, tuple[int, ...]]]] = field(
         default_factory=dict, init=False, repr=False
     )
+    _hears: dict[int, bool] = field(default_factory=dict, init=False, repr=False)
+    """The lengths of clips that were tried, and whether the processor left them whole."""
 
     def lay_out_all(self, media: Sequence[MediumShape]) -> Iterator[Layout]:
-        """The processor runs on black pictures of the same sizes, since headers are all that is known."""
-        if self.video_refusal and any(medium.times is not None for medium in media):
+        """The processor runs on black or silence of the same sizes, since only headers are known."""
+        if self.video_refusal and any(medium.modality is VIDEO for medium in media):
             raise UsageError(f"video cannot go through this model's processor: {self.video_refusal}.")
-        views = [View(_steps_within(medium)) for medium in media]
+        views = [() if medium.modality is AUDIO else (View(_steps_within(medium)),) for medium in media]
         shapes = tuple(
-            (size_after(medium.size, view.steps), _notes(medium))
-            for medium, view in zip(media, views, strict=True)
+            (size_after(medium.size, own[0].steps) if own else medium.size, _notes(medium), medium.samples)
+            for medium, own in zip(media, views, strict=True)
         )
-        texts = remembered(self._texts, shapes, lambda: self._expand(shapes))
-        for view, (_, notes), (text, runs) in zip(views, shapes, texts, strict=True):
-            yield Layout((view,), text, runs, wrapped=True, notes=notes)
+        texts = remembered(self._texts, shapes, lambda: self._expand([_blank(*shape) for shape in shapes]))
+        for own, (_, notes, _), (text, runs) in zip(views, shapes, texts, strict=True):
+            yield Layout(own, text, runs, wrapped=True, notes=notes, audio_tokens=0 if own else sum(runs))
 
-    def _expand(self, shapes: Sequence[tuple[Size, tuple[float, ...]]]) -> list[tuple[str, tuple[int, ...]]]:
-        black = [
-            _frames(np.broadcast_to(np.uint8(0), (len(notes[2:]) or 1, height, width, 3)), notes)
-            for (width, height), notes in shapes
-        ]
+    def _expand(self, media: Sequence[Decoded]) -> list[tuple[str, tuple[int, ...]]]:
         try:
-            texts = [runs_of(text, self.placeholders.slots) for text in self.runner.expansions(black)]
+            texts = [runs_of(text, self.placeholders.slots) for text in self.runner.expansions(media)]
         except Exception as error:  # Each processor raises what it likes.
             raise _refused(error) from error
         if not all(runs for _, runs in texts):
-            raise UsageError("the model's processor gives one of these media no tokens. Enlarge it.")
+            raise UsageError("the model's processor gives one of these media no tokens. Give a larger one.")
         return texts
+
+    def longest_clip(self, samples: int) -> int | None:
+        """Processors cut long clips in silence, and no setting says where. So lengths are tried."""
+        if self._is_heard(samples):
+            return None
+        step = self.runner.sampling_rate // 2
+        lengths = range(step, samples, step)
+        return step * max(bisect_left(lengths, True, key=lambda length: not self._is_heard(length)), 1)
+
+    def _is_heard(self, samples: int) -> bool:
+        for length, is_heard in list(self._hears.items()):
+            if length >= samples if is_heard else length <= samples:
+                return is_heard
+        try:
+            return self._hears.setdefault(samples, self.runner.hears_the_end(samples))
+        except Exception as error:
+            raise _refused(error) from error
 
     def choose_frames(self, sampling: Sampling) -> Sequence[int]:
         """As the processor would, on the stretch of the video."""
@@ -85,16 +103,16 @@ class Bridge(ConvertingFamily):
     ) -> Sample:
         if not media and not self.converts_text:
             return {}
-        if pixel_dtype == np.uint8:
+        if pixel_dtype == np.uint8 and any(medium.tiles for medium in media):
             raise UsageError(
                 'A transformers processor normalises its pixels itself. Leave out pixel_dtype="uint8".'
             )
-        frames = [
-            _frames(own.repeat(medium.copies, 0) if medium.copies > 1 else own, medium.notes)
+        decoded = [
+            _decoded(own.repeat(medium.copies, 0) if medium.copies > 1 else own, medium.notes)
             for medium, (own,) in zip(media, pictures, strict=True)
         ]
         try:
-            arrays = self.runner.arrays(input_ids, frames)
+            arrays = self.runner.arrays(input_ids, decoded)
         except Exception as error:
             raise _refused(error) from error
         with suppress(KeyError, ValueError):
@@ -133,8 +151,15 @@ def _notes(medium: MediumShape) -> tuple[float, ...]:
     return () if medium.times is None else (medium.fps, medium.duration, *medium.times)
 
 
-def _frames(pixels: Array, notes: Sequence[float]) -> Frames:
-    return Frames(pixels, notes[2:], *notes[:2]) if notes else Frames(pixels)
+def _decoded(values: Array, notes: Sequence[float]) -> Decoded:
+    if values.ndim == 1:
+        return Decoded("audio", as_float(values))
+    return Decoded("video", values, notes[2:], *notes[:2]) if notes else Decoded("image", values)
+
+
+def _blank(size: Size, notes: Sequence[float], samples: int) -> Decoded:
+    pixels = np.broadcast_to(np.uint8(0), (len(notes[2:]) or 1, size[1], size[0], 3))
+    return _decoded(np.zeros(samples, np.float32) if samples else pixels, notes)
 
 
 def _steps_within(medium: MediumShape) -> tuple[Resize, ...]:

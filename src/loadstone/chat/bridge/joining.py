@@ -1,5 +1,6 @@
 """Learn how a processor joins each of its arrays into a batch, from batches that it makes itself."""
 
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -19,6 +20,12 @@ class Example:
 
     samples: Sequence[Arrays]
     batch: Arrays
+    has_audio: bool = False
+
+    @property
+    def is_masked(self) -> bool:
+        """Whether it has a mask or lengths for its features, so that the model passes over their padding."""
+        return self.has_audio and any(re.search("mask|length|size|_lens", key) for key in self.batch)
 
 
 @dataclass(frozen=True, eq=False)
@@ -109,8 +116,18 @@ def _candidates(batches: Sequence[Array]) -> Iterator[Join]:
 
 
 def _gives(join: Join, key: str, example: Example) -> bool:
+    # A processor may add a mask only where it pads, which no sample can then supply.
+    if example.batch.keys() - {name for own in example.samples for name in own}:
+        return False
     try:
-        joined = join([without_batch_axis(own[key], join) if key in own else None for own in example.samples])
+        arrays = [without_batch_axis(own[key], join) if key in own else None for own in example.samples]
+        joined, expected = join(arrays), example.batch[key]
     except (ValueError, IndexError, OverflowError):
         return False
-    return np.array_equal(joined, example.batch[key])
+    if not (example.is_masked and joined.shape == expected.shape):
+        return np.array_equal(joined, expected)
+    # A processor pads a clip with silence. So where this batch has zeros, its batch has the features of
+    # silence, and its mask may take in a frame or two of them.
+    is_features, real = joined.ndim > 2 or joined.dtype.kind == "f", joined != 0
+    agree = np.allclose(joined[real], expected[real], rtol=0, atol=1e-4)
+    return bool(agree and (is_features or np.mean(joined == expected) > 0.98))

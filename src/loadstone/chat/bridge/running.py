@@ -3,8 +3,8 @@
 import copy
 import re
 import tempfile
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -13,6 +13,7 @@ import numpy as np
 from PIL import Image
 
 from loadstone.chat.families import known_families
+from loadstone.chat.modalities import Kind
 from loadstone.chat.model.pretrained import Pretrained
 from loadstone.errors import MissingDependencyError, UsageError, file_error
 from loadstone.extras import require
@@ -47,11 +48,12 @@ def summary(error: BaseException) -> str:
 
 
 @dataclass(frozen=True)
-class Frames:
-    """An image, or with `times`, the chosen frames of a video."""
+class Decoded:
+    """An image, the chosen frames of a video, or a clip of audio."""
 
-    pixels: Array
-    """(frames, height, width, 3) in uint8."""
+    kind: Kind
+    values: Array
+    """(frames, height, width, 3) in uint8, or mono samples in float32."""
     times: Sequence[float] | None = None
     fps: float = 0.0
     duration: float = 0.0
@@ -69,6 +71,7 @@ def open_processor(model: Pretrained) -> Any:
     with tempfile.TemporaryDirectory() as folder:
         for name, path in model.files.items():
             try:
+                Path(folder, name).parent.mkdir(exist_ok=True)
                 Path(folder, name).write_bytes(path.read_bytes())
             except OSError as error:
                 raise file_error(path, error) from error
@@ -112,13 +115,21 @@ class _StandIn:
 @dataclass(frozen=True)
 class Runner:
     processor: Any
-    image: str
-    video: str
-    """What stands for each kind in the processor's text, or "" if it has no such placeholder."""
+    placeholders: Mapping[Kind, str]
+    """What stands for each kind in the processor's text."""
     slots: tuple[str, ...] = ()
-    """The tokens that the model replaces with what it sees."""
+    """The tokens that the model replaces with what it sees and hears."""
 
-    def expansions(self, media: Sequence[Frames]) -> list[str]:
+    @property
+    def sampling_rate(self) -> int:
+        extractor = getattr(self.processor, "audio_processor", None) or self.processor.feature_extractor
+        return int(extractor.sampling_rate)
+
+    def writing(self, kind: Kind, wrapper: tuple[str, str]) -> "Runner":
+        """With text before and after that kind's placeholder."""
+        return replace(self, placeholders={**self.placeholders, kind: self.placeholders[kind].join(wrapper)})
+
+    def expansions(self, media: Sequence[Decoded]) -> list[str]:
         """The text that the processor writes for each medium."""
 
         def capture(prompt: str, _: Any) -> Any:
@@ -132,7 +143,7 @@ class Runner:
                 return pieces
         raise ValueError("it does not give its tokenizer the prompt as one text")
 
-    def arrays(self, input_ids: Array, media: Sequence[Frames]) -> dict[str, Array]:
+    def arrays(self, input_ids: Array, media: Sequence[Decoded]) -> dict[str, Array]:
         """All that the processor returns for a batch of one, if its tokenizer gives these ids."""
 
         def answer(prompt: str, options: Any) -> Any:
@@ -153,16 +164,24 @@ class Runner:
 
         return self._with_tokenizer(answer, media)
 
-    def batch(self, texts: list[str], media: Sequence[Sequence[Frames]], **options: Any) -> dict[str, Array]:
+    def batch(self, texts: list[str], media: Sequence[Sequence[Decoded]], **options: Any) -> dict[str, Array]:
         """The processor's own result, to compare with."""
         return _call(self.processor, texts, media, options)
 
-    def prompt_for(self, media: Sequence[Frames]) -> str:
-        placeholders = (self.image if medium.times is None else self.video for medium in media)
-        return _SEPARATOR.join(["", *placeholders, ""])
+    def prompt_for(self, media: Sequence[Decoded]) -> str:
+        return _SEPARATOR.join(["", *(self.placeholders[medium.kind] for medium in media), ""])
+
+    def hears_the_end(self, samples: int) -> bool:
+        """Whether the last twentieth of a second of such a clip changes what the processor returns."""
+        clip, tail = np.zeros(samples, np.float32), min(self.sampling_rate // 20, samples)
+        results = []
+        for level in (0, 0.5):
+            clip[-tail:] = np.random.default_rng(0).uniform(-level, level, tail)
+            results.append(self.batch([self.placeholders["audio"]], [[Decoded("audio", clip)]]))
+        return not all(np.array_equal(array, results[1][key]) for key, array in results[0].items())
 
     def _with_tokenizer(
-        self, tokenize: Callable[[str, Any], Any], media: Sequence[Frames]
+        self, tokenize: Callable[[str, Any], Any], media: Sequence[Decoded]
     ) -> dict[str, Array]:
         processor = copy.copy(self.processor)  # Threads share the original.
         processor.tokenizer = _StandIn(self.processor.tokenizer, tokenize)
@@ -170,15 +189,17 @@ class Runner:
 
 
 def _call(
-    processor: Any, texts: list[str], media: Sequence[Sequence[Frames]], options: dict[str, Any]
+    processor: Any, texts: list[str], media: Sequence[Sequence[Decoded]], options: dict[str, Any]
 ) -> dict[str, Array]:
     """With the arguments nested as apply_chat_template nests them."""
-    images = [[Image.fromarray(own.pixels[0]) for own in row if own.times is None] for row in media]
-    videos = [[own for own in row if own.times is not None] for row in media]
+    images = [[Image.fromarray(own.values[0]) for own in row if own.kind == "image"] for row in media]
+    videos = [[own for own in row if own.kind == "video"] for row in media]
+    if clips := [np.array(own.values) for row in media for own in row if own.kind == "audio"]:
+        options["audio"] = clips
     if any(images):
         options["images"] = images
     if any(videos):
-        options["videos"] = [[np.array(own.pixels) for own in row] for row in videos]
+        options["videos"] = [[np.array(own.values) for own in row] for row in videos]
         options["video_metadata"] = [_metadata(own) for row in videos for own in row]
         options |= {"do_sample_frames": False, "return_metadata": True}
     result = processor(text=texts, return_tensors="pt", **options)
@@ -189,8 +210,8 @@ def _call(
     }
 
 
-def _metadata(video: Frames) -> dict[str, Any]:
-    _, height, width, _ = video.pixels.shape
+def _metadata(video: Decoded) -> dict[str, Any]:
+    _, height, width, _ = video.values.shape
     return {
         "total_num_frames": max(round(video.duration * video.fps), 1),
         "fps": video.fps,

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from loadstone.chat.bridge.family import Bridge
-from loadstone.chat.bridge.running import Frames, UnbridgeableError, summary, unbridgeable
+from loadstone.chat.bridge.running import Decoded, UnbridgeableError, summary, unbridgeable
 from loadstone.chat.families.values import MediumShape
 from loadstone.chat.messages.conversation import Medium, Message, media_of
 from loadstone.chat.text import marks
@@ -24,15 +24,23 @@ class NotTakenError(UnbridgeableError):
 @dataclass(frozen=True)
 class Trial:
     text: str
-    media: list[Frames]
+    media: list[Decoded]
     arrays: dict[str, Array]
     """What the processor makes of them, as a batch of one."""
 
 
-def noise(width: int, height: int, frames: int = 0) -> Frames:
+def noise(width: int, height: int, frames: int = 0) -> Decoded:
     """An image, or a video of every second frame of four a second."""
     pixels = np.random.default_rng(width).integers(0, 256, (frames or 1, height, width, 3), np.uint8)
-    return Frames(pixels, [at / 2 for at in range(frames)], 4.0, frames / 2) if frames else Frames(pixels)
+    times = [at / 2 for at in range(frames)]
+    return Decoded("video", pixels, times, 4.0, frames / 2) if frames else Decoded("image", pixels)
+
+
+def hiss(seconds: float, rate: int) -> Decoded:
+    """It ends in silence, so that its last features are the same alone and before padding."""
+    samples = np.random.default_rng(0).uniform(-0.3, 0.3, round(seconds * rate)).astype(np.float32)
+    samples[-rate // 5 :] = 0
+    return Decoded("audio", samples)
 
 
 @contextmanager
@@ -44,13 +52,10 @@ def trying(name: str, what: str, kind: type[UnbridgeableError] = UnbridgeableErr
         raise unbridgeable(name, f"its processor fails on {what} ({summary(said)})", kind=kind) from error
 
 
-def try_question(bridge: Bridge, prompter: Prompter, name: str, what: str, *parts: str | Frames) -> Trial:
+def try_question(bridge: Bridge, prompter: Prompter, name: str, what: str, *parts: str | Decoded) -> Trial:
     """Raises unless both ways give the same ids and arrays."""
-    media = [part for part in parts if isinstance(part, Frames)]
-    shown = (
-        part if isinstance(part, str) else Medium("image" if part.times is None else "video", what, None, {})
-        for part in parts
-    )
+    media = [part for part in parts if isinstance(part, Decoded)]
+    shown = (part if isinstance(part, str) else Medium(part.kind, what, None, {}) for part in parts)
     chat, runner = Chat([Message("user", tuple(shown), what)]), bridge.runner
     try:
         text = marks.ANY.sub("", prompter.render(chat, add_generation_prompt=True))
@@ -68,9 +73,9 @@ def try_question(bridge: Bridge, prompter: Prompter, name: str, what: str, *part
         )
         ids = prompter.for_generation(chat, layouts).ids.tolist()
     if theirs["input_ids"][0].tolist() not in (ids, ids + prompter.renderer.tokenizer.suffix):
-        black = [replace(own, pixels=np.zeros_like(own.pixels)) for own in media]
+        black = [replace(own, values=np.zeros_like(own.values)) for own in media]
         if runner.expansions(media) != runner.expansions(black):
-            raise unbridgeable(name, f"the tokens of {what} depend on its pixels, so no plan can count them")
+            raise unbridgeable(name, f"the tokens of {what} depend on its content, so no plan can count them")
         raise unbridgeable(name, "its processor also changes the text around the media")
     with trying(name, what):
         ours = runner.arrays(theirs["input_ids"][0], media)
@@ -80,6 +85,8 @@ def try_question(bridge: Bridge, prompter: Prompter, name: str, what: str, *part
     return Trial(text, media, theirs)
 
 
-def _shape(frames: Frames) -> MediumShape:
-    _, height, width, _ = frames.pixels.shape
-    return MediumShape((width, height), times=frames.times, duration=frames.duration, fps=frames.fps)
+def _shape(medium: Decoded) -> MediumShape:
+    if medium.kind == "audio":
+        return MediumShape((0, 0), samples=len(medium.values))
+    _, height, width, _ = medium.values.shape
+    return MediumShape((width, height), times=medium.times, duration=medium.duration, fps=medium.fps)

@@ -19,6 +19,8 @@ from loadstone.errors import MissingFileError, UsageError
 
 BRIDGE = "transformers"
 """The name under which a model's own processor stands in for a family."""
+_CLASS_KEYS = "image_processor_type", "video_processor_type", "feature_extractor_type"
+_CLASS_ENDING = re.compile("((Image|Video|Vision)?Processor|(Audio)?FeatureExtractor)(Fast|Pil)?$")
 
 
 @cache
@@ -73,27 +75,54 @@ def load_family(model: Pretrained, found: Registration, overrides: Overrides, *,
     return replace(family, packing=packing_for(model, family.packing, packed_types))
 
 
+def _bare(text: str) -> str:
+    return re.sub(r"[\W_]", "", text.lower())
+
+
+def _names(found: Registration) -> set[str]:
+    return set(map(_bare, (found.name, *found.model_types, *found.other_names)))
+
+
 def _called(name: str) -> Registration | None:
     """Match a family's name, a model type and the stem of a processor class alike."""
-
-    def bare(text: str) -> str:
-        return re.sub(r"[\W_]", "", text.lower())
-
-    for found in registrations().values():
-        if bare(name) in map(bare, (found.name, *found.model_types, *found.other_names)):
-            return found
-    return None
+    return next((found for found in registrations().values() if _bare(name) in _names(found)), None)
 
 
 def _detect(model: Pretrained) -> Registration | None:
     kind = model.config.text("model_type") or model.processor_class.removesuffix("Processor")
     found = _called(kind)
-    for other in registrations().values():
-        if other.claims and other.claims(model, found is not None):
-            return other
-    if not kind:
+    claims = (own for own in registrations().values() if own.claims and own.claims(model, found is not None))
+    if claimed := next(claims, None):
+        found = claimed
+    elif not kind:
         raise MissingFileError(
             f"{model.name}: there is no config.json that names a model type. Check the folder, or pass "
             f"family=. {known_families()}"
         )
-    return None if found and found.declines and found.declines(model) else found
+    elif found and found.declines and found.declines(model):
+        found = None
+    stems = {*_names(found), *map(_bare, found.processors)} if found else {_bare(kind)}
+    _refuse_own_code(model, found, tuple(stems) if not found or found.is_published_with_code else ())
+    if found and (model.image or model.video) and not _processor_stems(model) <= stems:
+        return None
+    return found
+
+
+def _processor_stems(model: Pretrained) -> set[str]:
+    """Of the classes that the files name, such as "qwen2vl" for Qwen2VLImageProcessorFast."""
+    sections = model.image, model.video, model.processor.section("feature_extractor")
+    classes = model.processor_class, *(section.text(key) for section in sections for key in _CLASS_KEYS)
+    return {_bare(_CLASS_ENDING.sub("", name)) for name in classes if name}
+
+
+def _refuse_own_code(model: Pretrained, found: Registration | None, originals: tuple[str, ...]) -> None:
+    """A class that is named after one of `originals` is the one that transformers and the family copy."""
+    for section in (model.processor, model.image, model.video, model.config, model.tokenizer):
+        named = section.get("auto_map")
+        for role, target in named.items() if isinstance(named, dict) else ():
+            if _CLASS_ENDING.search(role) and not _bare(str(target).rpartition(".")[2]).startswith(originals):
+                raise UsageError(
+                    f"{section.where}: auto_map names {target!r:.80} as the processor. That is code in the "
+                    "repository, which is never run. If the stock processor gives the same inputs, pass "
+                    f"family={found.name if found else BRIDGE!r}."
+                )

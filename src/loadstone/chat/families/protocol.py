@@ -70,6 +70,10 @@ class Family:
     def lay_out_audio(self, samples: int) -> Layout:
         raise NotImplementedError
 
+    def longest_clip(self, samples: int) -> int | None:
+        """The most samples that the model hears. It may be None for any clip of `samples` that fits."""
+        return self.audio.most_samples if self.audio else None
+
     def dummy_side(self) -> int:
         """The side of the image that `dummy_image` adds."""
         return 2 * self.image.unit if self.image and not self.image.resizes else 64
@@ -211,6 +215,12 @@ class Registration:
     model_types: tuple[str, ...]
     """As config.json has them. Without that file, the processor's class is matched against them."""
     other_names: tuple[str, ...] = ()
+    models: str = ""
+    """For the manual's table."""
+    processors: tuple[str, ...] = ()
+    """The stems of the processor classes that it equals, beside those that are named as it is."""
+    is_published_with_code: bool = False
+    """Whether the publisher's folders name a processor in their own code, which the family equals."""
     overrides: tuple[str, ...] = ()
     """The fields of `Overrides` that `load` follows. The others are refused."""
     also_packs: tuple[str, ...] = ()

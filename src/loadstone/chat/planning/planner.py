@@ -197,13 +197,13 @@ class Planner:
 
     def _check_length(self, sound: Recording, layout: Layout) -> None:
         """No kind of overflow cuts a clip, since the text would still speak of all of it."""
-        most = self.family.audio and self.family.audio.most_samples
+        most = self.family.longest_clip(len(sound.span))
         if most and len(sound.span) > most:
             raise TooLongError(
                 f"the audio has {sound.seconds:,.2f} seconds, and this model hears {most / sound.rate:g} at "
                 'most. Choose a span with "start" and "end", or give several clips, with text to match.',
                 layout.audio_tokens,
-                self.family.lay_out_audio(most).tokens,
+                next(self.family.lay_out_all([MediumShape((0, 0), samples=most)])).tokens,
             )
         if not layout.audio_tokens:
             raise UsageError(f"{sound.seconds:g} seconds of audio are too short for one token. Give more.")

@@ -121,7 +121,7 @@ def load_gemma3(model: Pretrained, overrides: Overrides) -> Gemma3:
     )
 
 
-FAMILIES = [Registration("gemma3", load_gemma3, ("gemma3",), overrides=("split_images",))]
+FAMILIES = [Registration("gemma3", load_gemma3, ("gemma3",), overrides=("split_images",), models="Gemma 3")]
 
 SPELLINGS = Spellings(
     tags={IMAGE: (r"<start_of_image>(?:(?:<image_soft_token>)*<end_of_image>)?|(?:<image_soft_token>)+",)},

@@ -166,6 +166,7 @@ FAMILIES = [
         lambda model, overrides: _load(model, overrides, Glm4v, "glm4v"),
         ("glm4v", "glm4v_moe"),
         other_names=("glm-v", "glm-4.1v", "glm-4.5v"),
+        models="GLM-4.1V and GLM-4.5V",
     ),
     Registration(
         "glm4.6v",
@@ -176,6 +177,8 @@ FAMILIES = [
         claims=lambda model, _: (
             model.processor_class == "Glm46VProcessor" and model.config.text("model_type") in _TYPES
         ),
+        models="GLM-4.6V",
+        processors=("Glm4v",),
     ),
 ]
 

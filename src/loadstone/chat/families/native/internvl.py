@@ -133,7 +133,16 @@ def _read_input(section: Section, token: str) -> VisionInput:
     return VisionInput(token=token, arrangement=PLANES, normalization=normalization, filter=filter)
 
 
-FAMILIES = [Registration("internvl", load_internvl, ("internvl",), overrides=("split_images",))]
+FAMILIES = [
+    Registration(
+        "internvl",
+        load_internvl,
+        ("internvl",),
+        overrides=("split_images",),
+        models="InternVL, in its transformers form",
+        processors=("GotOcr2",),
+    )
+]
 
 SPELLINGS = Spellings(
     tags={

@@ -124,7 +124,7 @@ def load(model: Pretrained, overrides: Overrides) -> KimiK25:
     )
 
 
-FAMILIES = [Registration("kimi-k2.5", load, ("kimi_k25",))]
+FAMILIES = [Registration("kimi-k2.5", load, ("kimi_k25",), models="Kimi K2.5", is_published_with_code=True)]
 
 SPELLINGS = Spellings(
     tags={

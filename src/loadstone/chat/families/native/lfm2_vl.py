@@ -157,4 +157,6 @@ def load_lfm2_vl(model: Pretrained, overrides: Overrides) -> Lfm2VL:
     )
 
 
-FAMILIES = [Registration("lfm2-vl", load_lfm2_vl, ("lfm2_vl",), overrides=("split_images",))]
+FAMILIES = [
+    Registration("lfm2-vl", load_lfm2_vl, ("lfm2_vl",), overrides=("split_images",), models="LFM2-VL")
+]

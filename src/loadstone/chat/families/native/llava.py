@@ -148,5 +148,7 @@ FAMILIES = [
         other_names=("llava-1.5",),
         overrides=grids.PATCH_OVERRIDES,
         declines=_has_another_tower,
+        models="LLaVA-1.5, in its transformers form",
+        processors=("CLIP", "Siglip"),
     )
 ]

@@ -159,4 +159,8 @@ def load_llava_next(model: Pretrained, overrides: Overrides) -> LlavaNext:
     )
 
 
-FAMILIES = [Registration("llava-next", load_llava_next, ("llava_next",), other_names=("llava-1.6",))]
+FAMILIES = [
+    Registration(
+        "llava-next", load_llava_next, ("llava_next",), other_names=("llava-1.6",), models="LLaVA-NeXT (1.6)"
+    )
+]

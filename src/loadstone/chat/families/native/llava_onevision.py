@@ -130,4 +130,6 @@ def _read_most_tiles(model: Pretrained) -> int:
     return int(found[1])
 
 
-FAMILIES = [Registration("llava-onevision", load_llava_onevision, ("llava_onevision",))]
+FAMILIES = [
+    Registration("llava-onevision", load_llava_onevision, ("llava_onevision",), models="LLaVA-OneVision")
+]

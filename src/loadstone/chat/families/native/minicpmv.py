@@ -205,7 +205,16 @@ def load(model: Pretrained, overrides: Overrides) -> MiniCpmV:
     )
 
 
-FAMILIES = [Registration("minicpm-v", load, ("minicpmv4_6",), overrides=("split_images",))]
+FAMILIES = [
+    Registration(
+        "minicpm-v",
+        load,
+        ("minicpmv4_6",),
+        overrides=("split_images",),
+        models="MiniCPM-V 4.6",
+        is_published_with_code=True,
+    )
+]
 
 SPELLINGS = Spellings(
     tags={

@@ -102,6 +102,7 @@ FAMILIES = [
         also_packs=("llava",),
         claims=_is_pixtral,
         declines=lambda model: model.processor_class not in ("", "PixtralProcessor"),
+        models="Mistral 3 and Pixtral",
     )
 ]
 

@@ -122,7 +122,7 @@ def load(model: Pretrained, overrides: Overrides) -> MuseGlimmer:
     )
 
 
-FAMILIES = [Registration("muse-glimmer", load, ("muse_glimmer",))]
+FAMILIES = [Registration("muse-glimmer", load, ("muse_glimmer",), models="Muse Glimmer")]
 
 SPELLINGS = Spellings(
     tags={IMAGE: (r"<\|image_start\|>(?:<\|patch\|>|<image>)+<\|image_end\|>|(?:<\|patch\|>)+",)},

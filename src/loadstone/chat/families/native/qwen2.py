@@ -264,9 +264,12 @@ def load_qwen2_5(model: Pretrained, overrides: Overrides) -> Qwen2:
     )
 
 
+_SHARED: dict[str, Any] = {"overrides": grids.PATCH_OVERRIDES, "also_packs": PACKED_TYPES}
 FAMILIES = [
-    Registration(name, load, (kind,), overrides=grids.PATCH_OVERRIDES, also_packs=PACKED_TYPES)
-    for name, load, kind in (("qwen2-vl", load_qwen2, "qwen2_vl"), ("qwen2.5-vl", load_qwen2_5, "qwen2_5_vl"))
+    Registration("qwen2-vl", load_qwen2, ("qwen2_vl",), models="Qwen2-VL", **_SHARED),
+    Registration(
+        "qwen2.5-vl", load_qwen2_5, ("qwen2_5_vl",), models="Qwen2.5-VL", processors=("Qwen2VL",), **_SHARED
+    ),
 ]
 
 SPELLINGS = Spellings(

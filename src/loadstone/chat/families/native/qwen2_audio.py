@@ -72,4 +72,6 @@ def load(model: Pretrained, overrides: Overrides) -> Qwen2Audio:
     )
 
 
-FAMILIES = [Registration("qwen2-audio", load, ("qwen2_audio",))]
+FAMILIES = [
+    Registration("qwen2-audio", load, ("qwen2_audio",), models="Qwen2-Audio", processors=("Whisper",))
+]

@@ -106,5 +106,7 @@ FAMILIES = [
         ("qwen3_vl", "qwen3_vl_moe"),
         overrides=grids.PATCH_OVERRIDES,
         also_packs=qwen2.PACKED_TYPES,
+        models="Qwen3-VL, dense and MoE",
+        processors=("Qwen2VL",),
     )
 ]

@@ -22,5 +22,7 @@ FAMILIES = [
         ("qwen3_5", "qwen3_5_moe", "qwen4", "qwen4_moe", "qwen4_exp"),
         other_names=("qwen3.6",),
         overrides=grids.PATCH_OVERRIDES,
+        models="Qwen3.5, and later Qwens that see",
+        processors=("Qwen2VL", "Qwen3VL"),
     )
 ]

@@ -240,6 +240,18 @@ def load_3(model: Pretrained, overrides: Overrides) -> Omni:
 
 
 FAMILIES = [
-    Registration("qwen2.5-omni", load_2_5, ("qwen2_5_omni", "qwen2_5_omni_thinker")),
-    Registration("qwen3-omni", load_3, ("qwen3_omni_moe", "qwen3_omni_moe_thinker")),
+    Registration(
+        "qwen2.5-omni",
+        load_2_5,
+        ("qwen2_5_omni", "qwen2_5_omni_thinker"),
+        models="The thinker of Qwen2.5-Omni",
+        processors=("Qwen2VL", "Whisper"),
+    ),
+    Registration(
+        "qwen3-omni",
+        load_3,
+        ("qwen3_omni_moe", "qwen3_omni_moe_thinker"),
+        models="The thinker of Qwen3-Omni",
+        processors=("Qwen2VL", "Whisper"),
+    ),
 ]

@@ -254,7 +254,11 @@ def _read_tile_tokens(model: Pretrained, overrides: Overrides, tile: int) -> int
 
 FAMILIES = [
     Registration(
-        "smolvlm", load_smolvlm, ("smolvlm", "idefics3"), overrides=(*grids.PATCH_OVERRIDES, "split_images")
+        "smolvlm",
+        load_smolvlm,
+        ("smolvlm", "idefics3"),
+        overrides=(*grids.PATCH_OVERRIDES, "split_images"),
+        models="SmolVLM, SmolVLM2 and Idefics3",
     )
 ]
 

@@ -210,6 +210,9 @@ FAMILIES = [
         (),
         overrides=grids.PATCH_OVERRIDES,
         claims=lambda model, _: _tower_of(model) == "qwen",
+        models="Tarsier2",
+        processors=("Tarsier", "Qwen2VL", "Llava"),
+        is_published_with_code=True,
     ),
     Registration(
         "tarsier",
@@ -217,6 +220,9 @@ FAMILIES = [
         (),
         overrides=grids.PATCH_OVERRIDES,
         claims=lambda model, _: _tower_of(model) == "clip",
+        models="Tarsier",
+        processors=("CLIP", "Siglip", "Llava"),
+        is_published_with_code=True,
     ),
 ]
 

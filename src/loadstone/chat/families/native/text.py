@@ -31,5 +31,6 @@ FAMILIES = [
         other_names=("text-only",),
         also_packs=tuple(LANGUAGE_MODELS),
         claims=_reads_text_alone,
+        models="Chat models that read text alone, such as Qwen3 and SmolLM2",
     )
 ]
