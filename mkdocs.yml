@@ -41,10 +41,8 @@ nav:
           - loader.md
       - Chats:
           - chats.md
-          - images.md
-          - video.md
+          - media.md
           - grounding.md
-          - other-models.md
       - Fine-tuning data:
           - chat-datasets.md
           - checking.md
@@ -69,7 +67,6 @@ nav:
       - processor-options.md
       - models.md
       - chat-rows.md
-      - video-formats.md
       - limits.md
       - run-format.md
       - prepared-format.md
@@ -77,7 +74,6 @@ nav:
       - architecture.md
       - security.md
       - templates.md
-      - kernel.md
       - glossary.md
       - benchmarks.md
       - testing.md

@@ -17,9 +17,16 @@ from loadstone.chat.data import PackedDataset, check, prepare
 from loadstone.chat.errors import TooLongError
 from loadstone.chat.families import registrations
 from loadstone.errors import LoadstoneWarning, MissingDependencyError, UsageError
+from scripts import family_table
 from tests.chat import folders
 from tests.chat.families.harness import TEXT_MODEL
-from tests.chat.generated import assert_same_where_read, chats_to_compare, their_batch, write_model
+from tests.chat.generated import (
+    AUDIO_TYPES,
+    assert_same_where_read,
+    chats_to_compare,
+    their_batch,
+    write_model,
+)
 from tests.chat.support import (
     assert_identical,
     assert_same,
@@ -32,7 +39,7 @@ from tests.chat.support import (
     video,
 )
 from tests.media.recordings import chirp
-from tests.support import ROOT, shared
+from tests.support import shared
 
 pytestmark = pytest.mark.filterwarnings("ignore:__array_wrap__:DeprecationWarning")
 
@@ -278,11 +285,11 @@ def test_without_transformers_the_error_says_what_to_install(folder_of, monkeypa
         Processor.from_pretrained(folder)
 
 
-def test_the_manual_places_every_type_once():
-    page = (ROOT / "docs/other-models.md").read_text(encoding="utf-8")
-    types = transformers.models.auto.modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES.keys()
-    sections = [re.sub(r"(?m)^\| `.*?` ", "", section) for section in page.split("\n### ")[1:]]
-    native, bridged, refused = (re.findall("`(.+?)`", section) for section in sections)
-    assert sorted(native + bridged + refused) == sorted(types)
-    assert f"{len(native)} are native, {len(bridged)} are bridged, and {len(refused)} are refused" in page
-    assert set(native) == types & {name for found in registrations().values() for name in found.model_types}
+def test_the_manual_has_every_family_and_counts_every_type():
+    page = family_table.PAGE.read_text(encoding="utf-8")
+    assert page == family_table.with_table(page), "Run python -m scripts.family_table"
+    known = {name for found in registrations().values() for name in found.model_types}
+    seeing = transformers.models.auto.modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+    for verb, types in (("see", set(seeing)), ("hear", set(AUDIO_TYPES))):
+        total, native, *others = map(int, re.findall(r"\d+", re.search(rf"\d+ that {verb} \|.*", page)[0]))
+        assert (total, native, native + sum(others)) == (len(types), len(types & known), total)

@@ -8,8 +8,8 @@ from PIL import Image
 from transformers.video_utils import VideoMetadata
 
 from loadstone import LoadstoneWarning, Processor
+from loadstone.chat.families.layout import Sampling
 from loadstone.chat.families.native.smolvlm import in_words
-from loadstone.chat.families.values import Sampling
 from loadstone.errors import FormatError, MissingFileError, UsageError
 from loadstone.media.video import read_video
 from tests.chat import folders

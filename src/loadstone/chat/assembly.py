@@ -7,11 +7,11 @@ from typing import Any
 
 from loadstone.arguments import flag, whole_number
 from loadstone.chat.batching.collation import Batcher
-from loadstone.chat.bridge.opening import open_bridge
+from loadstone.chat.bridge.discovery import open_bridge
 from loadstone.chat.families import BRIDGE, find_family, load_family
+from loadstone.chat.families.layout import Overrides
 from loadstone.chat.families.protocol import Family
 from loadstone.chat.families.released import stored_description
-from loadstone.chat.families.values import Overrides
 from loadstone.chat.fingerprint import fingerprint_of
 from loadstone.chat.model.pretrained import Pretrained
 from loadstone.chat.model.saved_options import take_saved_options

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from loadstone.chat.families.grounding import BoxFormat, required
-from loadstone.chat.families.values import Layout, ResizedShape
+from loadstone.chat.families.layout import Layout, ResizedShape
 from loadstone.chat.modalities import Kind
 from loadstone.chat.text.prompt import IGNORED
 from loadstone.errors import UsageError

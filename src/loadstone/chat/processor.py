@@ -11,11 +11,11 @@ import numpy as np
 
 from loadstone.arguments import check_choice, check_limits, flag, whole_number
 from loadstone.chat.assembly import Components, assemble, with_saved
-from loadstone.chat.batching.building import SampleBuilder
+from loadstone.chat.batching.builder import SampleBuilder
 from loadstone.chat.examples import collate_rows
+from loadstone.chat.families.layout import Overrides
 from loadstone.chat.families.protocol import Sample, Side
 from loadstone.chat.families.released import unhashed_settings
-from loadstone.chat.families.values import Overrides
 from loadstone.chat.messages.conversation import media_of
 from loadstone.chat.messages.media_root import MediaRoot
 from loadstone.chat.messages.objects import with_objects

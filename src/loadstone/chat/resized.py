@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from loadstone.chat.families.values import ResizedShape, Tiles
+from loadstone.chat.families.layout import ResizedShape, Tiles
 from loadstone.chat.modalities import AUDIO, IMAGE, VIDEO
 from loadstone.errors import FormatError
 from loadstone.tensors.frameworks import Array

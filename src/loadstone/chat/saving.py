@@ -9,8 +9,8 @@ from typing import Any
 
 from loadstone.chat.assembly import Components
 from loadstone.chat.families import find_family
+from loadstone.chat.families.layout import Bounds, MediumShape, Overrides
 from loadstone.chat.families.protocol import Family
-from loadstone.chat.families.values import Bounds, MediumShape, Overrides
 from loadstone.chat.modalities import VIDEO
 from loadstone.chat.model.locating import NAMED_TEMPLATES, PROCESSOR_FILES
 from loadstone.chat.model.pretrained import (

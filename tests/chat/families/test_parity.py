@@ -4,7 +4,7 @@ import numpy as np
 
 from loadstone import Processor
 from loadstone.chat.families import registrations
-from loadstone.chat.families.values import Sampling
+from loadstone.chat.families.layout import Sampling
 from tests.chat.families import harness, test_audio
 from tests.chat.families.conversations import chat, each_row, film, picture, questions
 from tests.chat.support import assert_same, user
@@ -15,6 +15,13 @@ _WITHOUT_ROW = {"tarsier", "tarsier2"}
 
 def test_every_family_has_a_row():
     assert set(registrations()) - {row.family for row in harness.all_rows()} == _WITHOUT_ROW
+
+
+def test_each_registration_says_what_its_family_takes():
+    for name in set(registrations()) - _WITHOUT_ROW:
+        rows = [row for row in harness.all_rows() if row.family == name]
+        taken = {kind for row in rows for kind in (*row.takes, *["audio"] * row.hears)}
+        assert {each.name for each in registrations()[name].takes} == taken, name
 
 
 @each_row()

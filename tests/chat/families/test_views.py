@@ -10,7 +10,7 @@ import torch
 from loadstone import Processor
 from loadstone.chat.batching import arrays
 from loadstone.chat.families import outputs
-from loadstone.chat.families.values import MediumShape, Sampling
+from loadstone.chat.families.layout import MediumShape, Sampling
 from loadstone.errors import UsageError
 from tests.chat.families import harness
 from tests.chat.families.conversations import each_row, questions

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from loadstone.chat.families.layout import ResizedShape
 from loadstone.chat.families.outputs import Concatenate, Placement, Shape, zero_around
 from loadstone.chat.families.protocol import Family, Sample
-from loadstone.chat.families.values import ResizedShape
 from loadstone.chat.modalities import IMAGE
 from loadstone.media.arrangement import Arrangement
 from loadstone.media.pixels import empty_pixels

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from loadstone.chat.batching.building import token_fields
+from loadstone.chat.batching.builder import token_fields
 from loadstone.chat.families.outputs import Output, PerToken
 from loadstone.chat.families.protocol import Family, Sample, Side, TokenIds
 from loadstone.chat.text.prompt import IGNORED

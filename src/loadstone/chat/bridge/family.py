@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from loadstone.chat.bridge.joining import without_batch_axis
-from loadstone.chat.bridge.running import Decoded, Runner, runs_of, summary
+from loadstone.chat.bridge.join_rules import without_batch_axis
+from loadstone.chat.bridge.runner import Decoded, Runner, runs_of, summary
+from loadstone.chat.families.layout import Bounds, Layout, MediumShape, ResizedShape, Sampling
 from loadstone.chat.families.outputs import PerToken
 from loadstone.chat.families.protocol import ConvertingFamily, Sample, TokenIds
-from loadstone.chat.families.values import Bounds, Layout, MediumShape, ResizedShape, Sampling
 from loadstone.chat.modalities import AUDIO, VIDEO
 from loadstone.chat.text.renderer import remembered
 from loadstone.errors import UsageError

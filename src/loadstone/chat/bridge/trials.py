@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from loadstone.chat.bridge.family import Bridge
-from loadstone.chat.bridge.running import Decoded, UnbridgeableError, summary, unbridgeable
-from loadstone.chat.families.values import MediumShape
+from loadstone.chat.bridge.runner import Decoded, UnbridgeableError, summary, unbridgeable
+from loadstone.chat.families.layout import MediumShape
 from loadstone.chat.messages.conversation import Medium, Message, media_of
 from loadstone.chat.text import marks
 from loadstone.chat.text.prompt import Prompter

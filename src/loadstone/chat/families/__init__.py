@@ -8,11 +8,11 @@ from dataclasses import replace
 from functools import cache
 
 from loadstone.chat.families import native
+from loadstone.chat.families.layout import Overrides
 from loadstone.chat.families.packing import packing_for
 from loadstone.chat.families.protocol import Family, Registration
 from loadstone.chat.families.settings import check_unread, watched
 from loadstone.chat.families.spellings import OTHER_MODELS, Spellings
-from loadstone.chat.families.values import Overrides
 from loadstone.chat.modalities import MODALITIES
 from loadstone.chat.model.pretrained import Pretrained
 from loadstone.errors import MissingFileError, UsageError

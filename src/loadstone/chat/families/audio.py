@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from loadstone.chat.families import settings
+from loadstone.chat.families.layout import AudioInput
 from loadstone.chat.families.outputs import Concatenate, Output
 from loadstone.chat.families.protocol import Sample
-from loadstone.chat.families.values import AudioInput
 from loadstone.chat.model.pretrained import Pretrained, Section
 from loadstone.media.audio.features import MelSpectrogram, centred_log_mel
 from loadstone.tensors.frameworks import Array

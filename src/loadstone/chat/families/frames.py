@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from loadstone.chat.families.values import Sampling
+from loadstone.chat.families.layout import Sampling
 from loadstone.chat.model.pretrained import Section
 from loadstone.errors import UsageError
 from loadstone.media.video import sample

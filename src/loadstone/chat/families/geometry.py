@@ -3,7 +3,7 @@
 import math
 
 from loadstone.chat.errors import AspectRatioError
-from loadstone.chat.families.values import Bounds, MediumShape, VisionInput
+from loadstone.chat.families.layout import Bounds, MediumShape, VisionInput
 from loadstone.errors import UsageError
 from loadstone.media.steps import Resize, Size, Step
 

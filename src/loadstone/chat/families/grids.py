@@ -8,10 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from loadstone.chat.families import geometry
-from loadstone.chat.families.outputs import Output, PerToken
-from loadstone.chat.families.protocol import Family, TokenIds
-from loadstone.chat.families.settings import read_filter, read_normalization
-from loadstone.chat.families.values import (
+from loadstone.chat.families.layout import (
     Bounds,
     MediumShape,
     Overrides,
@@ -19,6 +16,9 @@ from loadstone.chat.families.values import (
     VisionInput,
     with_room,
 )
+from loadstone.chat.families.outputs import Output, PerToken
+from loadstone.chat.families.protocol import Family, TokenIds
+from loadstone.chat.families.settings import read_filter, read_normalization
 from loadstone.chat.modalities import IMAGE, VIDEO, Modality
 from loadstone.chat.model.pretrained import Pretrained
 from loadstone.errors import UsageError

@@ -9,9 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from loadstone.chat.families.grounding import BoxFormat
-from loadstone.chat.families.outputs import Output, PerToken, Shape
-from loadstone.chat.families.packing import Packing
-from loadstone.chat.families.values import (
+from loadstone.chat.families.layout import (
     AudioInput,
     Bounds,
     Layout,
@@ -21,6 +19,8 @@ from loadstone.chat.families.values import (
     Sampling,
     VisionInput,
 )
+from loadstone.chat.families.outputs import Output, PerToken, Shape
+from loadstone.chat.families.packing import Packing
 from loadstone.chat.modalities import AUDIO, IMAGE, VIDEO, Medium, Modality
 from loadstone.chat.modalities.tokens import MediaTokens
 from loadstone.chat.model.pretrained import Pretrained, Settings
@@ -216,7 +216,8 @@ class Registration:
     """As config.json has them. Without that file, the processor's class is matched against them."""
     other_names: tuple[str, ...] = ()
     models: str = ""
-    """For the manual's table."""
+    takes: tuple[Modality, ...] = (IMAGE, VIDEO)
+    """These two are for the manual's table."""
     processors: tuple[str, ...] = ()
     """The stems of the processor classes that it equals, beside those that are named as it is."""
     is_published_with_code: bool = False

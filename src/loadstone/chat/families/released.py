@@ -5,8 +5,8 @@ They hash the form that these families had then. A later family is hashed as it 
 
 from typing import Any
 
+from loadstone.chat.families.layout import VisionInput
 from loadstone.chat.families.protocol import Family
-from loadstone.chat.families.values import VisionInput
 from loadstone.chat.modalities import IMAGE
 
 _NAMES = ("qwen2-vl", "qwen2.5-vl", "qwen3-vl", "smolvlm", "llava", "tarsier2", "tarsier")

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable
 from functools import cache
 
-from loadstone.chat.families.values import Bounds
+from loadstone.chat.families.layout import Bounds
 from loadstone.chat.model.pretrained import Section
 from loadstone.media.steps import Size
 

@@ -8,8 +8,8 @@ from typing import Any
 
 from loadstone.chat.errors import TooLongError, locate
 from loadstone.chat.families.grounding import required
+from loadstone.chat.families.layout import Bounds, Layout, MediumShape, ResizedShape, Tiles
 from loadstone.chat.families.protocol import Family
-from loadstone.chat.families.values import Bounds, Layout, MediumShape, ResizedShape, Tiles
 from loadstone.chat.messages.conversation import Medium, Region, media_of
 from loadstone.chat.modalities import AUDIO, IMAGE, VIDEO, Modality
 from loadstone.chat.options import Options, pixel_range

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 from loadstone.arguments import flag
 from loadstone.chat.errors import locate
+from loadstone.chat.families.layout import Sampling
 from loadstone.chat.families.protocol import Family
-from loadstone.chat.families.values import Sampling
 from loadstone.chat.messages.conversation import Medium
 from loadstone.chat.modalities import AUDIO, IMAGE, VIDEO, Modality
 from loadstone.chat.plan import Probed, SampledVideo

@@ -9,8 +9,8 @@ from functools import cache
 from loadstone.errors import FormatError
 from loadstone.io.sniff import HEAD_BYTES, explain_impostor, sniff
 from loadstone.media.audio import wav
+from loadstone.media.file import MediaFile
 from loadstone.media.video.containers.detect import demuxer_of
-from loadstone.media.video.file import VideoFile
 
 _DEMUXERS = {
     "wav": rb"(RIFF|RF64)....WAVE",
@@ -44,7 +44,7 @@ class Format:
     """How many frames follow an MP3's header at `start`, by that header."""
 
 
-def identify(file: VideoFile) -> wav.Pcm | Format:
+def identify(file: MediaFile) -> wav.Pcm | Format:
     with file.open() as raw:
         size, start = raw.seek(0, io.SEEK_END), 0
         raw.seek(0)
@@ -76,7 +76,7 @@ def _mp3(head: bytes, start: int, size: int) -> Format:
     return Format("mp3", is_short=size < end, even_frames=even, end=end, start=start, stated_frames=frames)
 
 
-def has_stated_frames(file: VideoFile, form: Format) -> bool:
+def has_stated_frames(file: MediaFile, form: Format) -> bool:
     """Whether an MP3 is exactly the frames that its header counts. FFmpeg counts them far more slowly."""
     data = file.source.read()
     at, frames, end = form.start, -1, min(form.end, len(data) - 3)

@@ -21,8 +21,8 @@ from loadstone.media.audio.resampling import (
 )
 from loadstone.media.audio.track import open_track
 from loadstone.media.audio.wav import Pcm
+from loadstone.media.file import MediaFile
 from loadstone.media.sources import EncodedMedia, resolve_source
-from loadstone.media.video.file import VideoFile
 from loadstone.tensors.frameworks import Array, is_torch_tensor, to_numpy
 
 __all__ = ["Recording", "as_float", "decode_audio", "probe_audio", "read_audio", "stored_samples"]
@@ -176,8 +176,8 @@ def stored_samples(recording: Recording) -> Array | None:
     return content[1].read(_file(content[0]), first, count) if isinstance(content[1], Pcm) else None
 
 
-def _file(media: EncodedMedia, limits: Limits = Limits()) -> VideoFile:
-    return VideoFile(media, limits, math.inf, "audio")
+def _file(media: EncodedMedia, limits: Limits = Limits()) -> MediaFile:
+    return MediaFile(media, limits, math.inf, "audio")
 
 
 def _unwrapped(source: Any, rate: int | None) -> tuple[Any, int | None]:

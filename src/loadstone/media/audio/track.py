@@ -10,8 +10,8 @@ from typing import Any
 from loadstone.errors import FormatError, LoadstoneError
 from loadstone.extras import require
 from loadstone.media.audio.formats import Format, has_stated_frames
+from loadstone.media.file import MediaFile
 from loadstone.media.video.containers.detect import check_container
-from loadstone.media.video.file import VideoFile
 
 _EQUAL_FRAMES = ("aac", "mp3", "mp2", "mp1", "ac3")
 _EXACT_TIMES = ("flac", "alac", "vorbis", "pcm_")
@@ -24,7 +24,7 @@ _OPUS_FRAMES = (480, 960, 1920, 2880) * 3 + (480, 960) * 2 + (120, 240, 480, 960
 
 
 @contextmanager
-def open_track(file: VideoFile, form: Format) -> Iterator["Track"]:
+def open_track(file: MediaFile, form: Format) -> Iterator["Track"]:
     av, path = require("av", f"{file.name}: reading this audio"), file.source.path
     options = {"protocol_whitelist": "file" if path else "none"}
     if form.demuxer not in _HEADERLESS:
@@ -48,7 +48,7 @@ def open_track(file: VideoFile, form: Format) -> Iterator["Track"]:
 class Track:
     """Positions count samples at the track's own rate, from the first one that it plays. Use it once."""
 
-    def __init__(self, file: VideoFile, form: Format, container: Any) -> None:
+    def __init__(self, file: MediaFile, form: Format, container: Any) -> None:
         self._file, self._form, self._container = file, form, container
         if not container.streams.audio:
             raise FormatError(

@@ -6,7 +6,7 @@ from typing import BinaryIO
 
 import numpy as np
 
-from loadstone.media.video.file import VideoFile
+from loadstone.media.file import MediaFile
 from loadstone.tensors.frameworks import Array
 
 _PCM, _FLOAT, _EXTENSIBLE = 1, 3, 0xFFFE
@@ -27,7 +27,7 @@ class Pcm:
     width: int
     dtype: str
 
-    def read(self, file: VideoFile, first: int, count: int) -> Array:
+    def read(self, file: MediaFile, first: int, count: int) -> Array:
         """(samples, channels)."""
         step = self.width * self.channels
         data = np.empty(count * step, np.uint8)
@@ -40,7 +40,7 @@ class Pcm:
         return data.view(self.dtype).reshape(count, self.channels)
 
 
-def read_header(file: VideoFile, raw: BinaryIO, size: int) -> Pcm | None:
+def read_header(file: MediaFile, raw: BinaryIO, size: int) -> Pcm | None:
     """None for a whole file that is compressed, or whose channels FFmpeg has to tell apart."""
     raw.seek(4)
     is_finished, position, chunks = int.from_bytes(raw.read(4), "little") + 8 == size, 12, {}

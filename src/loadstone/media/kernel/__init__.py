@@ -1,7 +1,8 @@
 """The pixel kernel: resize, normalise and lay out an image in one pass."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
 from functools import cache, lru_cache
 
 import numpy as np
@@ -9,7 +10,6 @@ import numpy as np
 from loadstone.errors import UsageError, warn
 from loadstone.media.kernel import reference
 from loadstone.media.kernel.program import FILTERS, PILLOW, Pass, Sink, type_number
-from loadstone.media.workers import run_parts
 from loadstone.tensors.frameworks import Array
 
 try:
@@ -47,7 +47,7 @@ def run(image: Array, passes: Sequence[Pass], sinks: Sequence[Sink], constants: 
     pixels = max(image.size // 3, *(sink.pixels for sink in sinks))
     parts = max(min(threads, pixels // _PIXELS_A_THREAD), 1)
     arguments = path, image, tuple(map(_native_pass, passes)), tuple(map(_native_sink, sinks)), constants
-    run_parts(lambda part: _native.run(*arguments, part, parts), parts)
+    _run_parts(lambda part: _native.run(*arguments, part, parts), parts)
 
 
 @lru_cache(maxsize=128)
@@ -94,3 +94,21 @@ def _warn_of_fallback() -> None:
         "are the same. Install a C compiler and then loadstone again, or set LOADSTONE_KERNEL=numpy to "
         "keep it this way."
     )
+
+
+def _run_parts(work: Callable[[int], None], parts: int) -> None:
+    """Call `work` with each number below `parts`, at the same time. The caller's thread takes the first."""
+    others = [_pool(os.getpid()).submit(work, part) for part in range(1, parts)]
+    try:
+        work(0)
+    finally:
+        if others:
+            wait(others)
+    for other in others:
+        other.result()
+
+
+@cache
+def _pool(process: int) -> ThreadPoolExecutor:
+    """One pool for each process, because a forked DataLoader worker inherits none of its parent's threads."""
+    return ThreadPoolExecutor(os.cpu_count(), thread_name_prefix=f"loadstone-{process}")

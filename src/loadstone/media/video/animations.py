@@ -11,9 +11,9 @@ from PIL import Image
 
 from loadstone.media import image_files, png
 from loadstone.media.colors import on_white, rgb_of_pillow, rgba_of
+from loadstone.media.file import MediaFile
 from loadstone.media.orientation import turn_upright, turned_size
-from loadstone.media.video.file import VideoFile
-from loadstone.media.video.values import Deliver, Video
+from loadstone.media.video.clip import Deliver, Video
 from loadstone.tensors.frameworks import Array
 
 _USUAL_DELAY = 0.1
@@ -38,7 +38,7 @@ def _webp_delays(data: bytes) -> Iterator[float]:
 
 @dataclass(frozen=True)
 class _AnimationReader:
-    file: VideoFile
+    file: MediaFile
     size: tuple[int, int]
     orientation: int
 
@@ -64,7 +64,7 @@ def _rgb(frame: Image.Image, name: str) -> Array:
     return on_white(rgba_of(frame)) if frame.has_transparency_data else rgb_of_pillow(frame, name)
 
 
-def probe_animation(file: VideoFile) -> Video | None:
+def probe_animation(file: MediaFile) -> Video | None:
     """None unless the file is an animated PNG or WebP."""
     with file.open() as raw:
         head = raw.read(12)

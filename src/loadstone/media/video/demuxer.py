@@ -7,10 +7,10 @@ from typing import Any, Self
 
 from loadstone.errors import FormatError
 from loadstone.extras import require
+from loadstone.media.file import MediaFile
 from loadstone.media.video.bitstream import PICTURE_READERS, BrokenPacket, NalFormat, Picture, has_hole
 from loadstone.media.video.containers.detect import Container
 from loadstone.media.video.containers.tracks import Track
-from loadstone.media.video.file import VideoFile
 
 _NO_STAMP = -(2**63)
 _ANY_PICTURE = Picture()
@@ -26,7 +26,7 @@ def brings_settings(packet: Any) -> bool:
 
 
 class Demuxer:
-    def __init__(self, file: VideoFile, container: Container) -> None:
+    def __init__(self, file: MediaFile, container: Container) -> None:
         self.av = require("av", "Reading video")
         self.file, self.container = file, container
         self._open()
@@ -131,8 +131,8 @@ class Demuxer:
         return copy
 
     def _open(self) -> None:
-        source, mended = self.file.source, self.container.mended
-        path = None if mended else source.path
+        source, repaired = self.file.source, self.container.repaired
+        path = None if repaired else source.path
         options = {"protocol_whitelist": "file" if path else "none"}
         self._awaits_keyframe = self.container.is_broadcast
         if self.container.is_broadcast:
@@ -147,7 +147,7 @@ class Demuxer:
         self.file.check_deadline()
         with self._blaming_the_file():
             self._demuxer = self.av.open(
-                f"file:{path}" if path else io.BytesIO(mended or source.read()),
+                f"file:{path}" if path else io.BytesIO(repaired or source.read()),
                 mode="r",
                 format=self.container.demuxer,
                 container_options=options,

@@ -15,7 +15,7 @@ from loadstone.errors import FileError, UsageError, file_error
 from loadstone.limits import Limits
 from loadstone.media.image_files import IMAGE_SUFFIXES
 from loadstone.media.images import ImageInfo, decode_image, probe_image
-from loadstone.media.video.values import Clip, Deliver, Video, as_list
+from loadstone.media.video.clip import Clip, Deliver, Video, as_list
 from loadstone.tensors.frameworks import is_torch_tensor
 
 

@@ -10,18 +10,18 @@ import numpy as np
 from loadstone.arguments import check_limits, whole_number
 from loadstone.errors import LimitError, UsageError
 from loadstone.limits import Limits
+from loadstone.media.file import MediaFile
 from loadstone.media.pixels import transform
 from loadstone.media.sources import resolve_source
 from loadstone.media.steps import Resize
 from loadstone.media.video.animations import probe_animation
+from loadstone.media.video.clip import Clip, Video
 from loadstone.media.video.containers.detect import check_container
-from loadstone.media.video.decoding import FileReader
+from loadstone.media.video.decoder import FileReader
 from loadstone.media.video.demuxer import Demuxer
-from loadstone.media.video.file import VideoFile
 from loadstone.media.video.frame_lists import is_frame_list, probe_frames
 from loadstone.media.video.index import build_index
 from loadstone.media.video.sampling import Sampler, choose_frames
-from loadstone.media.video.values import Clip, Video
 from loadstone.tensors.frameworks import Array, Framework, check_framework, to_framework
 
 
@@ -122,7 +122,7 @@ def probe_video(
     found = resolve_source(source, allow_urls=allow_urls, limits=limits)
     if fps is not None or times is not None:
         raise UsageError(f"{found.name}: a video file has its own times. Leave out fps and times.")
-    file = VideoFile(found, limits, time.monotonic() + limits.max_video_seconds)
+    file = MediaFile(found, limits, time.monotonic() + limits.max_video_seconds)
     if animation := probe_animation(file):
         return animation
     container = check_container(file)

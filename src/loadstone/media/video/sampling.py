@@ -10,7 +10,7 @@ import numpy as np
 
 from loadstone.arguments import check_choice, flag, positive_number, seconds, whole_number
 from loadstone.errors import UsageError
-from loadstone.media.video.values import Video, as_list, checked_indices
+from loadstone.media.video.clip import Video, as_list, checked_indices
 
 Sampler = Literal["even", "middle", "random"]
 

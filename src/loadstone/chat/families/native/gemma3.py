@@ -9,11 +9,11 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from loadstone.chat.families import geometry, settings, tiling
+from loadstone.chat.families.layout import Layout, MediumShape, Overrides, VisionInput
 from loadstone.chat.families.outputs import Output, PerToken
 from loadstone.chat.families.packing import BY_POSITIONS
 from loadstone.chat.families.protocol import Family, Registration, TokenIds
 from loadstone.chat.families.spellings import Spellings
-from loadstone.chat.families.values import Layout, MediumShape, Overrides, VisionInput
 from loadstone.chat.modalities import IMAGE
 from loadstone.chat.modalities.tokens import MediaTokens
 from loadstone.chat.model.pretrained import Pretrained, Settings
@@ -121,7 +121,11 @@ def load_gemma3(model: Pretrained, overrides: Overrides) -> Gemma3:
     )
 
 
-FAMILIES = [Registration("gemma3", load_gemma3, ("gemma3",), overrides=("split_images",), models="Gemma 3")]
+FAMILIES = [
+    Registration(
+        "gemma3", load_gemma3, ("gemma3",), overrides=("split_images",), models="Gemma 3", takes=(IMAGE,)
+    )
+]
 
 SPELLINGS = Spellings(
     tags={IMAGE: (r"<start_of_image>(?:(?:<image_soft_token>)*<end_of_image>)?|(?:<image_soft_token>)+",)},

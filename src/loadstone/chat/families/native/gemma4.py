@@ -15,12 +15,7 @@ from loadstone.chat.families import geometry, grids, settings
 from loadstone.chat.families.audio import FEATURES, audio_settings
 from loadstone.chat.families.frames import FrameSettings
 from loadstone.chat.families.grounding import BoxFormat
-from loadstone.chat.families.native.gemma3 import positions_for_blocks
-from loadstone.chat.families.outputs import Concatenate, Output, Shape
-from loadstone.chat.families.packing import BY_POSITIONS
-from loadstone.chat.families.protocol import Family, Registration, Sample, TokenIds
-from loadstone.chat.families.spellings import Spellings
-from loadstone.chat.families.values import (
+from loadstone.chat.families.layout import (
     AudioInput,
     Bounds,
     Layout,
@@ -30,6 +25,11 @@ from loadstone.chat.families.values import (
     Sampling,
     VisionInput,
 )
+from loadstone.chat.families.native.gemma3 import positions_for_blocks
+from loadstone.chat.families.outputs import Concatenate, Output, Shape
+from loadstone.chat.families.packing import BY_POSITIONS
+from loadstone.chat.families.protocol import Family, Registration, Sample, TokenIds
+from loadstone.chat.families.spellings import Spellings
 from loadstone.chat.modalities import AUDIO, IMAGE, VIDEO, Modality
 from loadstone.chat.modalities.tokens import MediaTokens
 from loadstone.chat.model.pretrained import Pretrained, Section, Settings
@@ -227,7 +227,15 @@ def _read_input(section: Section, token: str, modality: Modality) -> VisionInput
     )
 
 
-FAMILIES = [Registration("gemma4", load_gemma4, ("gemma4",), models="Gemma 4. Its small models also hear")]
+FAMILIES = [
+    Registration(
+        "gemma4",
+        load_gemma4,
+        ("gemma4",),
+        models="Gemma 4. Its small models also hear",
+        takes=(IMAGE, VIDEO, AUDIO),
+    )
+]
 
 SPELLINGS = Spellings(
     tags={IMAGE: (r"<\|image>(?:<\|image\|>)+<image\|>",), AUDIO: (r"<\|audio>(?:<\|audio\|>)+<audio\|>",)},

@@ -10,10 +10,7 @@ from numpy.typing import ArrayLike
 
 from loadstone.chat.families import geometry, grids, settings
 from loadstone.chat.families.frames import FrameSettings
-from loadstone.chat.families.packing import BY_POSITIONS
-from loadstone.chat.families.protocol import Registration
-from loadstone.chat.families.spellings import Spellings
-from loadstone.chat.families.values import (
+from loadstone.chat.families.layout import (
     Bounds,
     Layout,
     MediumShape,
@@ -22,6 +19,9 @@ from loadstone.chat.families.values import (
     Sampling,
     VisionInput,
 )
+from loadstone.chat.families.packing import BY_POSITIONS
+from loadstone.chat.families.protocol import Registration
+from loadstone.chat.families.spellings import Spellings
 from loadstone.chat.modalities import IMAGE, VIDEO
 from loadstone.chat.modalities.tokens import MediaTokens
 from loadstone.chat.model.pretrained import Pretrained, Section, Settings

@@ -9,10 +9,10 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from loadstone.chat.families import geometry, settings, tiling
+from loadstone.chat.families.layout import Bounds, Layout, MediumShape, Overrides, ResizedShape, VisionInput
 from loadstone.chat.families.outputs import Concatenate, Output, Shape
 from loadstone.chat.families.packing import BY_KERNELS
 from loadstone.chat.families.protocol import Family, Registration
-from loadstone.chat.families.values import Bounds, Layout, MediumShape, Overrides, ResizedShape, VisionInput
 from loadstone.chat.modalities import IMAGE
 from loadstone.chat.modalities.tokens import MediaTokens
 from loadstone.chat.model.pretrained import Pretrained, Settings
@@ -158,5 +158,7 @@ def load_lfm2_vl(model: Pretrained, overrides: Overrides) -> Lfm2VL:
 
 
 FAMILIES = [
-    Registration("lfm2-vl", load_lfm2_vl, ("lfm2_vl",), overrides=("split_images",), models="LFM2-VL")
+    Registration(
+        "lfm2-vl", load_lfm2_vl, ("lfm2_vl",), overrides=("split_images",), models="LFM2-VL", takes=(IMAGE,)
+    )
 ]

@@ -5,9 +5,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from loadstone.chat.families import geometry, grids, settings, tiling
+from loadstone.chat.families.layout import Layout, MediumShape, Overrides, VisionInput
 from loadstone.chat.families.packing import BY_POSITIONS
 from loadstone.chat.families.protocol import Family, Registration
-from loadstone.chat.families.values import Layout, MediumShape, Overrides, VisionInput
+from loadstone.chat.modalities import IMAGE
 from loadstone.chat.modalities.tokens import MediaTokens
 from loadstone.chat.model.pretrained import Pretrained, Settings
 from loadstone.errors import UsageError
@@ -149,6 +150,7 @@ FAMILIES = [
         overrides=grids.PATCH_OVERRIDES,
         declines=_has_another_tower,
         models="LLaVA-1.5, in its transformers form",
+        takes=(IMAGE,),
         processors=("CLIP", "Siglip"),
     )
 ]

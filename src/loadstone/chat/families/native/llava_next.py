@@ -10,10 +10,10 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from loadstone.chat.families import geometry, settings, tiling
+from loadstone.chat.families.layout import Bounds, Layout, MediumShape, Overrides, ResizedShape, VisionInput
 from loadstone.chat.families.outputs import Concatenate, Output, Shape
 from loadstone.chat.families.packing import BY_POSITIONS
 from loadstone.chat.families.protocol import Family, Registration
-from loadstone.chat.families.values import Bounds, Layout, MediumShape, Overrides, ResizedShape, VisionInput
 from loadstone.chat.modalities import IMAGE, VIDEO
 from loadstone.chat.modalities.tokens import MediaTokens
 from loadstone.chat.model.pretrained import Pretrained, Section
@@ -161,6 +161,11 @@ def load_llava_next(model: Pretrained, overrides: Overrides) -> LlavaNext:
 
 FAMILIES = [
     Registration(
-        "llava-next", load_llava_next, ("llava_next",), other_names=("llava-1.6",), models="LLaVA-NeXT (1.6)"
+        "llava-next",
+        load_llava_next,
+        ("llava_next",),
+        other_names=("llava-1.6",),
+        models="LLaVA-NeXT (1.6)",
+        takes=(IMAGE,),
     )
 ]

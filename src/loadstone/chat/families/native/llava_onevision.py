@@ -12,10 +12,10 @@ from numpy.typing import ArrayLike
 
 from loadstone.chat.families import geometry, settings, tiling
 from loadstone.chat.families.frames import FrameSettings
+from loadstone.chat.families.layout import Layout, MediumShape, Overrides, ResizedShape, Sampling, VisionInput
 from loadstone.chat.families.native import llava_next
 from loadstone.chat.families.outputs import Output, Shape
 from loadstone.chat.families.protocol import Registration
-from loadstone.chat.families.values import Layout, MediumShape, Overrides, ResizedShape, Sampling, VisionInput
 from loadstone.chat.modalities import IMAGE
 from loadstone.chat.modalities.tokens import MediaTokens
 from loadstone.chat.model.pretrained import Pretrained, Section

@@ -10,11 +10,7 @@ from numpy.typing import ArrayLike
 
 from loadstone.chat.families import geometry, settings
 from loadstone.chat.families.frames import bounded
-from loadstone.chat.families.outputs import Concatenate, Output
-from loadstone.chat.families.packing import BY_KERNELS
-from loadstone.chat.families.protocol import Family, Registration
-from loadstone.chat.families.spellings import Spellings
-from loadstone.chat.families.values import (
+from loadstone.chat.families.layout import (
     Bounds,
     Layout,
     MediumShape,
@@ -23,6 +19,10 @@ from loadstone.chat.families.values import (
     Sampling,
     VisionInput,
 )
+from loadstone.chat.families.outputs import Concatenate, Output
+from loadstone.chat.families.packing import BY_KERNELS
+from loadstone.chat.families.protocol import Family, Registration
+from loadstone.chat.families.spellings import Spellings
 from loadstone.chat.modalities import AUDIO, IMAGE, VIDEO
 from loadstone.chat.modalities.tokens import MediaTokens
 from loadstone.chat.model.pretrained import Pretrained, Section, Settings

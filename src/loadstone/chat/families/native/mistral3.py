@@ -9,11 +9,11 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from loadstone.chat.families import geometry, settings, tiling
+from loadstone.chat.families.layout import Layout, MediumShape, Overrides, ResizedShape, VisionInput
 from loadstone.chat.families.outputs import Concatenate, Output, Shape
 from loadstone.chat.families.packing import BY_POSITIONS
 from loadstone.chat.families.protocol import Family, Registration
 from loadstone.chat.families.spellings import Spellings
-from loadstone.chat.families.values import Layout, MediumShape, Overrides, ResizedShape, VisionInput
 from loadstone.chat.modalities import IMAGE
 from loadstone.chat.modalities.tokens import MediaTokens
 from loadstone.chat.model.pretrained import Pretrained
@@ -103,6 +103,7 @@ FAMILIES = [
         claims=_is_pixtral,
         declines=lambda model: model.processor_class not in ("", "PixtralProcessor"),
         models="Mistral 3 and Pixtral",
+        takes=(IMAGE,),
     )
 ]
 

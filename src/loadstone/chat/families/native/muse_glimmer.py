@@ -11,10 +11,10 @@ import numpy as np
 
 from loadstone.chat.families import geometry, grids, settings
 from loadstone.chat.families.frames import FrameSettings, bounded
+from loadstone.chat.families.layout import Bounds, Layout, MediumShape, Overrides, Sampling
 from loadstone.chat.families.packing import BY_POSITIONS
 from loadstone.chat.families.protocol import Registration
 from loadstone.chat.families.spellings import Spellings
-from loadstone.chat.families.values import Bounds, Layout, MediumShape, Overrides, Sampling
 from loadstone.chat.modalities import IMAGE, VIDEO
 from loadstone.chat.modalities.tokens import MediaTokens
 from loadstone.chat.model.pretrained import Pretrained, Settings

@@ -11,12 +11,7 @@ from numpy.typing import ArrayLike
 from loadstone.chat.families import geometry, grids
 from loadstone.chat.families.frames import FrameSettings, bounded_count, stretch_starts
 from loadstone.chat.families.grounding import BoxFormat
-from loadstone.chat.families.outputs import Output
-from loadstone.chat.families.packing import BY_POSITIONS
-from loadstone.chat.families.protocol import Registration
-from loadstone.chat.families.settings import CLIP, without_effect
-from loadstone.chat.families.spellings import Spellings
-from loadstone.chat.families.values import (
+from loadstone.chat.families.layout import (
     Bounds,
     Layout,
     MediumShape,
@@ -25,6 +20,11 @@ from loadstone.chat.families.values import (
     Sampling,
     VisionInput,
 )
+from loadstone.chat.families.outputs import Output
+from loadstone.chat.families.packing import BY_POSITIONS
+from loadstone.chat.families.protocol import Registration
+from loadstone.chat.families.settings import CLIP, without_effect
+from loadstone.chat.families.spellings import Spellings
 from loadstone.chat.modalities import AUDIO, IMAGE, VIDEO
 from loadstone.chat.modalities.tokens import MediaTokens
 from loadstone.chat.model.pretrained import Pretrained, Section, Settings

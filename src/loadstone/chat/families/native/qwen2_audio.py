@@ -6,9 +6,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from loadstone.chat.families.audio import WhisperFeatures, audio_settings
+from loadstone.chat.families.layout import Layout, Overrides
 from loadstone.chat.families.packing import BY_POSITIONS
 from loadstone.chat.families.protocol import Family, Registration, Sample
-from loadstone.chat.families.values import Layout, Overrides
+from loadstone.chat.modalities import AUDIO
 from loadstone.chat.modalities.tokens import MediaTokens
 from loadstone.chat.model.pretrained import Pretrained
 from loadstone.errors import FormatError
@@ -73,5 +74,7 @@ def load(model: Pretrained, overrides: Overrides) -> Qwen2Audio:
 
 
 FAMILIES = [
-    Registration("qwen2-audio", load, ("qwen2_audio",), models="Qwen2-Audio", processors=("Whisper",))
+    Registration(
+        "qwen2-audio", load, ("qwen2_audio",), models="Qwen2-Audio", takes=(AUDIO,), processors=("Whisper",)
+    )
 ]

@@ -6,11 +6,11 @@ from typing import Any
 
 from loadstone.chat.families import geometry, grids
 from loadstone.chat.families.frames import FrameSettings
+from loadstone.chat.families.layout import Bounds, Layout, MediumShape, Overrides, Sampling
 from loadstone.chat.families.native import qwen2
 from loadstone.chat.families.packing import BY_POSITIONS, Packing
 from loadstone.chat.families.protocol import Registration
 from loadstone.chat.families.settings import HALVES, without_effect
-from loadstone.chat.families.values import Bounds, Layout, MediumShape, Overrides, Sampling
 from loadstone.chat.modalities import IMAGE, VIDEO
 from loadstone.chat.model.pretrained import Pretrained, Section, Settings
 from loadstone.media.steps import Resize, View

@@ -1,10 +1,10 @@
 """Qwen3.5 and its successors: Qwen3-VL's inputs, for a model with linear attention in most layers."""
 
 from loadstone.chat.families import grids
+from loadstone.chat.families.layout import Overrides
 from loadstone.chat.families.native import qwen3
 from loadstone.chat.families.packing import BY_KERNELS, Packing
 from loadstone.chat.families.protocol import Family, Registration
-from loadstone.chat.families.values import Overrides
 from loadstone.chat.model.pretrained import Pretrained
 
 

@@ -10,11 +10,11 @@ from numpy.typing import ArrayLike
 
 from loadstone.chat.families import grids, settings
 from loadstone.chat.families.audio import WhisperFeatures, audio_settings
+from loadstone.chat.families.layout import Layout, MediumShape, Overrides, ResizedShape
 from loadstone.chat.families.native import qwen2
 from loadstone.chat.families.outputs import Output
 from loadstone.chat.families.protocol import Registration, Sample, TokenIds
-from loadstone.chat.families.values import Layout, MediumShape, Overrides, ResizedShape
-from loadstone.chat.modalities import IMAGE, VIDEO
+from loadstone.chat.modalities import AUDIO, IMAGE, VIDEO
 from loadstone.chat.modalities.tokens import MediaTokens
 from loadstone.chat.model.pretrained import Pretrained
 from loadstone.errors import UsageError
@@ -245,6 +245,7 @@ FAMILIES = [
         load_2_5,
         ("qwen2_5_omni", "qwen2_5_omni_thinker"),
         models="The thinker of Qwen2.5-Omni",
+        takes=(IMAGE, VIDEO, AUDIO),
         processors=("Qwen2VL", "Whisper"),
     ),
     Registration(
@@ -252,6 +253,7 @@ FAMILIES = [
         load_3,
         ("qwen3_omni_moe", "qwen3_omni_moe_thinker"),
         models="The thinker of Qwen3-Omni",
+        takes=(IMAGE, VIDEO, AUDIO),
         processors=("Qwen2VL", "Whisper"),
     ),
 ]

@@ -13,12 +13,12 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from loadstone.chat.families import geometry, grids, settings
+from loadstone.chat.families.layout import Layout, MediumShape, Overrides, ResizedShape, Sampling, VisionInput
 from loadstone.chat.families.native import llava, qwen2
 from loadstone.chat.families.outputs import Output, PerToken, Stack
 from loadstone.chat.families.packing import Packing
 from loadstone.chat.families.protocol import Family, Registration, TokenIds
 from loadstone.chat.families.spellings import Spellings
-from loadstone.chat.families.values import Layout, MediumShape, Overrides, ResizedShape, Sampling, VisionInput
 from loadstone.chat.modalities import IMAGE, VIDEO, Medium
 from loadstone.chat.modalities.tokens import MediaTokens
 from loadstone.chat.model.pretrained import Pretrained

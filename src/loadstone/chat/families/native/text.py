@@ -2,9 +2,9 @@
 
 import re
 
+from loadstone.chat.families.layout import Overrides
 from loadstone.chat.families.packing import LANGUAGE_MODELS, packing_of_language_model
 from loadstone.chat.families.protocol import Family, Registration
-from loadstone.chat.families.values import Overrides
 from loadstone.chat.modalities.tokens import MediaTokens
 from loadstone.chat.model.pretrained import Pretrained
 
@@ -32,5 +32,6 @@ FAMILIES = [
         also_packs=tuple(LANGUAGE_MODELS),
         claims=_reads_text_alone,
         models="Chat models that read text alone, such as Qwen3 and SmolLM2",
+        takes=(),
     )
 ]

@@ -12,9 +12,9 @@ from typing import BinaryIO
 
 from loadstone.errors import FormatError
 from loadstone.io.sniff import HEAD_BYTES, explain_impostor, sniff
+from loadstone.media.file import MediaFile
 from loadstone.media.video.containers import gif, matroska, mp4, sequential
 from loadstone.media.video.containers.tracks import Track
-from loadstone.media.video.file import VideoFile
 
 _OTHER_CONTENT = {
     rb"(\xef\xbb\xbf)?\s*(#EXTM3U|ffconcat|file ['\"/\w]|\[playlist\]|v=0\r?\n|(<\?xml.{0,999})?<MPD)": (
@@ -28,7 +28,7 @@ _OTHER_CONTENT = {
         "this is an image, not a video. Read it as an image, or pass a list of images as frames."
     ),
 }
-_CONTAINERS: dict[str, tuple[bytes, Callable[[VideoFile, BinaryIO, int], list[Track] | None]]] = {
+_CONTAINERS: dict[str, tuple[bytes, Callable[[MediaFile, BinaryIO, int], list[Track] | None]]] = {
     "mov": (b"....(%b)" % b"|".join(sorted(mp4.TOP_LEVEL)), mp4.check),
     "matroska": (rb"\x1a\x45\xdf\xa3", matroska.check),
     "avi": (rb"RIFF....AVI ", sequential.check_avi),
@@ -45,7 +45,7 @@ class Container:
     demuxer: str
     tracks: tuple[Track, ...] = ()
     """The video tracks, where the container says more of them than PyAV passes on."""
-    mended: bytes | None = field(default=None, repr=False)
+    repaired: bytes | None = field(default=None, repr=False)
     """What FFmpeg must read in place of the file."""
 
     @property
@@ -59,7 +59,7 @@ class Container:
         return self.demuxer not in ("avi", "asf")
 
 
-def check_container(file: VideoFile) -> Container:
+def check_container(file: MediaFile) -> Container:
     with file.open() as raw:
         head = raw.read(HEAD_BYTES)
         size = raw.seek(0, io.SEEK_END)
@@ -70,8 +70,8 @@ def check_container(file: VideoFile) -> Container:
         if demuxer is None:
             raise FormatError(f"{file.name}: {_explain(head)}")
         if demuxer == "gif":
-            pictures, mended = gif.check(file, raw, size)
-            return Container(demuxer, (Track(packets=pictures),), mended)
+            pictures, repaired = gif.check(file, raw, size)
+            return Container(demuxer, (Track(packets=pictures),), repaired)
         return Container(demuxer, tuple(_CONTAINERS[demuxer][1](file, raw, size) or ()))
 
 

@@ -7,7 +7,7 @@ and takes a comment after the last picture for one more frame.
 from collections.abc import Iterator
 from typing import BinaryIO
 
-from loadstone.media.video.file import VideoFile
+from loadstone.media.file import MediaFile
 
 _PICTURE, _EXTENSION, _END = b",", b"!", b";"
 _CONTROL = b"!\xf9"  # the delay, disposal and transparency of the next picture
@@ -17,7 +17,7 @@ Block = tuple[bytes, int, int]
 """Its kind, and its range of bytes."""
 
 
-def check(file: VideoFile, raw: BinaryIO, size: int) -> tuple[int, bytes | None]:
+def check(file: MediaFile, raw: BinaryIO, size: int) -> tuple[int, bytes | None]:
     """Raise unless the file is whole. Gives the number of pictures, and the copy if one is needed."""
     pictures, is_plain, last_kind, last_end = 0, True, b"", 0
     for kind, start, end in _blocks(file, raw):
@@ -28,7 +28,7 @@ def check(file: VideoFile, raw: BinaryIO, size: int) -> tuple[int, bytes | None]
     return pictures, None if is_plain else _plain_copy(file, raw)
 
 
-def _plain_copy(file: VideoFile, raw: BinaryIO) -> bytes:
+def _plain_copy(file: MediaFile, raw: BinaryIO) -> bytes:
     raw.seek(0)
     content, copy, control = raw.read(), bytearray(), _NEUTRAL_CONTROL
     for kind, start, end in _blocks(file, raw):
@@ -42,7 +42,7 @@ def _plain_copy(file: VideoFile, raw: BinaryIO) -> bytes:
     return bytes(copy + _END)
 
 
-def _blocks(file: VideoFile, raw: BinaryIO) -> Iterator[Block]:
+def _blocks(file: MediaFile, raw: BinaryIO) -> Iterator[Block]:
     """From the header up to the end marker."""
 
     def take(count: int) -> bytes:

@@ -11,8 +11,8 @@ from typing import BinaryIO, NamedTuple
 
 from isal.isal_zlib import crc32
 
+from loadstone.media.file import MediaFile
 from loadstone.media.video.containers.tracks import UPRIGHT, Track, orientation_of
-from loadstone.media.video.file import VideoFile
 
 _SEGMENT, _CLUSTER, _TRACKS, _CRC = 0x18538067, 0x1F43B675, 0x1654AE6B, 0xBF
 _SIMPLE_BLOCK, _BLOCK_GROUP, _BLOCK = 0xA3, 0xA0, 0xA1
@@ -31,7 +31,7 @@ class Element(NamedTuple):
     """The same as `start` for an element of unknown size, which live recordings have."""
 
 
-def check(file: VideoFile, raw: BinaryIO, size: int) -> list[Track]:
+def check(file: MediaFile, raw: BinaryIO, size: int) -> list[Track]:
     """Raise unless the file is whole, and describe its video tracks."""
     entries: list[dict[int, Element]] = []
     blocks: Counter[int] = Counter()
@@ -59,7 +59,7 @@ def check(file: VideoFile, raw: BinaryIO, size: int) -> list[Track]:
     ]
 
 
-def _walk(file: VideoFile, raw: BinaryIO, size: int) -> Iterator[tuple[int, Element]]:
+def _walk(file: MediaFile, raw: BinaryIO, size: int) -> Iterator[tuple[int, Element]]:
     """The elements of the segment and of its clusters, with their positions."""
     position, stop = 0, size
     while position < stop:
@@ -74,7 +74,7 @@ def _walk(file: VideoFile, raw: BinaryIO, size: int) -> Iterator[tuple[int, Elem
         position = element.start if element.id in (_SEGMENT, _CLUSTER) else element.end
 
 
-def _element(file: VideoFile, raw: BinaryIO, position: int) -> Element:
+def _element(file: MediaFile, raw: BinaryIO, position: int) -> Element:
     file.check_deadline()
     raw.seek(position)
     head = raw.read(12)
@@ -92,7 +92,7 @@ def _element(file: VideoFile, raw: BinaryIO, position: int) -> Element:
     return Element(int.from_bytes(head[:id_bytes]), start, start if length == unknown else start + length)
 
 
-def _check_crc(file: VideoFile, raw: BinaryIO, stored: Element, end: int) -> None:
+def _check_crc(file: MediaFile, raw: BinaryIO, stored: Element, end: int) -> None:
     expected = int.from_bytes(_read(raw, stored), "little")
     found = 0
     for position in range(stored.end, end, 1 << 20):
@@ -102,7 +102,7 @@ def _check_crc(file: VideoFile, raw: BinaryIO, stored: Element, end: int) -> Non
         raise file.damaged(f"bytes {stored.end:,} to {end:,} do not match their checksum")
 
 
-def _children(file: VideoFile, raw: BinaryIO, parent: Element | None) -> Iterator[Element]:
+def _children(file: MediaFile, raw: BinaryIO, parent: Element | None) -> Iterator[Element]:
     position, end = (parent.start, parent.end) if parent else (0, 0)
     while position < end:
         child = _element(file, raw, position)
@@ -122,7 +122,7 @@ def _integer(raw: BinaryIO, element: Element | None) -> int:
     return int.from_bytes(_read(raw, element))
 
 
-def _fields(file: VideoFile, raw: BinaryIO, parent: Element | None) -> dict[int, Element]:
+def _fields(file: MediaFile, raw: BinaryIO, parent: Element | None) -> dict[int, Element]:
     return {child.id: child for child in _children(file, raw, parent)}
 
 
@@ -132,7 +132,7 @@ def _track_of(raw: BinaryIO, block: Element | None) -> int:
     return int.from_bytes(head[:length]) & (1 << 7 * length) - 1
 
 
-def _orientation(file: VideoFile, raw: BinaryIO, track: dict[int, Element]) -> int:
+def _orientation(file: MediaFile, raw: BinaryIO, track: dict[int, Element]) -> int:
     pose = _fields(file, raw, _fields(file, raw, track.get(_VIDEO)).get(_PROJECTION))
     yaw, pitch, roll = (_float(_read(raw, pose.get(angle))) for angle in (_YAW, _PITCH, _ROLL))
     is_flat = _integer(raw, pose.get(_PROJECTION_TYPE)) == 0 and pitch == 0 and abs(yaw) in (0, 180)

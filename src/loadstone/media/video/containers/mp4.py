@@ -6,8 +6,8 @@ from typing import BinaryIO, NamedTuple
 
 import numpy as np
 
+from loadstone.media.file import MediaFile
 from loadstone.media.video.containers.tracks import Track, orientation_of
-from loadstone.media.video.file import VideoFile
 from loadstone.tensors.frameworks import Array
 
 TOP_LEVEL = frozenset(b"ftyp styp moov mdat moof mfra sidx free skip wide pnot uuid".split())
@@ -20,7 +20,7 @@ class Box(NamedTuple):
     end: int
 
 
-def check(file: VideoFile, raw: BinaryIO, size: int) -> list[Track]:
+def check(file: MediaFile, raw: BinaryIO, size: int) -> list[Track]:
     """Raise unless the file is whole, and describe its video tracks."""
     top = list(_boxes(file, raw, Box(b"", 0, size)))
     last = top[-1] if top else Box(b"", 0, 0)
@@ -37,7 +37,7 @@ def check(file: VideoFile, raw: BinaryIO, size: int) -> list[Track]:
         raise file.damaged("a box in its index is missing or too short") from error
 
 
-def _boxes(file: VideoFile, raw: BinaryIO, parent: Box) -> Iterator[Box]:
+def _boxes(file: MediaFile, raw: BinaryIO, parent: Box) -> Iterator[Box]:
     position = parent.start
     while position + 8 <= parent.end:
         file.check_deadline()
@@ -58,7 +58,7 @@ def _read(raw: BinaryIO, box: Box, most: int = 128) -> bytes:
     return raw.read(min(most, box.end - box.start))
 
 
-def _find(file: VideoFile, raw: BinaryIO, box: Box, *path: bytes) -> Box:
+def _find(file: MediaFile, raw: BinaryIO, box: Box, *path: bytes) -> Box:
     """The box that `path` leads to, or an empty one."""
     for kind in path:
         inside = (child for child in _boxes(file, raw, box) if child.kind == kind and child.end <= box.end)
@@ -66,7 +66,7 @@ def _find(file: VideoFile, raw: BinaryIO, box: Box, *path: bytes) -> Box:
     return box
 
 
-def _check_fragments(file: VideoFile, raw: BinaryIO, top: list[Box], movie: Box, size: int) -> None:
+def _check_fragments(file: MediaFile, raw: BinaryIO, top: list[Box], movie: Box, size: int) -> None:
     """A fragmented file has no one table of its frames, so FFmpeg just leaves out what is broken."""
     for box in top:
         if box.kind == b"sidx" and (end := _end_of_fragments(raw, box)) > size:
@@ -91,7 +91,7 @@ def _check_fragments(file: VideoFile, raw: BinaryIO, top: list[Box], movie: Box,
                 raise file.damaged(f"the fragment at byte {fragment.start - 8:,} belongs to no track")
 
 
-def _sound_children(file: VideoFile, raw: BinaryIO, parent: Box) -> list[Box]:
+def _sound_children(file: MediaFile, raw: BinaryIO, parent: Box) -> list[Box]:
     children = list(_boxes(file, raw, parent))
     if not (
         children and children[-1].end == parent.end and all(box.kind.strip().isalnum() for box in children)
@@ -108,7 +108,7 @@ def _end_of_fragments(raw: BinaryIO, sidx: Box) -> int:
     return int(sidx.end + offset + sum(length & 0x7FFFFFFF for length in entries[::3]))
 
 
-def _video_tracks(file: VideoFile, raw: BinaryIO, movie: Box, size: int) -> Iterator[Track]:
+def _video_tracks(file: MediaFile, raw: BinaryIO, movie: Box, size: int) -> Iterator[Track]:
     for track in _boxes(file, raw, movie):
         if track.kind != b"trak":
             continue
@@ -125,7 +125,7 @@ def _video_tracks(file: VideoFile, raw: BinaryIO, movie: Box, size: int) -> Iter
             yield Track(orientation_of(*(of_track @ of_movie).ravel().tolist()))
 
 
-def _tables_agree(file: VideoFile, raw: BinaryIO, tables: Box, samples: int) -> bool:
+def _tables_agree(file: MediaFile, raw: BinaryIO, tables: Box, samples: int) -> bool:
     """FFmpeg quietly leaves out frames that have no place in the file, or a time far outside it."""
 
     def table(kind: bytes, columns: int) -> Array:

@@ -8,13 +8,13 @@ from typing import BinaryIO
 import numpy as np
 
 from loadstone.limits import MIB
-from loadstone.media.video.file import VideoFile
+from loadstone.media.file import MediaFile
 
 _REVERSED_BITS = bytes(int(f"{byte:08b}"[::-1], 2) for byte in range(256))
 _ASF_DATA = bytes.fromhex("3626b2758e66cf11a6d900aa0062ce6c")
 
 
-def _walk(file: VideoFile, raw: BinaryIO, size: int, start: int, length_of: Callable[[bytes], int]) -> None:
+def _walk(file: MediaFile, raw: BinaryIO, size: int, start: int, length_of: Callable[[bytes], int]) -> None:
     """`length_of` takes the first bytes of a part. It gives 0 for no valid part, and -1 to stop."""
     position = start
     while position < size:
@@ -29,7 +29,7 @@ def _walk(file: VideoFile, raw: BinaryIO, size: int, start: int, length_of: Call
             raise file.ends_early(size, "its content", position)
 
 
-def check_avi(file: VideoFile, raw: BinaryIO, size: int) -> None:
+def check_avi(file: MediaFile, raw: BinaryIO, size: int) -> None:
     def length_of(head: bytes) -> int:
         length = 8 + int.from_bytes(head[4:8], "little")
         # Some writers leave out the byte that pads the last part to an even length.
@@ -39,13 +39,13 @@ def check_avi(file: VideoFile, raw: BinaryIO, size: int) -> None:
     _walk(file, raw, size, 0, length_of)
 
 
-def check_flv(file: VideoFile, raw: BinaryIO, size: int) -> None:
+def check_flv(file: MediaFile, raw: BinaryIO, size: int) -> None:
     raw.seek(5)
     start = int.from_bytes(raw.read(4)) + 4
     _walk(file, raw, size, start, lambda head: 15 + int.from_bytes(head[1:4]) if head[0] & 31 else 0)
 
 
-def check_asf(file: VideoFile, raw: BinaryIO, size: int) -> None:
+def check_asf(file: MediaFile, raw: BinaryIO, size: int) -> None:
     is_past_data = False
 
     def length_of(head: bytes) -> int:
@@ -59,7 +59,7 @@ def check_asf(file: VideoFile, raw: BinaryIO, size: int) -> None:
     _walk(file, raw, size, 0, length_of)
 
 
-def check_program_stream(file: VideoFile, raw: BinaryIO, size: int) -> None:
+def check_program_stream(file: MediaFile, raw: BinaryIO, size: int) -> None:
     def length_of(head: bytes) -> int:
         if head.startswith(bytes(20) + b"\0\0\1") or not any(head):  # a Video CD pads its sectors with 20
             return 20 if any(head) or raw.tell() == size else 0
@@ -74,7 +74,7 @@ def check_program_stream(file: VideoFile, raw: BinaryIO, size: int) -> None:
     _walk(file, raw, size, 0, length_of)
 
 
-def check_transport_stream(file: VideoFile, raw: BinaryIO, size: int) -> None:
+def check_transport_stream(file: MediaFile, raw: BinaryIO, size: int) -> None:
     raw.seek(0)
     head = raw.read(377)
     # Camcorders and Blu-ray put four bytes of time before each packet.
@@ -88,7 +88,7 @@ def check_transport_stream(file: VideoFile, raw: BinaryIO, size: int) -> None:
             raise file.damaged(f"there is no packet at byte {raw.tell() - len(block) + lost[0] * stride:,}")
 
 
-def check_ogg(file: VideoFile, raw: BinaryIO, size: int) -> None:
+def check_ogg(file: MediaFile, raw: BinaryIO, size: int) -> None:
     """FFmpeg passes over a page that fails its checksum, and decodes the frames that rest on it."""
     next_page: dict[int, int] = {}
     raw.seek(0)

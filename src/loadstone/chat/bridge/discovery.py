@@ -9,8 +9,8 @@ from functools import partial
 from typing import Any
 
 from loadstone.chat.bridge.family import Bridge
-from loadstone.chat.bridge.joining import Example, learn_outputs
-from loadstone.chat.bridge.running import (
+from loadstone.chat.bridge.join_rules import Example, learn_outputs
+from loadstone.chat.bridge.runner import (
     Decoded,
     Runner,
     UnbridgeableError,
@@ -19,10 +19,10 @@ from loadstone.chat.bridge.running import (
 )
 from loadstone.chat.bridge.trials import NotTakenError, Trial, hiss, noise, try_question, trying
 from loadstone.chat.families import BRIDGE
+from loadstone.chat.families.layout import AudioInput, Overrides, VisionInput
 from loadstone.chat.families.outputs import Output, PerToken
 from loadstone.chat.families.packing import Packing
 from loadstone.chat.families.settings import HALVES
-from loadstone.chat.families.values import AudioInput, Overrides, VisionInput
 from loadstone.chat.modalities import Kind
 from loadstone.chat.modalities.tokens import MediaTokens
 from loadstone.chat.model.pretrained import Pretrained

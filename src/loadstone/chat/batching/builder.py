@@ -10,9 +10,9 @@ import numpy as np
 
 from loadstone.chat.batching.arrays import Targets, allocate_pixels, arrangement_of, media_fields
 from loadstone.chat.errors import locate
+from loadstone.chat.families.layout import ResizedShape
 from loadstone.chat.families.protocol import ConvertingFamily, Family, Sample, TokenIds
 from loadstone.chat.families.settings import HALVES
-from loadstone.chat.families.values import ResizedShape
 from loadstone.chat.plan import MediumPlan, Plan, Probed, SampledVideo
 from loadstone.chat.resized import Pictures, Resized, describe_media, read_media, sound_bytes
 from loadstone.errors import FormatError, LoadstoneError

@@ -10,15 +10,15 @@ from typing import Any
 import numpy as np
 
 from loadstone.errors import FormatError
+from loadstone.media.file import MediaFile
 from loadstone.media.orientation import turn_upright
 from loadstone.media.pixels import transform
 from loadstone.media.steps import Resize
+from loadstone.media.video.clip import Deliver
 from loadstone.media.video.containers.detect import Container
 from loadstone.media.video.demuxer import Demuxer, Undecodable
-from loadstone.media.video.file import VideoFile
 from loadstone.media.video.index import Index, decode_plainly
 from loadstone.media.video.packet_runs import PacketRun, plan_runs, share_out
-from loadstone.media.video.values import Deliver
 from loadstone.tensors.frameworks import Array
 
 _WORTH_A_SEEK = 16
@@ -27,7 +27,7 @@ _WORTH_A_SEEK = 16
 
 @dataclass(frozen=True)
 class FileReader:
-    file: VideoFile
+    file: MediaFile
     container: Container
     index: Index
     seconds_left: float

@@ -1,4 +1,4 @@
-"""A video file while it is being read: its bytes, its name for errors, and its deadline."""
+"""A video or a recording while it is being read: its bytes, its name for errors, and its deadline."""
 
 import time
 from collections.abc import Iterator
@@ -12,7 +12,7 @@ from loadstone.media.sources import EncodedMedia
 
 
 @dataclass(frozen=True)
-class VideoFile:
+class MediaFile:
     source: EncodedMedia
     limits: Limits
     deadline: float
