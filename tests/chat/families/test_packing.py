@@ -71,13 +71,14 @@ def test_each_listed_language_model_keeps_packed_samples_apart(kind, tmp_path, m
 @pytest.mark.parametrize(
     ("config", "refused", "oldest"),
     [
-        ({"model_type": "llama"}, "4.57.6", "5.20"),
-        ({"model_type": "llama"}, "6.0.0.dev0", "5.20"),
-        ({"model_type": "lfm2"}, "5.5.4", "5.20"),
+        ({"model_type": "llama"}, "4.57.6", "5.20.2"),
+        ({"model_type": "llama"}, "6.0.0.dev0", "5.20.2"),
+        ({"model_type": "lfm2"}, "5.5.4", "5.25"),
+        ({"model_type": "ministral3"}, "5.20.2", "5.24"),
         ({"model_type": "gpt_oss"}, "5.27.0", "5.27.1"),
         ({"model_type": "gemma3"}, "5.20.2", "5.24"),
         (
-            {"model_type": "gemma4", "text_config": {"use_bidirectional_attention": "vision"}},
+            {"model_type": "gemma4"},
             "5.23.0",
             "5.24",
         ),

@@ -51,12 +51,16 @@ LANGUAGE_MODELS = {
     **dict.fromkeys(("qwen3_5_text", "qwen3_5_moe_text", "qwen3_next", "lfm2", "lfm2_moe"), BY_KERNELS),
 }
 # Earlier releases of transformers let the samples of many models see each other, and raise nothing.
-OLDEST_TRANSFORMERS = (5, 20)
+OLDEST_TRANSFORMERS = (5, 20, 2)
 _NEXT_MAJOR = (6,)
 _OLDEST_FOR = {
     "gpt_oss": (5, 27, 1),  # before, its mask is built without the positions
-    "gemma3": (5, 24),  # before, flash attention is allowed, and misreads these positions
+    **dict.fromkeys(
+        ("gemma3", "gemma4"), (5, 24)
+    ),  # before, flash attention is allowed, and misreads the row
+    **dict.fromkeys(("ministral3", "kimi_k25"), (5, 24)),  # on 5.20 one leaks, and the other fails
 }
+_OLDEST_WITH_KERNELS = (5, 25)
 _OTHER_NAMES = {"kimi_k2": "deepseek_v3"}
 _ATTENTION_LAYERS = ("full_attention", "sliding_attention")
 _KERNEL_LAYERS = (
@@ -94,10 +98,8 @@ def packing_for(model: Pretrained, claimed: Packing, model_types: tuple[str, ...
     )
     if others and not packing.refusal:
         return Packing(refusal=f"nothing is known to keep samples apart in its {others[0]!r} layers")
-    types = [outer, inner] if outer else list(model_types[:1])
-    if (text or model.config).get("use_bidirectional_attention") == "vision":
-        types.append("gemma3")  # whose positions it shares
-    oldest = max(_OLDEST_FOR.get(each, OLDEST_TRANSFORMERS) for each in types)
+    oldest = max(_OLDEST_FOR.get(each, OLDEST_TRANSFORMERS) for each in (outer, inner, *model_types[:1]))
+    oldest = max(oldest, _OLDEST_WITH_KERNELS if packing.needs_kernels else oldest)
     installed = _transformers_version()
     if installed and not packing.refusal and not oldest <= installed < _NEXT_MAJOR:
         return Packing(
