@@ -11,7 +11,7 @@ import msgspec
 from loadstone.checkpoints.formats.base import CHECKPOINT_NAME
 from loadstone.checkpoints.formats.folders import config_in, file_inside, path_inside
 from loadstone.checkpoints.formats.sharded import USUAL_WEIGHTS
-from loadstone.checkpoints.saves.manifest import FILES, MANIFEST, SAVE_NAME, SAVES
+from loadstone.checkpoints.saves.manifest import EARLIER_FILES, FILES, MANIFEST, SAVE_NAME, SAVES
 from loadstone.errors import FormatError
 from loadstone.io.locations import Location
 from loadstone.io.text import decode_text, parse_json
@@ -112,11 +112,18 @@ def folder_with_config(source: Location) -> Location:
     candidates = [source, source / "huggingface"]
     if _TRAINERS_SUBFOLDER.fullmatch(source.base_name):
         candidates.append(source.parent)
-    elif SAVE_NAME.fullmatch(source.base_name) and source.parent.base_name == SAVES:
-        candidates += [source.parent.parent / FILES, source.parent.parent]
+    elif (save := SAVE_NAME.fullmatch(source.base_name)) and source.parent.base_name == SAVES:
+        candidates += [_files_of_step(source.parent.parent / FILES, int(save[2])), source.parent.parent]
     elif (source / MANIFEST).is_file():
         candidates.insert(0, source / FILES)
     return next((each for each in candidates if any((each / c).is_file() for c in _CONFIGS)), source)
+
+
+def _files_of_step(files: Location, step: int) -> Location:
+    """A job that resumed with another config has set aside the files of the saves before."""
+    ends = (name.removeprefix(EARLIER_FILES) for name in files.folders() if name.startswith(EARLIER_FILES))
+    later = [int(end) for end in ends if end.isdecimal() and int(end) >= step]
+    return files / f"{EARLIER_FILES}{min(later)}" if later else files
 
 
 def pipeline_components(folder: Location, index: Mapping[str, Any]) -> list[str]:

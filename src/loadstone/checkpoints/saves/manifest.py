@@ -18,6 +18,8 @@ SHARED = "shared"
 """The folder of the tensor files that several saves of a run use."""
 FILES = "files"
 """The folder of a run's side files, such as the model's config and its tokenizer."""
+EARLIER_FILES = ".until-step-"
+"""With a step, a folder among a run's files that has those of the saves up to there."""
 SAVE_NAME = re.compile(r"([0-9]+)-step-(-?[0-9]+)")
 RANDOM_STATE = "random-state"
 """Stored like an object, under a name that no keyword argument has."""

@@ -2,30 +2,68 @@
 
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
+from dataclasses import dataclass
 from functools import partial
+from operator import attrgetter
 from typing import Any
 
-from loadstone.errors import UsageError, warn
+from loadstone.errors import FormatError, UsageError, warn
 from loadstone.runs.metrics.records import metrics_row
 from loadstone.runs.run import Run
 from loadstone.runs.settings.encoding import describe_type, settings_to_json
 
-NO_DEEPSPEED = "A run cannot hold DeepSpeed's state. Keep its own checkpoints, which loadstone.load() reads."
+Method = Callable[..., Any]
+
 _MAX_DEPTH = 20
 
 
-def wrap(undo: ExitStack, owner: Any, method: str, wrapper: Callable[..., Any]) -> None:
+@dataclass(frozen=True)
+class Options:
+    """Those of `attach`."""
+
+    every_n_steps: int | None
+    check_data: bool
+
+
+def require(owner: Any, *names: str) -> None:
+    """Refuse a trainer that lacks one of these dotted names, before a save or a resume needs it."""
+    for name in names:
+        try:
+            attrgetter(name)(owner)
+        except AttributeError:
+            raise UsageError(
+                f"This {type(owner).__name__} has no {name}, so its version is not one that loadstone knows. "
+                "Upgrade both."
+            ) from None
+
+
+def wrap(undo: ExitStack, owner: Any, method: str, wrapper: Method) -> None:
     """Until `undo` closes, `owner.method(...)` calls `wrapper(original, ...)`."""
-    if not hasattr(owner, method):
-        raise UsageError(
-            f"This {type(owner).__name__} has no {method}, so its version is not one that loadstone knows. "
-            "Upgrade both."
-        )
+    require(owner, method)
     if method in vars(owner):
         undo.callback(setattr, owner, method, vars(owner)[method])
     else:
         undo.callback(delattr, owner, method)
     setattr(owner, method, partial(wrapper, getattr(owner, method)))
+
+
+def skip(undo: ExitStack, owner: Any, *methods: str) -> None:
+    """Until `undo` closes, these methods do nothing."""
+    for method in methods:
+        wrap(undo, owner, method, lambda *_, **__: None)
+
+
+def overrides(owner: Any, base: type, method: str) -> bool:
+    return method in vars(owner) or getattr(type(owner), method, None) is not getattr(base, method)
+
+
+def resume(run: Run, step: int, objects: Mapping[str, Any]) -> None:
+    """The trainer's own state was read first, from the save of `step`. All else must come from there too."""
+    if (found := run.resume(**objects, trainer={})) != step:
+        raise FormatError(
+            f"{run.path}: the newest sound save was that of step {step}, and is now that of {found}. "
+            "Start the job again."
+        )
 
 
 def as_settings(value: Any, depth: int = 0) -> Any:

@@ -5,72 +5,60 @@ So saves are made after the loops' own last method, which is wrapped on the inst
 """
 
 import copy
-import re
-import sys
 import warnings
 from collections import OrderedDict
-from collections.abc import Callable, Mapping
-from contextlib import ExitStack, nullcontext
-from itertools import islice
+from collections.abc import Mapping
+from contextlib import ExitStack, nullcontext, suppress
 from typing import Any
 
-if "lightning.pytorch" in sys.modules:
-    import lightning.pytorch as pl
-else:
-    import pytorch_lightning as pl
-
-from loadstone.errors import UsageError, warn
-from loadstone.interop.trainers.common import NO_DEEPSPEED, as_settings, log_numbers, wrap
+from loadstone.errors import MismatchError, UsageError, warn
+from loadstone.interop.trainers.common import (
+    Method,
+    Options,
+    as_settings,
+    overrides,
+    require,
+    resume,
+    skip,
+    wrap,
+)
+from loadstone.interop.trainers.data import check_data
+from loadstone.interop.trainers.deepspeed_engine import Engine
+from loadstone.interop.trainers.lightning_batches import Batches
+from loadstone.interop.trainers.lightning_logger import RunLogger, pl
+from loadstone.interop.trainers.model_files import RunFiles, TrainedModel
 from loadstone.runs.run import Run
 from loadstone.runs.saves.random_state import RandomState
+from loadstone.runs.sharding.shards import is_instance
+from loadstone.tensors.frameworks import is_torch_tensor
 
-Method = Callable[..., Any]
-
-_PREFIX = re.compile(r"(train|training|val|valid|validation|test)[_/](?=.)")
-_SPLITS = {"tra": "train", "val": "validation", "tes": "test"}
 _TRAINER_SETTINGS = ("max_epochs", "max_steps", "accumulate_grad_batches", "gradient_clip_val", "precision")
+# Those that are wrapped are checked as they are.
+_PRIVATE = (
+    "_checkpoint_connector._loaded_checkpoint",
+    "_checkpoint_connector.dump_checkpoint",
+    "fit_loop._combined_loader",
+    "fit_loop._combined_loader_states_to_load",
+    "fit_loop._data_fetcher",
+    "fit_loop._restarting",
+    "fit_loop._resuming_from_checkpoint",
+    "fit_loop.epoch_loop._is_training_done",
+    "fit_loop.epoch_loop._num_ready_batches_reached",
+    "fit_loop.epoch_loop._should_accumulate",
+    "fit_loop.epoch_loop.val_loop._combined_loader",
+)
 
 
-def attach(trainer: Any, run: Run, interval: int | None) -> None:
-    if "DeepSpeed" in type(trainer.strategy).__name__:
-        raise UsageError(NO_DEEPSPEED)
+def attach(trainer: Any, run: Run, options: Options) -> None:
+    require(trainer, *_PRIVATE)
     if any(isinstance(callback, _RunCallback) for callback in trainer.callbacks):
         raise UsageError("This trainer has a run already. Make a new trainer for another run.")
     if trainer.fast_dev_run:  # which turns off loggers and checkpoints
         return
-    trainer.callbacks.append(_RunCallback(run, interval))
-    trainer.loggers = [*trainer.loggers, _RunLogger(trainer, run)]
+    trainer.callbacks.append(_RunCallback(run, options))
+    trainer.loggers = [*trainer.loggers, RunLogger(trainer, run)]
     if getattr(trainer.strategy, "_start_method", "") == "spawn":
         run.close()  # the processes that `fit` starts are the ones to write
-
-
-class _RunLogger(pl.loggers.Logger):  # type: ignore[misc]
-    name = "loadstone"
-
-    def __init__(self, trainer: Any, run: Run) -> None:
-        super().__init__()
-        self._trainer, self._run = trainer, run
-
-    @property
-    def version(self) -> str:
-        return self._run._folder.location.base_name
-
-    def log_hyperparams(self, params: Any, *args: Any, **kwargs: Any) -> None:
-        """The callback records them, on every rank and before the first save."""
-
-    def log_metrics(self, metrics: Mapping[str, Any], step: int | None = None) -> None:
-        """At the trainer's global step, which is that of the saves."""
-        trainer = self._trainer
-        stage = "test" if trainer.testing else "validation" if trainer.validating else "train"
-        by_split: dict[str, dict[str, Any]] = {}
-        for name, value in metrics.items():
-            prefix = _PREFIX.match(name)
-            split, short = (_SPLITS[name[:3]], name[prefix.end() :]) if prefix else (stage, name)
-            is_taken = short != name and split == stage and short in metrics
-            by_split.setdefault(split, {})[name if is_taken else short] = value
-        for split, values in by_split.items():
-            if values.keys() != {"epoch"} or len(by_split) == 1:
-                log_numbers(self._run, split, trainer.global_step, values)
 
 
 class _State:
@@ -86,24 +74,24 @@ class _State:
         self.state = state
 
 
-def _has_state(loader: object) -> bool:
-    return hasattr(loader, "state_dict") and hasattr(loader, "load_state_dict")
+def _numbered(name: str, objects: list[Any]) -> dict[str, Any]:
+    return {f"{name}_{index}" if index else name: each for index, each in enumerate(objects)}
 
 
-def _optimizer_name(index: int) -> str:
-    return f"optimizer_{index}" if index else "optimizer"
+def _versions(weights: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: (id(each), each._version if is_torch_tensor(each) else 0) for key, each in weights.items()}
 
 
 class _RunCallback(pl.Callback):  # type: ignore[misc]
-    def __init__(self, run: Run, interval: int | None) -> None:
-        self._run, self._interval = run, interval
+    def __init__(self, run: Run, options: Options) -> None:
+        self._run, self._options = run, options
         self._undo: ExitStack | None = None
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         """In the process that trains, once the ranks are connected."""
         if stage == "fit":
             self._undo = ExitStack()
-            _Fit(trainer, self._run, self._interval).take_part(self._undo)
+            _Fit(trainer, self._run, self._options).take_part(self._undo)
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         # Lightning's own SIGTERM handler would leave without a save.
@@ -125,120 +113,175 @@ class _RunCallback(pl.Callback):  # type: ignore[misc]
 class _Fit:
     """One call of `fit`."""
 
-    def __init__(self, trainer: Any, run: Run, interval: int | None) -> None:
-        self._trainer, self._run, self._interval = trainer, run, interval
+    _files: RunFiles
+
+    def __init__(self, trainer: Any, run: Run, options: Options) -> None:
+        self._trainer, self._run, self._options = trainer, run, options
         # The sharded strategies leave loading to their checkpoint reader, after they have wrapped the model.
         self._is_sharded = not trainer.strategy.lightning_restore_optimizer
-        self._epoch_began: dict[str, Any] = {}
-        """The random states from which this epoch's order of batches came."""
+        self._batches = Batches(trainer)
+        self._engine: Engine | None = None
         self._resumed: dict[str, Any] = {}
-        """What the save holds beside Lightning's checkpoint, until the first batch."""
+        """What the save holds beside the model and the optimizers, until the first batch."""
         self._saved_step = -1
+        self._has_stepped = False
 
     def take_part(self, undo: ExitStack) -> None:
-        trainer = self._trainer
-        settings = {"trainer": {name: getattr(trainer, name) for name in _TRAINER_SETTINGS}}
-        for name, owner in (("model", trainer.lightning_module), ("data", trainer.datamodule)):
-            if owner is not None:
-                settings[name] = {"class": type(owner).__name__, **owner.hparams}
-        self._run._record_settings(as_settings(settings))
-        loop = trainer.fit_loop
-        wrap(undo, trainer._checkpoint_connector, "resume_start", self._resume)
-        wrap(undo, loop, "setup_data", self._setup_data)
+        connector, loop = self._trainer._checkpoint_connector, self._trainer.fit_loop
+        wrap(undo, connector, "resume_start", self._read_checkpoint)
+        wrap(undo, connector, "restore_optimizers", lambda load: self._resumed or load())
+        wrap(undo, self._trainer.strategy, "load_model_state_dict", self._load_weights)
+        wrap(undo, loop, "run", self._fit)
+        wrap(undo, loop, "_load_combined_loader_states", self._batches.note_iterator)
         wrap(undo, loop, "on_run_start", self._begin_fit)
         wrap(undo, loop, "on_advance_end", self._end_epoch)
         wrap(undo, loop.epoch_loop, "reset", self._reset_epoch)
         wrap(undo, loop.epoch_loop, "on_run_start", self._begin_epoch)
+        wrap(undo, loop.epoch_loop, "advance", self._batches.advance)
         wrap(undo, loop.epoch_loop, "on_advance_end", self._end_batch)
 
-    def _resume(self, load: Method, path: Any = None, *args: Any, **kwargs: Any) -> None:
+    def _objects(self) -> dict[str, Any]:
+        trainer, engine = self._trainer, self._engine
+        model = trainer.strategy.model if self._is_sharded else trainer.lightning_module
+        return {
+            "model": engine.model if engine else model,
+            **_numbered("optimizer", [engine.optimizer] if engine else trainer.optimizers),
+            **_numbered("scheduler", [each.scheduler for each in trainer.lr_scheduler_configs]),
+        }
+
+    def _read_checkpoint(self, load: Method, path: Any = None, *args: Any, **kwargs: Any) -> None:
         """A `ckpt_path` is where a run without saves begins."""
         trainer, run = self._trainer, self._run
-        progress: dict[str, Any] = {}
-        step = run.restore(trainer=progress) if run.steps else run.resume()
-        if not progress:
+        run.wait()
+        if not run.steps:
+            run.resume()
             load(path, *args, **kwargs)
             return
+        self._saved_step = step = run.restore(trainer=self._resumed)
         if path:
             warn(f"The run goes on from its save of step {step}, not from {path}.")
-        checkpoint, self._epoch_began, self._saved_step = (
-            progress["checkpoint"],
-            progress["epoch_began"],
-            step,
+        # Earlier releases stored the weights as hooks had left them, and the schedulers in the checkpoint.
+        self._resumed.setdefault("live_model", "model" if self._is_sharded else None)
+        checkpoint, module = self._resumed["checkpoint"], trainer.lightning_module
+        has_hooks = overrides(module, pl.LightningModule, "on_load_checkpoint") or any(
+            overrides(each, pl.Callback, "on_load_checkpoint") for each in trainer.callbacks
         )
-        names = [_optimizer_name(index) for index in range(len(checkpoint["optimizer_states"]))]
-        if self._is_sharded:
-            run.restore(
-                step, model=trainer.strategy.model, **dict(zip(names, trainer.optimizers, strict=True))
-            )
-        else:
-            states = {name: _State() for name in ("model", *names)}
-            run.restore(step, **states)
-            checkpoint["state_dict"], *checkpoint["optimizer_states"] = (
-                each.state for each in states.values()
-            )
-        checkpoint["hyper_parameters"] = dict(trainer.lightning_module.hparams)
+        if not self._is_sharded and (has_hooks or self._resumed["live_model"] != "model"):
+            run.restore(step, model=(weights := _State()))
+            checkpoint["state_dict"] = weights.state
+        checkpoint["hyper_parameters"] = dict(module.hparams)
         trainer._checkpoint_connector._loaded_checkpoint = checkpoint
-        self._resumed = progress | {"random": RandomState().state_dict()}
+
+    def _load_weights(self, load: Method, *args: Any, **kwargs: Any) -> None:
+        """The run fills the model later, with the optimizers, whose state it matches by name."""
+        if not self._resumed.get("live_model"):
+            load(*args, **kwargs)
+
+    def _fit(self, fit: Method) -> None:
+        """The loaders, the optimizers and the wrapped model exist by now."""
+        trainer, run = self._trainer, self._run
+        trainer.fit_loop.setup_data()
+        if hasattr(trainer.strategy, "deepspeed_engine"):
+            self._engine = Engine(trainer.strategy.deepspeed_engine)
+        self._batches.data()  # before use can change what a dataset holds
+        if self._resumed:
+            run._ranks().together(self._check_job)
+            self._restore()
+        model = TrainedModel(trainer.lightning_module)
+        settings = {"trainer": {name: getattr(trainer, name) for name in _TRAINER_SETTINGS}}
+        for name, owner in (("model", trainer.lightning_module), ("data", trainer.datamodule)):
+            if owner is not None:
+                settings[name] = {"class": type(owner).__name__.removeprefix("FSDP"), **owner.hparams}
+        run._record_settings(as_settings(settings | model.adapter_settings()))
+        contents = self._objects()
+        with suppress(Exception):  # a hook may need something that only training makes
+            contents = self._contents()
+        run._check_savable(**contents)
+        parts = (
+            getattr(each, name, None) for each in self._batches.loaders for name in ("collate_fn", "dataset")
+        )
+        self._files = model.files(run, *parts, trainer.lightning_module, trainer.datamodule)
+        is_finished = bool(self._resumed) and trainer.fit_loop.done
+        fit()
+        for callback in trainer.callbacks if is_finished else ():
+            if is_instance(callback, pl.callbacks.__name__, "WeightAveraging"):
+                callback.on_train_end(trainer, trainer.lightning_module)  # which Lightning now skips
+
+    def _is_between_epochs(self) -> bool:
+        progress = self._trainer.fit_loop.epoch_progress.total
+        return bool(progress.started == progress.completed)
+
+    def _check_job(self) -> None:
+        where = str(self._run.path)
+        may_differ = self._trainer.reload_dataloaders_every_n_epochs and self._is_between_epochs()
+        if self._options.check_data and "data" in self._resumed and not may_differ:
+            check_data(self._resumed["data"], self._batches.data(), where)
+            saved, found = self._resumed["lengths"], self._batches.lengths()
+            if saved != found and self._batches.is_replayed() and not self._is_between_epochs():
+                raise MismatchError(
+                    f"{where} stopped within an epoch of {saved[0]} batches, and this job's has {found[0]}, "
+                    "so samples would be repeated or skipped. Keep the product of the batch size and the "
+                    "ranks, or pass check_data=False to attach."
+                )
+        if self._engine and self._resumed.get("deepspeed"):
+            self._engine.check_layout(self._resumed["deepspeed"], where)
+
+    def _restore(self) -> None:
+        objects, name = self._objects(), self._resumed["live_model"]
+        if name != "model":
+            live, objects["model"] = objects["model"], _State()
+            objects |= {name: live} if name else {}
+        if self._resumed["checkpoint"]["lr_schedulers"]:
+            objects = {name: each for name, each in objects.items() if not name.startswith("scheduler")}
+        resume(self._run, self._saved_step, objects)
+        self._resumed["random"] = RandomState().state_dict()
+
+    def _contents(self) -> dict[str, Any]:
+        trainer, objects, versions = self._trainer, self._objects(), {}
+        given: Any = None  # kept alive, so that no other tensor gets one of its ids
+
+        def weights(take: Method) -> Any:
+            nonlocal given
+            versions.update(_versions(given := {} if self._is_sharded else take()))
+            return copy.copy(given)
+
+        with ExitStack() as undo:  # Lightning would gather sharded states on rank 0
+            skip(undo, trainer.strategy, "optimizer_state")
+            wrap(undo, trainer.strategy, "lightning_module_state_dict", weights)
+            checkpoint = trainer._checkpoint_connector.dump_checkpoint(False)
+        if self._batches.states_behind is not None:
+            checkpoint["loops"]["fit_loop"]["state_dict"]["combined_loader"] = self._batches.states_behind
+        edited, live_model = checkpoint.pop("state_dict", {}), "model"
+        if not self._is_sharded and _versions(edited) != versions:  # as by weight averaging
+            live_model, objects = "module", objects | {"model": _State(edited), "module": objects["model"]}
+        # Hyperparameters are among the settings, and may hold anything.
+        kept = {k: v for k, v in checkpoint.items() if not ("hyper_parameters" in k or "hparams" in k)}
+        return objects | {
+            "trainer": {
+                "checkpoint": kept | {"lr_schedulers": []},
+                "live_model": live_model,
+                "monitored": dict(trainer.callback_metrics),
+                "deepspeed": self._engine and self._engine.layout,
+                **self._batches.state_dict(),
+            }
+        }
 
     def _save(self) -> None:
-        trainer = self._trainer
-        with ExitStack() as undo:  # Lightning would gather these on rank 0
-            wrap(undo, trainer.strategy, "optimizer_state", lambda *_: {})
-            if self._is_sharded:
-                wrap(undo, trainer.strategy, "lightning_module_state_dict", lambda *_: {})
-            checkpoint = trainer._checkpoint_connector.dump_checkpoint(False)
-        weights = checkpoint.pop("state_dict")  # as the hooks have left them
-        # They are among the settings, and may hold anything.
-        kept = {k: v for k, v in checkpoint.items() if not ("hyper_parameters" in k or "hparams" in k)}
-        self._run.save(
-            trainer.global_step,
-            model=trainer.strategy.model if self._is_sharded else _State(weights),
-            **{_optimizer_name(index): each for index, each in enumerate(trainer.optimizers)},
-            trainer={
-                "checkpoint": kept,
-                "epoch_began": self._epoch_began,
-                "monitored": dict(trainer.callback_metrics),
-            },
-        )
-        self._saved_step = trainer.global_step
-
-    def _setup_data(self, setup: Method) -> None:
-        loop = self._trainer.fit_loop
-        if not self._resumed and (loop._combined_loader is None or loop._should_reload_train_dl):
-            # Making the loader may draw numbers too, so the state is taken where its iterator is made.
-            with ExitStack() as undo:
-                wrap(undo, loop, "_load_combined_loader_states", self._note_iterator)
-                setup()
-        else:
-            setup()
-
-    def _note_iterator(self, load: Method) -> None:
-        load()
-        self._epoch_began = {"iterator": RandomState().state_dict()}
+        self._files.store()
+        self._run.save(self._trainer.global_step, **self._contents())
+        self._saved_step = self._trainer.global_step
 
     def _begin_fit(self, begin: Method) -> None:
         begin()
         if self._resumed:
-            progress = self._trainer.fit_loop.epoch_progress.total
-            if progress.started == progress.completed:  # between two epochs, the next begins as any other
-                self._trainer.fit_loop._restarting = self._trainer.fit_loop.epoch_loop.restarting = False
-                self._turn_to_next_epoch()
+            loop = self._trainer.fit_loop
+            if is_between_epochs := self._is_between_epochs():  # the next begins as any other
+                loop._restarting = loop.epoch_loop.restarting = False
             self._trainer.callback_metrics.update(self._resumed["monitored"])
-            RandomState().load_state_dict(self._resumed["random"])
-
-    def _turn_to_next_epoch(self) -> None:
-        """Between epochs Lightning gives loaders no state back, so they would repeat their first order."""
-        states = self._resumed["checkpoint"]["loops"]["fit_loop"]["state_dict"].get("combined_loader", ())
-        loaders = self._trainer.fit_loop._combined_loader.flattened
-        for loader, state in zip(filter(_has_state, loaders), states, strict=False):
-            loader.load_state_dict(copy.deepcopy(state))
-            # Some first finish the saved pass, which is empty. Lightning would count that as an epoch.
-            if list(islice(loader, 1)):
-                loader.load_state_dict(state)
+            self._batches.resume(self._resumed, self._resumed["random"], is_between_epochs=is_between_epochs)
 
     def _reset_epoch(self, reset: Method) -> None:
-        """Lightning warns that a resumed epoch's data will begin again, which `_find_place` prevents."""
+        """Lightning warns that a resumed epoch's data will begin again, which `find_place` prevents."""
         with warnings.catch_warnings(action="ignore") if self._resumed else nullcontext():
             reset()
 
@@ -250,36 +293,23 @@ class _Fit:
             # The save is of a moment between two batches, so nothing is left for Lightning to catch up on.
             loop._restarting = loop._resuming_from_checkpoint = loop.epoch_loop.restarting = False
         if is_resumed and done:
-            self._find_place(fetcher, done)
+            self._batches.find_place(fetcher, done)
             fetcher.fetched -= done  # which `begin` adds
             loop._resuming_from_checkpoint = True  # so that it makes no new iterator
             begin(fetcher)
-            return
-        if self._trainer.current_epoch > 0:
-            self._epoch_began = {"iterator": RandomState().state_dict()}
-        begin(fetcher)
-        self._epoch_began["first_batch"] = RandomState().state_dict()
-
-    def _find_place(self, fetcher: Any, done: int) -> None:
-        """Lightning would begin the epoch's data again, unless each loader keeps a state of its own."""
-        if all(map(_has_state, fetcher.combined_loader.flattened)):
-            fetcher.fetched += done
-            return
-        now = RandomState().state_dict()
-        RandomState().load_state_dict(self._epoch_began["iterator"])
-        iter(fetcher)
-        RandomState().load_state_dict(self._epoch_began["first_batch"])
-        for _ in range(done):
-            next(fetcher)
-        RandomState().load_state_dict(now)
+        else:
+            self._batches.begin_epoch(begin, fetcher)
 
     def _end_batch(self, end: Method, fetcher: Any) -> None:
         end(fetcher)
         trainer = self._trainer
         loop = trainer.fit_loop.epoch_loop
+        if not self._has_stepped and not loop._should_accumulate():  # an optimizer has no state until now
+            self._has_stepped = True
+            self._run._check_savable(**self._objects())
         if not (loop.done or loop._should_accumulate()):  # half-summed gradients are in no state
-            step = trainer.global_step
-            is_due = self._interval and step // self._interval > max(self._saved_step, 0) // self._interval
+            step, interval = trainer.global_step, self._options.every_n_steps
+            is_due = interval and step // interval > max(self._saved_step, 0) // interval
             self._save_and_stop(bool(is_due))
         elif loop._is_training_done and not loop._num_ready_batches_reached():
             self._save()  # at max_steps, before Lightning ends the epoch, so that more steps can follow
@@ -289,6 +319,7 @@ class _Fit:
         is_cut_short = loop._is_training_done and not loop._num_ready_batches_reached()
         end()
         if not is_cut_short:
+            self._batches.end_epoch()
             self._save_and_stop(True)
 
     def _save_and_stop(self, is_due: bool) -> None:

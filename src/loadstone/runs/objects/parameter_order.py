@@ -59,7 +59,7 @@ def _owner(name: str) -> str:
 
 
 def _has_names(group: Mapping[str, Any]) -> bool:
-    return len(set(group.get("param_names", ()))) == len(group["params"])
+    return "param_names" in group and len(set(group["param_names"])) == len(group["params"])
 
 
 def _was_reordered(objects: Objects, live: Sequence[Sequence[str]], moved: Mapping[str, int]) -> bool:

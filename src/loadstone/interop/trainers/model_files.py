@@ -1,0 +1,157 @@
+"""What a transformers or PEFT model needs beside its weights, so that a run can be exported."""
+
+import copy
+import json
+import tempfile
+from collections.abc import Iterable, Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from loadstone.checkpoints.saves.manifest import EARLIER_FILES, FILES
+from loadstone.runs.run import Run
+from loadstone.runs.sharding.shards import is_instance
+
+_PROCESSORS = ("processor", "processing_class", "tokenizer")
+_WRAPPERS = ("_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module")
+
+
+def _is_peft(module: Any) -> bool:
+    return is_instance(module, "peft", "PeftModel")
+
+
+def _plain(key: str) -> str:
+    return ".".join(part for part in key.split(".") if part not in _WRAPPERS)
+
+
+def _outermost_models(module: Any, prefix: str) -> Iterator[tuple[str, Any]]:
+    if _is_peft(module) or is_instance(module, "transformers.modeling_utils", "PreTrainedModel"):
+        yield _plain(prefix), module
+    else:
+        for name, child in module.named_children():
+            yield from _outermost_models(child, f"{prefix}{name}.")
+
+
+class RunFiles:
+    """They are stored with this start's first save. Earlier saves keep the files that were theirs."""
+
+    def __init__(self, run: Run, files: dict[str, bytes]) -> None:
+        self._run, self._files = run, files
+        self._are_stored = False
+
+    def store(self) -> None:
+        if not self._are_stored:
+            self._run._keep_files(self._run._ranks().on_first(self._with_earlier))
+        self._are_stored = True
+
+    def _with_earlier(self) -> dict[str, bytes]:
+        folder, steps = self._run._writable().folder.location / FILES, self._run.steps
+        stored = {name: (folder / name).read() for name in folder.files(recursive=True)} if steps else {}
+        earlier = {name: stored.pop(name) for name in list(stored) if name.startswith(EARLIER_FILES)}
+        prefix = f"{EARLIER_FILES}{max(steps, default=0)}/"
+        if stored != self._files and not any(name.startswith(prefix) for name in earlier):
+            earlier |= {prefix + name: content for name, content in stored.items()}
+        return earlier | self._files
+
+
+class TrainedModel:
+    """The transformers or PEFT model that holds all of a module's trained parameters, if there is one.
+
+    A module with a trained head of its own has none, since an export would leave that head out.
+    """
+
+    def __init__(self, module: Any) -> None:
+        trained = {id(parameter) for parameter in module.parameters() if parameter.requires_grad}
+        models = (
+            each for each in _outermost_models(module, "") if trained <= set(map(id, each[1].parameters()))
+        )
+        found: tuple[str, Any] = next(models, ("", None))
+        self._prefix, self._model = found
+
+    def adapter_settings(self) -> dict[str, Any]:
+        configs = getattr(self._model, "peft_config", {})
+        described = {name: config.to_dict() for name, config in configs.items()}
+        for each in described.values():
+            each.pop("peft_version", None)
+        if not described:
+            return {}
+        return {"adapter": described["default"] if list(described) == ["default"] else described}
+
+    def files(self, run: Run, *owners: Any) -> "RunFiles":
+        """With the processor or tokenizer that one of `owners` has."""
+        return RunFiles(run, run._ranks().on_first(lambda: self._files(owners)))
+
+    def _files(self, owners: Iterable[Any]) -> dict[str, bytes]:
+        if self._model is None:
+            return {}
+        with tempfile.TemporaryDirectory(prefix="loadstone-") as folder:
+            if processors := _processors_of(owners):
+                processors[0].save_pretrained(folder)
+            self._save_configs(Path(folder))
+            return read_folder(Path(folder))
+
+    def _save_configs(self, folder: Path) -> None:
+        from transformers.dynamic_module_utils import custom_object_save
+
+        model = self._model
+        base = model.get_base_model() if _is_peft(model) else model
+        config = copy.deepcopy(base.config)
+        config.architectures = [type(base).__name__.removeprefix("FSDP")]  # as fully_shard renames it
+        config.dtype = str(base.dtype).removeprefix("torch.")
+        if getattr(base, "_auto_class", None):
+            custom_object_save(base, folder, config=config)
+        config.save_pretrained(folder)
+        if base.can_generate() and getattr(base, "generation_config", None):
+            # Not save_pretrained, which would end the job over sampling options that it finds odd.
+            base.generation_config.to_json_file(folder / "generation_config.json")
+        notes = {"format": "loadstone-model-files", "version": 1, "prefix": self._prefix}
+        for name, adapter in getattr(model, "peft_config", {}).items():
+            stored = copy.deepcopy(adapter)
+            stored.inference_mode = True
+            vars(stored).update({k: sorted(v) for k, v in vars(stored).items() if isinstance(v, set)})
+            stored.save_pretrained(str(folder if name == "default" else folder / name))
+        if _is_peft(model):
+            notes |= {"adapter": model.active_adapters[0], "trained": _changed_base_keys(model)}
+        (folder / "loadstone.json").write_text(json.dumps(notes, indent=2), encoding="utf-8")
+
+
+def _processors_of(owners: Iterable[Any]) -> list[Any]:
+    """loadstone's own come first, since they made the inputs and hold the options."""
+    found = []
+    for owner in owners:
+        if isinstance(owner, partial):  # as the collators of a Processor and of a PackedDataset are
+            found += [getattr(owner.func, "__self__", None), *owner.args[:1]]
+        owner = getattr(owner, "__self__", owner)
+        found += [getattr(owner, name, None) for name in _PROCESSORS]
+    savable = [each for each in found if hasattr(each, "save_pretrained")]
+    return sorted(savable, key=lambda each: not is_instance(each, "loadstone.chat.processor", "Processor"))
+
+
+def _changed_base_keys(model: Any) -> list[str]:
+    """The base model's tensors that its published folder does not have as they are here."""
+    base = model.get_base_model()
+    embeddings = []
+    if _was_resized(base):
+        layers = filter(None, (base.get_input_embeddings(), base.get_output_embeddings()))
+        embeddings = [id(parameter) for layer in layers for parameter in layer.parameters()]
+    return [
+        _plain(key)
+        for key, parameter in model.named_parameters(remove_duplicate=False)
+        if (parameter.requires_grad or id(parameter) in embeddings)
+        and model.peft_config.keys().isdisjoint(key.split("."))
+    ]
+
+
+def _was_resized(base: Any) -> bool:
+    """`resize_token_embeddings` changes the config too, so only the model's own folder can tell."""
+    try:
+        published = type(base.config).from_pretrained(base.name_or_path, local_files_only=True)
+    except (OSError, ValueError):
+        return False
+    sizes = {getattr(each.get_text_config(), "vocab_size", None) for each in (published, base.config)}
+    return len(sizes) > 1
+
+
+def read_folder(folder: Path) -> dict[str, bytes]:
+    files = sorted(path for path in folder.rglob("*") if path.is_file())
+    return {path.relative_to(folder).as_posix(): path.read_bytes() for path in files}

@@ -1,0 +1,45 @@
+"""Train, stop, resume, export and serve, for every trainer and setup. `matrix.py` has the jobs."""
+
+import sys
+
+import pytest
+import torch
+
+from tests.interop.trainers import matrix
+from tests.interop.trainers.jobs import ONLY_OUR_WARNINGS
+from tests.support import ROOT, run_python
+
+pytestmark = ONLY_OUR_WARNINGS
+
+
+def cells(setups):
+    return pytest.mark.parametrize(
+        ("name", "setup"), [(name, setup) for setup in setups for name in matrix.trainers_for(setup)]
+    )
+
+
+@pytest.fixture(scope="module")
+def base(tmp_path_factory):
+    return matrix.write_base(tmp_path_factory.mktemp("matrix") / "base")
+
+
+@cells(matrix.ALONE)
+def test_one_process(tmp_path, base, name, setup):
+    with torch.compiler.set_stance("force_eager"):  # torchao's optimizer would call a C++ compiler
+        matrix.check_cell(name, setup, base, tmp_path)
+    matrix.check_export(name, setup, base, tmp_path)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="the ranks are forked, and DeepSpeed needs Linux")
+def test_two_ranks(tmp_path):
+    """One test, so that one process pays for the imports however the tests are spread."""
+    result = run_python("-m", matrix.__name__, tmp_path, cwd=ROOT)
+    assert result.returncode == 0, f"{result.stdout[-1000:]}\n{result.stderr[-6000:]}"
+    for setup in matrix.ON_RANKS:
+        for name in matrix.trainers_for(setup):
+            matrix.check_export(name, setup, tmp_path / "base", tmp_path / f"{name}-{setup}")
+    for path in (each for each in tmp_path.glob("*-zero*/run/**/*") if each.is_file()):
+        assert (
+            not path.read_bytes().startswith((b"PK\3\4", b"\x80\2", b"\x80\4"))
+            or path.suffix == ".safetensors"
+        )
