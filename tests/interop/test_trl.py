@@ -4,14 +4,15 @@ import copy
 import importlib
 
 import datasets
+import numpy as np
 import pytest
 import torch
 import trl
 from peft import LoraConfig
 from PIL import Image
 
-from loadstone import ChatDataset, PreparedDataset
-from loadstone.chat.data import prepare
+from loadstone import ChatDataset, ChatStream, PreparedDataset, Processor
+from loadstone.chat.data import GroupedDataset, prepare
 from loadstone.chat.errors import TooLongError
 from loadstone.errors import MismatchError, UsageError
 from loadstone.interop.trl import DPOTrainer, GRPOTrainer, SFTTrainer
@@ -22,6 +23,7 @@ from tests.chat.families.harness import (
     small_processor,
     their_processor,
     tiny_model,
+    use_stand_in_flash_attention,
 )
 from tests.support import ROOT
 
@@ -59,13 +61,13 @@ class Job:
     def trainer(self, kind, config, data, *, extra=None, **settings):
         usual = {"per_device_train_batch_size": 4, "max_steps": 1, "logging_steps": 1, "seed": 0}
         usual |= {"use_cpu": True, "bf16": False, "gradient_checkpointing": False, "save_strategy": "no"}
+        extra = {"processing_class": self.theirs} | (extra or {})
         return kind(
             model=copy.deepcopy(tiny_model(self.row)),
             args=config(self.folder / "out", report_to="none", disable_tqdm=True, **usual | settings),
             train_dataset=data,
-            processing_class=self.theirs,
             peft_config=LoraConfig(**LORA) if self.lora else None,
-            **extra or {},
+            **extra,
         )
 
 
@@ -125,7 +127,7 @@ def test_the_first_preference_loss_is_trls(job):
     )
 
 
-def grpo(job, kind, data, seen):
+def grpo(job, kind, data, seen, **extra):
     def reward(completion_ids, **columns):
         seen.append(columns)
         return [float(sum(ids) % 7) for ids in completion_ids]
@@ -135,7 +137,7 @@ def grpo(job, kind, data, seen):
     # A random model would write an image's token now and then.
     banned = {"suppress_tokens": list(tokenizer.added_tokens_decoder)}
     settings = {"num_generations": 2, "max_completion_length": 4, "generation_kwargs": banned}
-    return job.trainer(kind, trl.GRPOConfig, data, extra={"reward_funcs": reward}, **settings)
+    return job.trainer(kind, trl.GRPOConfig, data, extra={"reward_funcs": reward, **extra}, **settings)
 
 
 def test_the_first_grpo_step_is_trls_and_rewards_see_the_reference(job):
@@ -175,6 +177,145 @@ def test_evaluation_on_views_and_prepared_data(qwen, tmp_path):
     losses = trainer.evaluate()
     assert losses["eval_whole_loss"] != losses["eval_part_loss"]
     assert trainer.evaluate(dataset.select([0, 1]))["eval_loss"] == pytest.approx(losses["eval_part_loss"])
+
+
+@pytest.mark.filterwarnings("ignore:`return_outputs=True`")
+def test_predict_gives_a_row_for_each_sample_in_order(qwen):
+    dataset = ChatDataset(qwen.rows("completion"), qwen.processor)
+    settings = {"packing": True, "padding_free": True, "train_sampling_strategy": "group_by_length"}
+    trainer = qwen.trainer(SFTTrainer, trl.SFTConfig, dataset, extra={"eval_dataset": dataset}, **settings)
+    for data in (dataset, qwen.rows("completion"), trainer.eval_dataset):
+        result = trainer.predict(data)
+        assert [qwen.processor.decode(row, skip_special_tokens=True) for row in result.label_ids] == ANSWERS
+        assert len(result.predictions) == 4
+    assert result.metrics["test_loss"] == pytest.approx(trainer.evaluate()["eval_loss"], rel=1e-4)
+
+
+@pytest.mark.parametrize("how", ["group_by_length", "batch_rebalance", "GroupedDataset"])
+def test_rows_are_grouped_by_their_planned_lengths(qwen, how):
+    words = np.random.default_rng(0).permutation([1, 30] * 100)
+    rows = [{"question": "Why?", "answer": "So " * int(count)} for count in words]
+    dataset, settings = ChatDataset(rows, qwen.processor), {"train_sampling_strategy": how}
+    if how == "GroupedDataset":
+        dataset, settings = GroupedDataset(dataset, group_size=4), {}
+    if how == "batch_rebalance":
+        settings["gradient_accumulation_steps"] = 8
+    batches = list(qwen.trainer(SFTTrainer, trl.SFTConfig, dataset, **settings).get_train_dataloader())
+    assert sum(len(batch["input_ids"]) for batch in batches) == 200
+    assert torch.cat([batch["attention_mask"].ravel() for batch in batches]).float().mean() > 0.9
+
+
+def test_packed_rows_are_padded_kept_apart_and_counted(qwen, monkeypatch):
+    dataset = ChatDataset(qwen.rows("completion"), qwen.processor)
+    expected = first_step(qwen.trainer(SFTTrainer, trl.SFTConfig, dataset))
+    settings = {"packing": True, "max_length": int(dataset.lengths.sum() * 0.7), "pad_to_multiple_of": 64}
+    settings["include_num_input_tokens_seen"] = "non_padding"
+    for rows in (2, 1):
+        if rows == 1:
+            assert use_stand_in_flash_attention(tiny_model(qwen.row), monkeypatch)
+        trainer = qwen.trainer(SFTTrainer, trl.SFTConfig, dataset, **settings)
+        shape = next(iter(trainer.get_train_dataloader()))["input_ids"].shape
+        assert shape[0] == rows and shape[1] % 64 == 0
+        assert first_step(trainer) == pytest.approx(expected, rel=1e-4)
+        tokens = trainer.state.log_history[0]["num_tokens"]
+        assert tokens == trainer.state.num_input_tokens_seen == dataset.lengths.sum()
+
+
+def test_attention_that_is_changed_too_late_is_refused(qwen, monkeypatch):
+    dataset = ChatDataset(qwen.rows("completion"), qwen.processor)
+    trainer = qwen.trainer(
+        SFTTrainer, trl.SFTConfig, dataset, packing=True, max_length=int(dataset.lengths.max())
+    )
+    use_stand_in_flash_attention(trainer.model, monkeypatch)
+    with pytest.raises(UsageError, match="attention was changed"):
+        trainer.train()
+
+
+def test_uint8_pixels_are_normalised_before_the_model(qwen):
+    def step(**options):
+        dataset = ChatDataset(qwen.rows("completion"), small_processor(qwen.row, **options))
+        return first_step(qwen.trainer(SFTTrainer, trl.SFTConfig, dataset))
+
+    assert step(pixel_dtype="uint8") == pytest.approx(step(), rel=1e-4)
+
+
+@pytest.mark.parametrize("given", ["ours", "theirs", None])
+def test_every_saved_folder_has_the_processor_as_trained(tmp_path, given):
+    job = Job("smolvlm", tmp_path)
+    processor, rows = small_processor(job.row, split_images=False), job.rows("completion")
+    data = rows if given == "ours" else ChatDataset(rows, processor)
+    extra = {"processing_class": {"ours": processor, "theirs": job.theirs, None: None}[given]}
+    trainer = job.trainer(SFTTrainer, trl.SFTConfig, data, extra=extra, save_strategy="steps", save_steps=1)
+    trainer.train()
+    trainer.save_model(tmp_path / "final")
+    chat = [{"role": "user", "content": [{"type": "image", "image": rows[0]["images"][0]}]}]
+    assert job.processor.plan(chat).length > processor.plan(chat).length
+    for folder in (tmp_path / "final", tmp_path / "out/checkpoint-1"):
+        assert Processor.from_pretrained(folder).fingerprint == processor.fingerprint
+        ids = their_processor(folder).apply_chat_template(chat, add_generation_prompt=True, tokenize=True)
+        assert ids[0] == processor(chat)["input_ids"].tolist()
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("smolvlm", {"split_images": False}),
+        ("smolvlm", {"split_images": False, "pad": True}),
+        (
+            "smollm2",
+            {
+                "chat_template": "{{ greeting }} {{ messages[0].content }}",
+                "template_variables": {"greeting": "Hi"},
+            },
+        ),
+    ],
+)
+def test_grpo_generates_with_the_processors_options(tmp_path, name, options):
+    job = Job(name, tmp_path)
+    dataset = ChatDataset(
+        job.rows(), Processor.from_pretrained(small_folder_of(job.row), **options), task="prompt"
+    ).select([0, 0])
+    trainer, seen = grpo(job, GRPOTrainer, dataset, [], processing_class=None), []
+    trainer.model.register_forward_pre_hook(lambda _, __, inputs: seen.append(inputs), with_kwargs=True)
+    trainer.train()
+    ours = dataset[0]
+    assert seen[-1]["input_ids"][0, : len(ours["input_ids"])].tolist() == ours["input_ids"].tolist()
+    if job.row.takes:
+        assert (
+            np.abs(seen[-1]["pixel_values"][0].numpy().ravel() - ours["pixel_values"].ravel()).mean() < 0.02
+        )
+
+
+@pytest.mark.parametrize("packing", [False, True])
+def test_a_stream_trains_and_evaluates_as_its_dataset_does(qwen, packing):
+    rows, results = qwen.rows("completion"), []
+    for kind in (ChatDataset, ChatStream):
+        data = kind(rows, qwen.processor)
+        trainer = qwen.trainer(SFTTrainer, trl.SFTConfig, data, extra={"eval_dataset": data}, packing=packing)
+        results.append((trainer.evaluate()["eval_loss"], *first_step(trainer)))
+    assert results[1] == pytest.approx(results[0], rel=1e-4)
+
+
+def test_dpo_and_grpo_take_streams(qwen):
+    pairs = qwen.rows("chosen", "rejected")
+    steps = [
+        first_step(
+            qwen.trainer(
+                DPOTrainer,
+                trl.DPOConfig,
+                kind(pairs, qwen.processor, task="preference"),
+                extra={"ref_model": copy.deepcopy(tiny_model(qwen.row))},
+            )
+        )
+        for kind in (ChatDataset, ChatStream)
+    ]
+    assert steps[1] == pytest.approx(steps[0], rel=1e-4)
+    stream, seen = ChatStream(qwen.rows("completion"), qwen.processor, task="prompt"), []
+    trainer = grpo(qwen, GRPOTrainer, stream, seen)
+    trainer.args.max_steps = 3
+    trainer.train()
+    twice = [answer for answer in ANSWERS for _ in range(2)]
+    assert [columns["reference"] for columns in seen] == [twice[:4], twice[4:], twice[:4]]
 
 
 def test_nothing_is_cut_or_ignored_in_silence(qwen):

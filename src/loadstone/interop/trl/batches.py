@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
+import torch
+
 from loadstone.chat.data import PackedDataset
 from loadstone.chat.data.views import BaseChatDataset
 from loadstone.chat.errors import TooLongError
@@ -14,6 +16,15 @@ from loadstone.chat.text.prompt import IGNORED
 from loadstone.errors import UsageError
 
 Sides = dict[str, Resized]
+
+TOKENS = "num_tokens"
+"""In a packed batch, which has no mask to tell: how many of its tokens are those of samples."""
+
+
+def with_float_pixels(processor: Processor, batch: dict[str, Any], dtype: Any = "float32") -> dict[str, Any]:
+    """With `pixel_dtype="uint8"`, a model would take the raw values for normalised ones."""
+    is_raw = any(key.startswith("pixel_values") and batch[key].dtype == torch.uint8 for key in batch)
+    return processor.finish_pixels(batch, dtype=dtype) if is_raw else batch
 
 
 @dataclass(frozen=True)
@@ -27,19 +38,38 @@ class Items:
     def __len__(self) -> int:
         return len(self.dataset)
 
+    @property
+    def fingerprint(self) -> str:
+        return self.dataset.fingerprint
+
+    @property
+    def lengths(self) -> list[int]:
+        """As planned, so nothing is decoded."""
+        dataset = self.dataset
+        if isinstance(dataset, PackedDataset):
+            return [int(dataset.dataset.lengths[dataset.indices(row)].sum()) for row in range(len(self))]
+        return list(dataset.lengths.tolist())
+
+    def set_epoch(self, epoch: int) -> None:
+        self.dataset.set_epoch(epoch)
+
     def __getitem__(self, index: int) -> Sides | list[Sides]:
         if isinstance(self.dataset, PackedDataset):
             return [self.dataset.dataset.example(member).sides for member in self.dataset.indices(index)]
-        sides = self.dataset.example(index).sides
-        length = max(len(side.input_ids) for side in sides.values())
-        if self.max_length is not None and length > self.max_length:
-            raise TooLongError(
-                f"Row {index} has {length:,} tokens, and the trainer's max_length is {self.max_length:,}. "
-                "Set that to None, or give the Processor this max_length and an overflow.",
-                length,
-                self.max_length,
-            )
-        return sides
+        return sides_of(self.dataset, index, self.max_length, f"Row {index}")
+
+
+def sides_of(dataset: BaseChatDataset, index: int, max_length: int | None, name: str = "A row") -> Sides:
+    sides = dataset.example(index).sides
+    length = max(len(side.input_ids) for side in sides.values())
+    if max_length is not None and length > max_length:
+        raise TooLongError(
+            f"{name} has {length:,} tokens, and the trainer's max_length is {max_length:,}. "
+            "Set that to None, or give the Processor this max_length and an overflow.",
+            length,
+            max_length,
+        )
+    return sides
 
 
 @dataclass(frozen=True)
@@ -48,6 +78,8 @@ class Collator:
     pad_to_multiple_of: int | None
     padding_free: bool
     dummy_image: bool
+    separate_rows: bool = False
+    """Whether packed rows stand side by side. Else they are joined into one, as flash attention needs."""
 
     def _padded(self, samples: list[Resized]) -> dict[str, Any]:
         return self.processor.collate(
@@ -59,10 +91,13 @@ class Collator:
 
     def supervised(self, items: list[Any]) -> dict[str, Any]:
         is_packed = isinstance(items[0], list)
-        samples = [sides[SAMPLE] for item in items for sides in (item if is_packed else [item])]
-        if is_packed or self.padding_free:
-            return self.processor.pack(samples, framework="torch", dummy_image=self.dummy_image)
-        return self._padded(samples)
+        rows = [[sides[SAMPLE] for sides in (item if is_packed else [item])] for item in items]
+        samples = [sample for row in rows for sample in row]
+        if not (is_packed or self.padding_free):
+            return self._padded(samples)
+        rows = rows if self.separate_rows and not self.padding_free else [samples]
+        batch = self.processor._pack_rows(rows, "torch", self.pad_to_multiple_of, self.dummy_image)
+        return batch | {TOKENS: torch.tensor(sum(len(sample.input_ids) for sample in samples), device="cpu")}
 
     def preference(self, items: list[Sides]) -> dict[str, Any]:
         """All the chosen answers, then all the rejected ones."""

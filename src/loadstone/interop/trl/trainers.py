@@ -1,131 +1,25 @@
-"""TRL accepts only a `datasets.Dataset`. So each trainer starts on one stand-in row, and then gets its data
-and its collator through the attributes that the transformers `Trainer` makes public."""
+"""TRL's three trainers, with what each needs beside the shared data path."""
 
-import copy
-import inspect
-from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 from typing import Any, ClassVar
 
-from loadstone.chat.data import ChatDataset, PackedDataset
-from loadstone.chat.data.views import BaseChatDataset
-from loadstone.chat.messages.rows import Task
-from loadstone.chat.processor import Processor
+import trl
+
+from loadstone.chat.data import ChatStream
 from loadstone.errors import UsageError
-from loadstone.extras import require
-from loadstone.interop.trl.batches import Collator, Items
-from loadstone.interop.trl.prompts import Prompts
+from loadstone.interop.trl.base import Arguments, BatchTrainer, LoadstoneTrainer, replaced
+from loadstone.interop.trl.batches import TOKENS
+from loadstone.interop.trl.prompts import PromptReader, Prompts, StreamedPrompts
 
-trl = require("trl", "loadstone.interop.trl")
-
-Arguments = dict[str, Any]
+_MASKED_ATTENTION = ("sdpa", "eager", "flex_attention")
 
 
-def _each(data: Any, convert: Callable[[Any], Any]) -> Any:
-    """Evaluation data may be missing, one set, or a dict of sets."""
-    if isinstance(data, Mapping):
-        return {name: convert(own) for name, own in data.items()}
-    return None if data is None else convert(data)
-
-
-def _examples(dataset: BaseChatDataset | PackedDataset) -> BaseChatDataset:
-    return dataset.dataset if isinstance(dataset, PackedDataset) else dataset
-
-
-class _FedByLoadstone:
-    _task: ClassVar[Task]
-    _config: ClassVar[Any]
-    _refused: ClassVar[dict[str, str]]
-    """The arguments and settings that would have no effect, and what to do instead."""
-
-    args: Any
-    processing_class: Any
-
-    def __init__(
-        self, *positional: Any, processor: Processor | None = None, keep: Iterable[str] = (), **named: Any
-    ) -> None:
-        given = inspect.signature(super().__init__).bind(*positional, **named).arguments
-        settings = given["args"] = copy.copy(given.get("args")) or self._config()
-        for name, instead in self._refused.items():
-            if given.get(name) or getattr(settings, name, None):
-                raise UsageError(f"{name} does not apply to loadstone's data. {instead}")
-        train, evaluation = given.get("train_dataset"), given.get("eval_dataset")
-        if train is None:
-            raise UsageError("train_dataset is missing. Give a ChatDataset, or any data that one reads.")
-        if isinstance(train, BaseChatDataset | PackedDataset):
-            processor = processor or _examples(train).processor
-        model = given["model"]
-        self._processor = processor or Processor.from_pretrained(getattr(model, "name_or_path", model))
-        self._keep, self._settings = tuple(keep), copy.copy(settings)
-        train, evaluation = self._opened(train), _each(evaluation, self._opened)
-        settings.remove_unused_columns = False
-        stand_in = require("datasets", "loadstone.interop.trl").Dataset.from_list([self._start_on(given)])
-        super().__init__(
-            **given | {"train_dataset": stand_in, "eval_dataset": _each(evaluation, lambda _: stand_in)}
-        )
-        self.train_dataset = self._items(train, is_training=True)
-        self.eval_dataset = _each(evaluation, lambda dataset: self._items(dataset, is_training=False))
-
-    def evaluate(self, eval_dataset: Any = None, *others: Any, **options: Any) -> Any:
-        """As TRL's. `eval_dataset` is whatever the trainer itself takes."""
-        evaluate = super().evaluate  # type: ignore[misc]
-        if eval_dataset is None or (isinstance(eval_dataset, str) and isinstance(self.eval_dataset, dict)):
-            return evaluate(eval_dataset, *others, **options)
-        own = self.eval_dataset
-        self.eval_dataset = _each(
-            eval_dataset, lambda data: self._items(self._opened(data), is_training=False)
-        )
-        try:
-            return evaluate(None, *others, **options)
-        finally:
-            self.eval_dataset = own
-
-    def _opened(self, data: Any) -> Any:
-        if not isinstance(data, BaseChatDataset | PackedDataset):
-            # TRL gives no template to a prompt and a completion that are strings.
-            return ChatDataset(data, self._processor, task=self._task, keep=self._keep, plain_text=True)
-        dataset = _examples(data)
-        if dataset.task != self._task or dataset.train != (self._task != "prompt"):
-            raise UsageError(
-                f'{type(self).__name__} needs a dataset that was opened with task="{self._task}".'
-            )
-        if (
-            dataset.processor is not self._processor
-            and dataset.processor.fingerprint != self._processor.fingerprint
-        ):
-            raise UsageError(
-                "The datasets of one trainer have different processors. Open them with the same one."
-            )
-        return data
-
-    def _start_on(self, given: Arguments) -> dict[str, Any]:
-        """The stand-in row. It may also turn off the settings that are followed here instead."""
-        raise NotImplementedError
-
-    def _items(self, dataset: Any, *, is_training: bool) -> Any:
-        return Items(dataset, self._settings.max_length)
-
-    def _collator(self) -> Collator:
-        # On several ranks, one whose batch has no image would leave the others waiting in the vision tower.
-        on_several_ranks = self.args.world_size > 1
-        return Collator(
-            self._processor, self.args.pad_to_multiple_of, self._settings.padding_free, on_several_ranks
-        )
-
-    def _images(self, given: Arguments) -> dict[str, Any]:
-        """A column of images has TRL make its checks for vision models."""
-        theirs = given.get("processing_class")
-        takes_images = any(key.startswith("pixel_values") for key in self._processor.model_input_names)
-        return (
-            {"images": []} if takes_images and (theirs is None or hasattr(theirs, "image_processor")) else {}
-        )
-
-
-class SFTTrainer(_FedByLoadstone, trl.SFTTrainer):  # type: ignore[name-defined,misc]
+class SFTTrainer(BatchTrainer, trl.SFTTrainer):  # type: ignore[misc]
     """TRL's `SFTTrainer`, which learns the assistant's turns, and packs samples with images and video too.
 
-    `arguments` and `options` are TRL's. A dataset is a `ChatDataset`, a `PreparedDataset`, a view or a
-    `PackedDataset`, or any data that `ChatDataset` reads. Such data is opened with `processor`, by default
-    the model's own, and with `keep`. Raises `UsageError` for a setting that would have no effect.
+    `arguments` and `options` are TRL's. A dataset is any of loadstone's, or any data that `ChatDataset`
+    reads. Such data is opened with `keep`, and with `processor` or a `Processor` as `processing_class`: by
+    default the model's own. Raises `UsageError` for a setting that would have no effect.
     """
 
     _task = "sft"
@@ -139,7 +33,46 @@ class SFTTrainer(_FedByLoadstone, trl.SFTTrainer):  # type: ignore[name-defined,
 
     def __init__(self, *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, **options)
-        self.data_collator = self._collator().supervised
+        self.data_collator = replace(self._collator(), separate_rows=self._takes_separate_rows()).supervised
+
+    def _takes_separate_rows(self) -> bool:
+        """Flash attention and the kernels of layers with a state find samples only in a batch of one row."""
+        attention = self.model.config.get_text_config()._attn_implementation
+        return attention in _MASKED_ATTENTION and not self.processor._parts.family.packing.needs_kernels
+
+    def _unpacked_collator(self) -> Any:
+        return replace(self._collator(), padding_free=False).supervised
+
+    def _packs(self, *, is_training: bool) -> bool:
+        settings = self._settings
+        return bool(
+            settings.packing if is_training or settings.eval_packing is None else settings.eval_packing
+        )
+
+    def compute_loss(self, model: Any, inputs: Any, *others: Any, **options: Any) -> Any:
+        """As TRL's, which counts a packed batch's padding, and each token once for each position axis."""
+        if TOKENS not in inputs:
+            return super().compute_loss(model, inputs, *others, **options)
+        if len(inputs["input_ids"]) > 1 and not self._takes_separate_rows():
+            raise UsageError(
+                "The model's attention was changed after the trainer was made, so packed samples could see "
+                "each other. Set it first."
+            )
+        counted = self._total_train_tokens
+        result = super().compute_loss(
+            model, {k: v for k, v in inputs.items() if k != TOKENS}, *others, **options
+        )
+        if self.model.training:
+            tokens = int(self.accelerator.reduce(inputs[TOKENS], "sum")) // getattr(self, "_tp_size", 1)
+            self._total_train_tokens: int = counted + tokens
+            self._metrics["train"]["num_tokens"] = [self._total_train_tokens]
+        return result
+
+    def _track_num_input_tokens(self, inputs: Any) -> None:
+        """transformers takes the sum of the mask for the tokens that are not padding."""
+        super()._track_num_input_tokens(
+            inputs | {"attention_mask": inputs[TOKENS]} if TOKENS in inputs else inputs
+        )
 
     def _start_on(self, given: Arguments) -> dict[str, Any]:
         settings = given["args"]
@@ -154,17 +87,12 @@ class SFTTrainer(_FedByLoadstone, trl.SFTTrainer):  # type: ignore[name-defined,
             False
         )
         settings.dataset_kwargs = {"skip_prepare_dataset": True}
-        return {"input_ids": [0], "labels": [0], **self._images(given)}
-
-    def _items(self, dataset: Any, *, is_training: bool) -> Any:
-        settings = self._settings
-        packs = settings.packing if is_training or settings.eval_packing is None else settings.eval_packing
-        if packs and not isinstance(dataset, PackedDataset):
-            dataset = PackedDataset(dataset, max_length=settings.max_length)
-        return Items(dataset, settings.max_length)
+        # For a conversation, TRL adds the template's end token to those at which generation stops.
+        turns = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]
+        return {"input_ids": [0], "labels": [0], "messages": turns, **self._images(given)}
 
 
-class DPOTrainer(_FedByLoadstone, trl.DPOTrainer):  # type: ignore[name-defined,misc]
+class DPOTrainer(BatchTrainer, trl.DPOTrainer):  # type: ignore[misc]
     """TRL's `DPOTrainer`, on a dataset with task="preference".
 
     `arguments` and `options` are as for `SFTTrainer`, and it raises as that does.
@@ -185,7 +113,7 @@ class DPOTrainer(_FedByLoadstone, trl.DPOTrainer):  # type: ignore[name-defined,
         return {"prompt": "a", "chosen": " b", "rejected": " c", **self._images(given)}
 
 
-class GRPOTrainer(_FedByLoadstone, trl.GRPOTrainer):  # type: ignore[name-defined,misc]
+class GRPOTrainer(LoadstoneTrainer, trl.GRPOTrainer):  # type: ignore[misc]
     """TRL's `GRPOTrainer`, on a dataset with task="prompt", with `arguments` and `options` as TRL's.
 
     Reward functions get `reference`, the answers that were held back, and each kept column. Raises
@@ -194,14 +122,41 @@ class GRPOTrainer(_FedByLoadstone, trl.GRPOTrainer):  # type: ignore[name-define
 
     _task = "prompt"
     _config = trl.GRPOConfig
-    _refused: ClassVar[dict[str, str]] = {}
+    _tokenizer_options: ClassVar[dict[str, str]] = {"padding_side": "left", "truncation_side": "left"}
 
     def _start_on(self, given: Arguments) -> dict[str, Any]:
+        ours, theirs = self._variables(), self._settings.chat_template_kwargs or {}
+        if clashes := [name for name in ours if theirs.get(name, ours[name]) != ours[name]]:
+            raise UsageError(
+                f"chat_template_kwargs and the Processor's template_variables differ in {clashes[0]}. "
+                "Give it only to the Processor."
+            )
+        given["args"].chat_template_kwargs = ours | theirs
         return {"prompt": [{"role": "user", "content": "a"}]}
 
-    def _items(self, dataset: Any, *, is_training: bool) -> Any:
+    def _variables(self) -> dict[str, Any]:
+        return dict(self.processor._options.template_variables or {})
+
+    def _items(self, dataset: Any, *, packs: bool) -> Any:
+        read = PromptReader(self.processing_class, (self.args.chat_template_kwargs, self._variables()))
+        if isinstance(dataset, ChatStream) and not dataset.max_length:
+            self.args.dataloader_num_workers = 0  # they would part a prompt's repeats
+            return StreamedPrompts(dataset, read, self.num_generations_eval)
         if not hasattr(dataset, "chat"):
             raise UsageError(
                 "GRPO needs each row's messages, which a prepared folder lacks. Give a ChatDataset."
             )
-        return Prompts(dataset, self.processing_class, self._settings.chat_template_kwargs or {})
+        return Prompts(dataset, read)
+
+    def get_train_dataloader(self) -> Any:
+        """As TRL's, which repeats the prompts only of its own kind of stream."""
+        prompts = self.train_dataset
+        if isinstance(prompts, StreamedPrompts):
+            prompts = replace(
+                prompts,
+                completions=self.num_generations,
+                group_size=self.args.generation_batch_size // self.num_generations,
+                uses=self.num_iterations * self.args.steps_per_generation,
+            )
+        with replaced(self, "train_dataset", prompts):
+            return super().get_train_dataloader()
