@@ -11,7 +11,7 @@ os.environ["OPENBLAS_NUM_THREADS"] = "1"  # its buffers would count against the 
 
 import loadstone
 from loadstone.checkpoints.summary import summarize
-from loadstone.cli.tensor_tree import tree_rows
+from loadstone.cli.inspect import tree_rows
 from loadstone.tensors.composite import Composite
 
 MAX_BYTES = 1 << 30

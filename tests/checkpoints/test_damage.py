@@ -127,3 +127,19 @@ def test_a_format_that_is_not_read_is_named(name, content, kind, tmp_path):
         loadstone.open(tmp_path / name)
     (finding,) = loadstone.scan(tmp_path).findings
     assert (finding.verdict, f"does not read {kind}" in finding.reason) == ("unreadable", True)
+
+
+def test_a_partition_is_checked_when_only_a_little_of_it_is_read(tmp_path):
+    whole = torch.from_numpy(VALUES).float()
+    model = {"ds_version": "0.20", "module": {"a": whole[0], "b": whole[1:]}, "buffer_names": []}
+    model |= {"param_shapes": [{"a": torch.Size([200]), "b": torch.Size([199, 200])}], "shared_params": {}}
+    state = {"zero_stage": 2, "partition_count": [1], "single_partition_of_fp32_groups": [whole.reshape(-1)]}
+    content = saved({"optimizer_state_dict": state, "ds_version": "0.20"})
+    at = content.index(whole[150].numpy().tobytes())
+    (tmp_path / "mp_rank_00_model_states.pt").write_bytes(saved(model))
+    (path := tmp_path / "zero_pp_rank_0_mp_rank_00_optim_states.pt").write_bytes(content)
+    assert loadstone.open(tmp_path).state_dict("a")["a"].tolist() == whole[0].tolist()
+    path.write_bytes(content[:at] + bytes([content[at] ^ 1]) + content[at + 1 :])
+    for read in (lambda opened: opened.state_dict("a"), lambda opened: opened.tensors["a"].numpy()):
+        with pytest.raises(FormatError, match="CRC"):
+            read(loadstone.open(tmp_path))

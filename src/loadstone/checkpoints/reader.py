@@ -148,7 +148,7 @@ class CheckpointReader:
     def use_checksums(self, verify: bool) -> None:
         """Call this after `describe`, whose samples of a few values must not cost a read of everything."""
         for blob in self.container.blobs:
-            blob.checksums = "never" if not verify else "slices" if blob.is_cheap_to_reread else "whole"
+            blob.checksums = "never" if not verify else "whole" if blob.has_latency else "slices"
 
     @contextmanager
     def checksums_deferred(self, *, may_skip: bool = False) -> Iterator[None]:
@@ -161,12 +161,19 @@ class CheckpointReader:
         try:
             for checksum in checksums:
                 checksum.is_deferred, checksum.bytes_read = True, 0
+            for blob in self.container.blobs:
+                blob.defers_checksums = True
             yield
         finally:
+            for blob in self.container.blobs:
+                blob.defers_checksums = False
             for checksum in checksums:
                 checksum.is_deferred = False
+        for part in self.container.parts.values():
+            for storage in part.storages.values():
+                storage.verify_after_part()
         for checksum, blob in checksums.items():
-            least = checksum.content.nbytes // 2 if may_skip and not blob.is_cheap_to_reread else 0
+            least = checksum.content.nbytes // 2 if may_skip and blob.has_latency else 0
             if checksum.bytes_read > least:
                 checksum.content.verify()
 

@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from loadstone.cli.key_lists import MAX_ROWS, say_list
 from loadstone.cli.options import (
     LimitOption,
     RenameOption,
@@ -17,7 +16,7 @@ from loadstone.cli.options import (
     renames_from,
     storage_options_from,
 )
-from loadstone.cli.output import JsonFlag, format_bytes, plural, say, say_json
+from loadstone.cli.output import MAX_ROWS, JsonFlag, format_bytes, plural, say, say_json, say_list
 
 if TYPE_CHECKING:
     from loadstone.checkpoints.convert.conversion import Conversion

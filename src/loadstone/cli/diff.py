@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from loadstone.cli.key_lists import say_list
 from loadstone.cli.options import (
     LimitOption,
     RenameOption,
@@ -16,7 +15,7 @@ from loadstone.cli.options import (
     renames_from,
     storage_options_from,
 )
-from loadstone.cli.output import EXIT_FINDING, JsonFlag, plural, say, say_json
+from loadstone.cli.output import EXIT_FINDING, JsonFlag, plural, say, say_json, say_list
 
 if TYPE_CHECKING:
     from loadstone.checkpoints.compare.diff import Change, Difference

@@ -16,6 +16,7 @@ EXIT_FINDING = 1
 EXIT_UNUSABLE = 2
 
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print JSON instead of text.")]
+MAX_ROWS = 12
 
 
 def say(line: str = "") -> None:
@@ -72,3 +73,10 @@ def format_bytes(count: float) -> str:
 
 def plural(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def say_list(title: str, rows: Sequence[Sequence[str]], most: int = MAX_ROWS) -> None:
+    say(title)
+    say_table(rows[:most], indent="  ")
+    if len(rows) > most:
+        say(f"  ... and {len(rows) - most:,} more; --json lists all")

@@ -1,23 +1,30 @@
 """Sends torch.load through loadstone, for code that calls it itself."""
 
+import importlib
+import mmap
 import os
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from contextvars import ContextVar
 from functools import partial
+from pathlib import Path
 from typing import Any, Self
+
+import numpy as np
 
 from loadstone.checkpoints.formats.base import EmptyFile
 from loadstone.checkpoints.load import build
 from loadstone.checkpoints.reader import CheckpointReader
 from loadstone.checkpoints.security.policy import Policy, Resolver, Trust, qualified_name
-from loadstone.errors import UsageError
-from loadstone.interop.guard_memory import memory_for
+from loadstone.errors import UsageError, file_error
+from loadstone.io.blob import FileBlob
 from loadstone.io.locations import local_path
 from loadstone.limits import Limits
 from loadstone.pickles.renames import Renames
 from loadstone.tensors.frameworks import import_torch
 from loadstone.tensors.memory import Memory
+from loadstone.tensors.storage import Storage
 from loadstone.tensors.torch_factory import DeviceFactory, StoragePlacer, TorchFactory
 
 _lock = threading.RLock()
@@ -102,7 +109,7 @@ class guard:
         if isinstance(map_location, str | import_torch().device) and str(map_location) == "meta":
             factory = partial(DeviceFactory, Memory(), "meta")
         else:
-            factory = partial(TorchFactory, memory_for(path, mmap), _place(map_location))
+            factory = partial(TorchFactory, _memory_for(path, mmap), _place(map_location))
         return build(reader, factory, policy, self._resolve, strict=self._strict, framework="torch")
 
 
@@ -151,7 +158,7 @@ def _restore_if_idle() -> None:
         module.load = original
 
 
-def move_storage(storage: Any, device: Any) -> Any:
+def _move_storage(storage: Any, device: Any) -> Any:
     torch = import_torch()
     return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage).to(device).untyped_storage()
 
@@ -163,14 +170,14 @@ def _place(map_location: Any) -> StoragePlacer:
         kind, _, index = location.partition(":")
         backend = getattr(torch, kind, None) if kind in ("cuda", "xpu", "mps") else None
         is_present = backend and backend.is_available() and int(index or 0) < backend.device_count()
-        return move_storage(storage, location) if is_present else storage
+        return _move_storage(storage, location) if is_present else storage
 
     def chosen_device(storage: Any, location: str) -> Any:
         if callable(map_location):
             moved = map_location(storage, location)
             return saved_device(storage, location) if moved is None else moved
         target = map_location.get(location) if isinstance(map_location, Mapping) else map_location
-        return saved_device(storage, location) if target is None else move_storage(storage, target)
+        return saved_device(storage, location) if target is None else _move_storage(storage, target)
 
     def place(storage: Any, location: str) -> Any:
         try:
@@ -179,3 +186,39 @@ def _place(map_location: Any) -> StoragePlacer:
             raise UsageError(f"map_location={map_location!r} failed for {location!r}: {error}") from error
 
     return place
+
+
+def _memory_for(path: Path | None, use_mmap: bool | None) -> Memory:
+    if use_mmap is None:
+        with suppress(ImportError):  # before torch 2.7 there is no such setting
+            use_mmap = importlib.import_module("torch.utils.serialization").config.load.mmap
+    flags = getattr(import_torch().serialization, "get_default_mmap_options", lambda: None)()
+    if not use_mmap or flags is None or flags != getattr(mmap, "MAP_SHARED", None):
+        return Memory(mmap=bool(use_mmap))
+    if path is None:
+        raise UsageError("A shared map (MAP_SHARED) needs the path of the file. Pass that to torch.load.")
+    return _SharedMemory(path)
+
+
+class _SharedMemory(Memory):
+    """Writes to the tensors reach the file."""
+
+    def __init__(self, path: Path) -> None:
+        super().__init__()
+        self._path = path
+        try:
+            with path.open("r+b") as file:
+                self._map = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_WRITE)
+        except OSError as error:
+            raise file_error(path, error, doing="write") from error
+
+    def preload(self, storages: Iterable[Storage]) -> None:
+        for storage in storages:
+            source, offset = storage.locate()
+            place = source.location if type(source) is FileBlob and not source.stored_size else None
+            if place is None or not self._path.samefile(place.path) or storage.swap > 1:
+                raise UsageError(
+                    f"{self._path}: its tensors are compressed, converted or in other files, so writes to "
+                    "them could not reach it. Load it without MAP_SHARED."
+                )
+            self._loaded[storage] = np.frombuffer(self._map, np.uint8, storage.nbytes, offset)

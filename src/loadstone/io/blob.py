@@ -43,6 +43,8 @@ class Blob:
     """The size of the compressed file that these bytes came from, if they did."""
     file_checksum: Any = None
     """The `FileChecksum` that is kept elsewhere for all of these bytes, as for a member of a zip file."""
+    defers_checksums = False
+    """Whether a pass is under way that compares the checksums of partly read storages at its end."""
     checksums: Literal["never", "whole", "slices"] = "whole"
     """Which reads of its tensors compare checksums. For a slice, that costs a read of all that one covers."""
 
@@ -99,8 +101,9 @@ class Blob:
         return self
 
     @property
-    def is_cheap_to_reread(self) -> bool:
-        return not self.is_remote
+    def has_latency(self) -> bool:
+        """Whether a second read of the same bytes is worth avoiding."""
+        return self.is_remote
 
     def keep_open(self) -> None:
         """Never give up the file's descriptor, so that it can be read after it is renamed or deleted."""

@@ -346,7 +346,7 @@ class Context(Budget):
             if type(target) is not Stub or id(target) in self._known:
                 raise UntrustedError(
                     f"{self.name}: at {self.machine.where} the file would set state on "
-                    f"{name or 'a trusted class or function'} itself, which honest files never do. "
+                    f"{name or 'a trusted class or function'} itself, which ordinary files never do. "
                     "Do not open it with another tool."
                 )
         return self.trusted if self.trusted and self.trusted.is_instance(target) else None

@@ -98,10 +98,12 @@ class _Joined:
             read_box(piece.tensor, tuple(inside), out[(*target, ...)], checked)
 
     def verify(self) -> None:
-        # One bias must not cost a read of a rank's whole partition. That is checked once all of it is read.
+        # One bias must not cost a download of a rank's whole partition.
         for piece in self._pieces:
             if _is_most_of_its_storage(piece.tensor):
                 verify(piece.tensor)
+            else:
+                storage_of(piece.tensor).verify_after_part()
 
 
 class _CoverCheck:

@@ -202,6 +202,14 @@ class Storage:
         if self.crc and _checksums_of(self.locate()[0]) != "never":
             self._add_to_checksum((self.nbytes, 0, 0), *self.locate(), reach=self.nbytes)
 
+    def verify_after_part(self) -> None:
+        """As `verify`, where the source checks slices and no pass is about to read the rest."""
+        if self.crc and self._running:
+            source = self.locate()[0]
+            is_deferred = getattr(getattr(source, "whole", source), "defers_checksums", False)
+            if _checksums_of(source) == "slices" and not is_deferred:
+                self.verify()
+
     def _add_to_checksum(
         self, part: tuple[int, int, int], source: ByteSource, offset: int, reach: int = _MAX_PADDING
     ) -> None:

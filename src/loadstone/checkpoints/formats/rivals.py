@@ -22,7 +22,7 @@ def refuse_differing_rivals(container: Container, describe: Callable[[Container]
     for name, open_rival in container.rivals.items():
         # What cannot be read, such as a Git LFS pointer or an index without its shards, is no rival.
         with suppress(FormatError, LimitError, MissingFileError), closing(open_rival()) as rival:
-            is_cheap = all(blob.is_cheap_to_reread for blob in rival.blobs)
+            is_cheap = not any(blob.has_latency for blob in rival.blobs)
             if key := _differing_key(describe(container), describe(rival), is_cheap):
                 taken = container.locations[0]
                 raise UsageError(

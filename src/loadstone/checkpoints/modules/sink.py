@@ -170,7 +170,7 @@ class ModuleSink:
 
     def _check(self, transfers: list[_Transfer], stage: _Stage) -> None:
         """Reads what could fail. It is kept unless that takes more memory than a second read is worth."""
-        is_cheap = all(blob.is_cheap_to_reread for blob in self._reader.container.blobs)
+        is_cheap = not any(blob.has_latency for blob in self._reader.container.blobs)
         sizes = {each: each.source.nbytes for each in transfers if not is_cheap or each.may_fail}
         is_kept = not is_cheap or sum(sizes.values()) <= _STAGED_IN_MEMORY
         offsets = dict(zip(sizes, accumulate(sizes.values(), initial=0), strict=False))

@@ -1,5 +1,6 @@
 """The only module that imports or calls what a file names, and only what the caller trusts."""
 
+import dataclasses
 import enum
 import functools
 import importlib
@@ -8,11 +9,12 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from loadstone.checkpoints.security.danger import UNPICKLES, harm_of
-from loadstone.checkpoints.security.drift import drift
 from loadstone.checkpoints.security.policy import Policy, Resolver, qualified_name
 from loadstone.errors import LoadstoneError, MismatchError, UntrustedError, UsageError
 from loadstone.pickles.stub import Description, Stub, state_attributes
 from loadstone.pickles.uses import Mention
+
+_CHANGED_CLASS = "If it has changed since the file was saved, it may not behave as it did."
 
 
 def ask_resolver(resolve: Resolver | None, policy: Policy, mentions: dict[str, Mention]) -> dict[str, Any]:
@@ -167,7 +169,7 @@ class TrustedObjects:
     def set_state(self, target: Any, state: Any) -> None:
         # Methods come from the class: an instance's own attributes are the file's to choose.
         cls = type(target)
-        if cls not in self.warnings and (difference := drift(target, state)):
+        if cls not in self.warnings and (difference := _class_changes(target, state)):
             self.warnings[cls] = f"{self._where}: {qualified_name(cls)} {difference}"
         if hasattr(cls, "__setstate__"):
             self._run(cls, cls.__setstate__, target, state)
@@ -194,3 +196,44 @@ class TrustedObjects:
             method, items = "extend", [([item for (item,) in items],)]
         for item in items:
             self._run(cls, getattr(cls, method), target, *item)
+
+
+def _slots(cls: type) -> set[str]:
+    return {
+        name
+        for base in cls.__mro__
+        if "__slots__" in vars(base)
+        for name, member in vars(base).items()
+        if type(member).__name__ == "member_descriptor"
+    }
+
+
+def _class_changes(target: Any, state: Any) -> str | None:
+    """How the class of `target` differs from `state`. Only dataclasses and slots declare their fields."""
+    cls = type(target)
+    fields = dataclasses.fields(cls) if dataclasses.is_dataclass(cls) else ()
+    restore = getattr(cls, "__setstate__", None)
+    if restore is not None:
+        # A frozen dataclass with slots stores a bare list. Any other __setstate__ may do its own upgrade.
+        if (
+            getattr(restore, "__module__", "") == "dataclasses"
+            and isinstance(state, list)
+            and len(state) != len(fields)
+        ):
+            return f"has {len(fields)} fields, and the file stores {len(state)}. {_CHANGED_CLASS}"
+        return None
+    stored = {name for name in state_attributes(state) or () if isinstance(name, str)}
+    declared = {field.name for field in fields} or _slots(cls)
+    if not declared:
+        return None
+    set_later = {field.name for field in fields if not field.init}
+    chooses_its_state = any("__getstate__" in vars(base) for base in cls.__mro__[:-1])
+    missing = set() if chooses_its_state else declared - stored - set_later
+    may_add_its_own = hasattr(target, "__dict__") and (hasattr(cls, "__post_init__") or not fields)
+    unknown = {name for name in stored - declared if not hasattr(cls, name)}
+    differences = []
+    if missing:
+        differences.append(f"has fields that the file does not store ({', '.join(sorted(missing))})")
+    if unknown and (missing or not may_add_its_own):
+        differences.append(f"does not have the stored fields {', '.join(sorted(unknown))}")
+    return f"{', and '.join(differences)}. {_CHANGED_CLASS}" if differences else None

@@ -25,7 +25,7 @@ _DTYPES = {
     33: "float8_e8m0fnu", 34: "uint32", 35: "uint64",
 }  # fmt: skip
 _STRIDED = 7
-# torch evaluates shape expressions and guards as Python. Honest ones hold only arithmetic on sizes.
+# torch evaluates shape expressions and guards as Python. Its own hold only arithmetic on sizes.
 _EVALUATED = ("expr_str", "guards_code")
 _ESCAPE = re.compile(r"__\w{1,40}__|\b(eval|exec|open|compile|getattr|import|lambda|system)\b")
 

@@ -90,7 +90,8 @@ class RankFiles(Merged):
         if type(first) is not Tensor:
             _refuse_hidden_tensors(context, f"{self.name}: {key}", first)
         elif different := [n for n, t in held.items() if t is not first and not are_copies(first, t)]:
-            if not self._is_sharded or any(tensor.shape != first.shape for tensor in held.values()):
+            is_matrix = sum(length > 1 for length in first.shape) > 1  # such as each rank's own experts
+            if is_matrix or not self._is_sharded or any(each.shape != first.shape for each in held.values()):
                 raise FormatError(
                     f"{self.name}: {key} is a plain tensor that differs in {different[0]}, and nothing says "
                     "how the ranks' parts join. Save with a sharded or a full state dict."
