@@ -6,15 +6,18 @@ from collections.abc import Iterator
 from functools import lru_cache
 from typing import Any
 
+import numpy as np
+
 from loadstone.errors import FormatError, warn
 from loadstone.io.locations import Location
 from loadstone.rows.parquet_pages import LEAST_TEXT
-from loadstone.rows.row_file import Content, Span
+from loadstone.rows.row_file import Content, Run, Span, runs_of
 from loadstone.rows.spool import Address, Spool
 from loadstone.rows.tables import ADVICE, TableFile, arrow, mapped, parquet_errors, rows_of
 
 _FILE_START = b"ARROW1"
 _FRAME_STARTS = (b"\x28\xb5\x2f\xfd", b"\x04\x22\x4d\x18")  # zstd's and LZ4's
+_MOST_ROWS = 2048
 _LARGEST_BUFFER = 1 << 44
 
 
@@ -98,7 +101,7 @@ class ArrowRows(TableFile):
         self._is_stream = not content.head.startswith(_FILE_START)
         with self.location.open() as file, parquet_errors(self.name, ADVICE, "Arrow"):
             schema = _reader(file, self._is_stream).schema
-        self.column_names = schema.names
+        self.schema, self.column_names = schema, schema.names
         # A dictionary is built up from the start of the file.
         self._is_mappable = not self.has_latency and "dictionary<" not in str(schema)
 
@@ -111,8 +114,8 @@ class ArrowRows(TableFile):
         elif file.tell() < self.content.size:
             raise FormatError(f"{self.name}: the Arrow data is damaged (bytes follow an end mark). {ADVICE}")
 
-    def _batches(self) -> Iterator[tuple[int, _Watched, Iterator[Span]]]:
-        """The rows of each batch, after its number in a file or its offset in a stream."""
+    def _batches(self) -> Iterator[tuple[int, _Watched, Any, int]]:
+        """Each batch, between its number in a file or its offset in a stream, and its first line."""
         with self.location.open() as opened, parquet_errors(self.name, ADVICE, "Arrow"):
             file, line = _Watched(opened, self), 1
             reader = _reader(file, self._is_stream)
@@ -122,29 +125,38 @@ class ArrowRows(TableFile):
             offset = file.tell()
             for number, batch in enumerate(batches):
                 batch.validate(full=True)  # pyarrow itself trusts the offsets in the file
-                yield offset if self._is_stream else number, file, self.spans_of(batch, line)
+                yield offset if self._is_stream else number, file, batch, line
                 offset, line = file.tell(), line + batch.num_rows
                 file.forget()
             if self._is_stream:
                 self._check_end(file)
 
     def spans(self) -> Iterator[Span]:
-        return (span for *_, spans in self._batches() for span in spans)
+        return (span for _, _, batch, line in self._batches() for span in self.spans_of(batch, line))
 
-    def index(self, spool: Spool) -> Iterator[tuple[Span, Address]]:
-        for where, file, spans in self._batches():
-            for within, span in enumerate(spans):
-                if self._is_mappable and not file.is_compressed:
-                    yield span, (-1 - where, within)
+    def index(self, spool: Spool) -> Iterator[Run]:
+        for where, file, whole, line in self._batches():
+            is_mapped = self._is_mappable and not file.is_compressed
+            for first in range(0, whole.num_rows, _MOST_ROWS):
+                batch = whole.slice(first, _MOST_ROWS)
+                spans = self.spans_of(batch, line + first)
+                if is_mapped and self.is_small(batch):
+                    rows = first + np.arange(batch.num_rows)
+                    yield self.run_of(batch, line + first, np.full(len(rows), -1 - where), rows)
+                elif is_mapped:
+                    yield from runs_of(((span, (-1 - where, span.line - line)) for span in spans), 16)
+                elif self.is_small(batch):
+                    yield self.spooled(batch, line + first, spool)
                 else:
-                    yield span, spool.add(marshal.dumps(mapped(span.content, file.outlined)))
+                    outlines = ((span, marshal.dumps(mapped(span.content, file.outlined))) for span in spans)
+                    yield from runs_of(((span, spool.add(outline)) for span, outline in outlines), 16)
 
     def _value(self, value: Any) -> Any:
         return self.location.read_range(*value) if isinstance(value, tuple) else value
 
     def load(self, line: int, address: Address, spool: Spool) -> Any:
         if address[0] >= 0:
-            return mapped(marshal.loads(spool.read(*address)), self._value)
+            return self.from_spool(address, spool, self._value)
         self.location.read_range(0, 1)  # raises if the file was replaced, which a map would not
         with parquet_errors(self.name, ADVICE, "Arrow"):
             return rows_of(

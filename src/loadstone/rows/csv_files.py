@@ -6,16 +6,17 @@ import csv
 import io
 import json
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import chain, islice
 from statistics import mode
 from typing import Any
 
 from loadstone.errors import FormatError
 from loadstone.limits import past_limit
-from loadstone.rows.json_files import parse_json, whole_lines
+from loadstone.rows.json_files import whole_lines
 from loadstone.rows.row_file import Hints, RowError, Span
 
 _SEPARATORS = ",\t;|"
@@ -38,18 +39,35 @@ class Header:
     nested: frozenset[str]
 
     def identify(self, content: bytes) -> bytes:
-        return json.dumps(self.names).encode() + content
+        return (json.dumps(self.names) + json.dumps(cells_of(content, self))).encode()
+
+    def is_row(self, cells: list[str]) -> bool:
+        """It is not blank, and not the header again, as in files that were joined with `cat`."""
+        is_header = len(cells) == len(self.names) and all(map(_is_name, cells, self.names))
+        return any(map(str.strip, cells)) and not is_header
+
+    @cached_property
+    def is_surely_row(self) -> Callable[[bytes], object]:
+        """A quick test for most rows: they have a word that the header lacks."""
+        words = {
+            word
+            for name in self.names
+            for word in re.findall(rb"[a-z0-9]+", name.lower().encode(errors="replace"))
+        }
+        return re.compile(
+            rb"(?i)(?<![a-z0-9])(?!(?:%b)(?![a-z0-9]))[a-z0-9]" % b"|".join(words or [b"_"])
+        ).search
 
     def parse_row(self, content: bytes) -> dict[str, Any]:
-        cells, width = parse_json(content), _filled(self.names)
+        cells, width = cells_of(content, self), _filled(self.names)
         if len(cells) < width or any(cell.strip() for cell in cells[len(self.names) :]):
             raise RowError(
                 f"the row has {len(cells)} cells, and the header {len(self.names)}. "
                 f"Fill in the missing ones, or put a cell that holds {self.separator!r} in double quotes."
             )
-        if b"\\u0000" in content and any("\0" in cell for cell in cells):
+        if b"\0" in content:
             raise RowError("the row holds zero bytes, as a damaged file does. Copy the file again.")
-        if b"\\udc" in content and any(map(_NOT_UTF8.search, cells)):
+        if not content.isascii() and any(map(_NOT_UTF8.search, cells)):
             raise RowError('the row is not UTF-8. Save the file as "CSV UTF-8".')
         names = (name or f"column {at}" for at, name in enumerate(self.names, start=1))
         return {
@@ -128,27 +146,46 @@ def find_header(start: str, hints: Hints, name: object) -> Header | None:
     return header
 
 
-def split_rows(chunks: Iterator[bytes], header: Header, name: object, max_row_bytes: int) -> Iterator[Span]:
-    """The cells of each row under the header, as a JSON list."""
-    csv.field_size_limit(max(csv.field_size_limit(), min(int(max_row_bytes) + 1, 2**31 - 1)))
-    lines = (
+def _reader(lines: Iterable[bytes], header: Header) -> Any:
+    texts = (
         line.rstrip(b"\r\n").removeprefix(codecs.BOM_UTF8).decode("utf-8", "surrogateescape") + "\n"
-        for line in islice(chain.from_iterable(whole_lines(chunks, name, max_row_bytes)), header.line, None)
+        for line in lines
     )
-    reader = csv.reader(lines, delimiter=header.separator, skipinitialspace=header.is_spaced, strict=True)
-    line, names = header.line + 1, [each.lower() for each in header.names]
+    return csv.reader(texts, delimiter=header.separator, skipinitialspace=header.is_spaced, strict=True)
+
+
+def _allow_cells_of(size: int) -> None:
+    if size >= csv.field_size_limit():
+        csv.field_size_limit(min(int(size) + 1, 2**31 - 1))
+
+
+def cells_of(content: bytes, header: Header) -> list[str]:
+    _allow_cells_of(len(content))
+    return next(_reader(content.splitlines(), header), [])
+
+
+def split_rows(chunks: Iterator[bytes], header: Header, name: object, max_row_bytes: int) -> Iterator[Span]:
+    """The rows under the header."""
+    _allow_cells_of(max_row_bytes)
+    lines, taken = chain.from_iterable(whole_lines(chunks, name, max_row_bytes)), list[bytes]()
+    at, line = sum(map(len, islice(lines, header.line))), header.line + 1
+
+    def noted() -> Iterator[bytes]:
+        for each in lines:
+            taken.append(each)
+            yield each
+
     try:
-        for cells in reader:
-            # Files that were joined with `cat` repeat their header.
-            is_header = len(cells) == len(names) and all(map(_is_name, cells, names))
-            if any(map(str.strip, cells)) and not is_header:
-                content = json.dumps(cells).encode()
-                if len(content) > max_row_bytes and _size_of(cells) > max_row_bytes:
+        for cells in _reader(noted(), header):
+            content = b"".join(taken)
+            if header.is_row(cells):
+                if len(row := content.rstrip(b"\r\n")) > max_row_bytes:
                     raise past_limit(
                         f"{name}:{line}", "the row has too many bytes", "max_row_bytes", max_row_bytes
                     )
-                yield Span(line, line, content)
-            line = header.line + reader.line_num + 1
+                yield Span(line, line, row, at)
+            at, line = at + len(content), line + len(taken)
+            taken.clear()
     except csv.Error as error:
         raise FormatError(
             f"{name}:{line}: the quotes of this row do not match, or the file is cut off ({error}). "
@@ -157,8 +194,4 @@ def split_rows(chunks: Iterator[bytes], header: Header, name: object, max_row_by
 
 
 def _is_name(cell: str, name: str) -> bool:
-    return cell.strip().lower() == name
-
-
-def _size_of(cells: list[str]) -> int:
-    return sum(len(cell.encode(errors="surrogateescape")) + 1 for cell in cells)
+    return cell.strip().lower() == name.lower()

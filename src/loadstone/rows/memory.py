@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from loadstone.errors import UsageError
-from loadstone.rows.row_file import Decoder, RowFile, Span
+from loadstone.rows.row_file import Decoder, RowFile, Run, Span, runs_of
 from loadstone.rows.spool import Address, Spool
 from loadstone.rows.tables import MARSHAL_VERSION, TABLE_DECODER, batch_rows, rows_between, rows_of
 
@@ -60,8 +60,8 @@ class _Numbered(RowFile):
     def spans(self) -> Iterator[Span]:
         return self._spans(range(len(self.rows)))
 
-    def index(self, spool: Spool) -> Iterator[tuple[Span, Address]]:
-        return ((span, (0, 0)) for span in self.spans())
+    def index(self, spool: Spool) -> Iterator[Run]:
+        return runs_of(((span, (0, 0)) for span in self.spans()), 16)
 
     def load(self, line: int, address: Address, spool: Spool) -> Any:
         return next(self._spans(range(line - 1, line))).content
@@ -138,7 +138,7 @@ class IterableRows(RowFile):
         for line, batch in enumerate(batches, start=1):
             yield Span(line, line, {key: values[0] for key, values in batch.items()})
 
-    def index(self, spool: Spool) -> Iterator[tuple[Span, Address]]:
+    def index(self, spool: Spool) -> Iterator[Run]:
         raise _streamed(self._data)
 
     def load(self, line: int, address: Address, spool: Spool) -> Any:

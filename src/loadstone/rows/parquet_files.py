@@ -4,7 +4,6 @@ import io
 import marshal
 from bisect import bisect_left
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
 from functools import lru_cache, partial
 from itertools import accumulate
 from typing import Any
@@ -13,10 +12,11 @@ from loadstone.io.locations import Location
 from loadstone.limits import MIB
 from loadstone.rows import parquet_pages
 from loadstone.rows.parquet_pages import Extent
-from loadstone.rows.row_file import BLOCK, Content, Span
+from loadstone.rows.row_file import BLOCK, Content, Run, Span, runs_of
 from loadstone.rows.spool import Address, Spool
 from loadstone.rows.tables import (
     ADVICE,
+    Convert,
     TableFile,
     arrow,
     batch_rows,
@@ -28,7 +28,11 @@ from loadstone.rows.tables import (
 
 _HELD_FOR_AN_INDEX = 512 * MIB
 _SUSPECT_RATIO = 100
+_MOST_ROWS = 2048
 _FOOTER_READ = 64 << 10  # what pyarrow reads of the end, which the last row group then need not fetch
+
+Batches = Iterator[tuple[Any, int]]
+"""Each with the line of its first row."""
 
 
 class _File(io.RawIOBase):
@@ -82,7 +86,7 @@ class ParquetRows(TableFile):
             content.tail = b"".join(content.chunks(max(content.size - _FOOTER_READ, 0)))
         with parquet_errors(self.name, ADVICE):
             table = _open(_File(content))
-        self.column_names = table.schema_arrow.names
+        self.schema, self.column_names = table.schema_arrow, table.schema_arrow.names
         groups = [table.metadata.row_group(number) for number in range(table.num_row_groups)]
         self._starts = [0, *accumulate(group.num_rows for group in groups)]
         self.check_unpacked(sum(group.total_byte_size for group in groups), self.count())
@@ -92,24 +96,21 @@ class ParquetRows(TableFile):
     def count(self) -> int:
         return self._starts[-1]
 
-    def _groups(self, rows: range, held: int) -> Iterator[tuple[int, Any, _File, Iterator[Span]]]:
+    def _groups(self, rows: range, held: int) -> Iterator[tuple[int, Any, _File, Batches]]:
         """The row groups that have some of `rows`. A remote one of up to `held` bytes is fetched at once."""
         file, unpacked = _File(self.content), 0
         table = _open(file, self._footer)
 
-        def spans(number: int, group: Any, packed: int) -> Iterator[Span]:
+        def batches(number: int, group: Any, packed: int) -> Batches:
             nonlocal unpacked
             size, at = group.total_byte_size, self._starts[number]
             # One value of a dictionary can be nearly the whole group, and stand in every row.
+            step = batch_rows(group.num_rows, size, most=_MOST_ROWS)
             is_suspect = size > max(MIB, _SUSPECT_RATIO * packed)
-            for batch in table.iter_batches(
-                1 if is_suspect else batch_rows(group.num_rows, size), [number], use_threads=False
-            ):
+            for batch in table.iter_batches(1 if is_suspect else step, [number], use_threads=False):
                 self.check_unpacked(unpacked := unpacked + batch.nbytes, self.count())
                 skipped = min(max(rows.start - at, 0), batch.num_rows)
-                yield from self.spans_of(
-                    batch.slice(skipped, max(rows.stop - at - skipped, 0)), at + skipped + 1
-                )
+                yield batch.slice(skipped, max(rows.stop - at - skipped, 0)), at + skipped + 1
                 if (at := at + batch.num_rows) >= rows.stop:
                     break
 
@@ -120,12 +121,13 @@ class ParquetRows(TableFile):
                 low, high = min(each.start for each in ranges), max(each.stop for each in ranges)
                 if self.has_latency and high - low <= held:
                     file.hold(low, high)
-                yield number, table, file, spans(number, group, high - low)
+                yield number, table, file, batches(number, group, high - low)
 
     def _spans(self, rows: range) -> Iterator[Span]:
         with parquet_errors(self.name, ADVICE):
-            for *_, spans in self._groups(rows, 2 * BLOCK):
-                yield from spans
+            for *_, batches in self._groups(rows, 2 * BLOCK):
+                for batch, line in batches:
+                    yield from self.spans_of(batch, line)
 
     def spans(self) -> Iterator[Span]:
         return self._spans(range(self.count()))
@@ -153,15 +155,25 @@ class ParquetRows(TableFile):
             raise KeyError
         return (*extent, is_text)
 
-    def index(self, spool: Spool) -> Iterator[tuple[Span, Address]]:
+    def _address(self, span: Span, group: int, outlined: Convert, spool: Spool) -> Address:
+        try:
+            return spool.add(marshal.dumps(mapped(span.content, outlined)))
+        except KeyError:
+            return -1 - group, span.line - 1 - self._starts[group]
+
+    def index(self, spool: Spool) -> Iterator[Run]:
         with parquet_errors(self.name, ADVICE):
-            for group, table, file, spans in self._groups(range(self.count()), _HELD_FOR_AN_INDEX):
-                outlined = partial(self._outlined, parquet_pages.locate_values(file, table, group), spool)
-                for within, span in enumerate(spans):
-                    address = -1 - group, within
-                    with suppress(KeyError):
-                        address = spool.add(marshal.dumps(mapped(span.content, outlined)))
-                    yield span, address
+            for group, table, file, batches in self._groups(range(self.count()), _HELD_FOR_AN_INDEX):
+                outlined = None
+                for batch, line in batches:
+                    if self.is_small(batch):
+                        yield self.spooled(batch, line, spool)
+                        continue
+                    outlined = outlined or partial(
+                        self._outlined, parquet_pages.locate_values(file, table, group), spool
+                    )
+                    spans = self.spans_of(batch, line)
+                    yield from runs_of(((s, self._address(s, group, outlined, spool)) for s in spans), 16)
         self.content.tail = b""
 
     def _value(self, value: Any) -> Any:
@@ -173,5 +185,5 @@ class ParquetRows(TableFile):
     def load(self, line: int, address: Address, spool: Spool) -> Any:
         with parquet_errors(self.name, ADVICE):
             if address[0] >= 0:
-                return mapped(marshal.loads(spool.read(*address)), self._value)
+                return self.from_spool(address, spool, self._value)
             return rows_of(_row_group(self.location, -1 - address[0]).slice(address[1], 1))[0]

@@ -1,10 +1,13 @@
 """What every kind of data file offers: its rows in order, a share of them, and any one of them again."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from loadstone.errors import FormatError, UsageError
 from loadstone.io.compression import decompress_chunks
@@ -12,6 +15,7 @@ from loadstone.io.locations import Location
 from loadstone.io.sniff import COMPRESSIONS, HEAD_BYTES, sniff
 from loadstone.limits import MIB, Limits, past_limit
 from loadstone.rows.spool import Address, Spool
+from loadstone.tensors.frameworks import Array
 
 BLOCK = 4 * MIB
 """What a stream asks for at once. A longer request would stay open while the job trains."""
@@ -48,6 +52,36 @@ class Span(NamedTuple):
     """Where the content lies."""
 
 
+class Run(NamedTuple):
+    """Rows that follow each other, as an index takes them."""
+
+    entries: Any
+    """The line, the id and the address of each, as (rows, 4) integers."""
+    content: Callable[[int], Any]
+    notable: Sequence[int] | None = None
+    """Set where the rows were found without parsing them: those with a column's longest or shortest value."""
+
+
+def runs_of(rows: Iterable[tuple[Span, Address]], most: int) -> Iterator[Run]:
+    """A run ends after `most` rows, or soon where they are large."""
+    entries, contents, size = list[tuple[int, ...]](), list[Any](), 0
+    for span, address in rows:
+        entries.append((span.line, span.id, *address))
+        contents.append(span.content)
+        size += len(span.content) if isinstance(span.content, bytes) else 0
+        if len(contents) == most or size > BLOCK:
+            yield Run(entries, contents.__getitem__)
+            entries, contents, size = [], [], 0
+    if entries:
+        yield Run(entries, contents.__getitem__)
+
+
+def extremes(sizes: Array) -> list[int]:
+    """Where the largest size is, and the smallest above 0."""
+    filled = np.flatnonzero(sizes > 0)
+    return [int(filled[sizes[filled].argmax()]), int(filled[sizes[filled].argmin()])] if len(filled) else []
+
+
 class Decoder(NamedTuple):
     """What a worker needs to know of a file. Unlike the file, it holds no rows."""
 
@@ -74,8 +108,8 @@ class RowFile(ABC):
         return sum(1 for _ in self.spans())
 
     @abstractmethod
-    def index(self, spool: Spool) -> Iterator[tuple[Span, Address]]:
-        """As `spans`, and with each row what `load` needs to find it again."""
+    def index(self, spool: Spool) -> Iterator[Run]:
+        """The rows of `spans`, and with each row what `load` needs to find it again."""
 
     @abstractmethod
     def load(self, line: int, address: Address, spool: Spool) -> Any:
@@ -189,12 +223,24 @@ class ByteRows(StoredRows):
     in_place: bool
     """Whether they are worth reading from the file itself, where they lie at the span's offset."""
 
-    def index(self, spool: Spool) -> Iterator[tuple[Span, Address]]:
-        for span in self.spans():
-            if self.in_place and not (self.has_latency and len(span.content) < _WORTH_A_REQUEST):
-                yield span, (-1 - span.offset, len(span.content))
-            else:
-                yield span, spool.add(span.content)
+    def _address(self, span: Span, spool: Spool) -> Address:
+        if self.in_place and not (self.has_latency and len(span.content) < _WORTH_A_REQUEST):
+            return -1 - span.offset, len(span.content)
+        return spool.add(span.content)
+
+    def _regular_runs(self) -> Iterator[Run | None]:
+        """The rows of a file that is `in_place`, many at a time. None ends them where it is not regular."""
+        yield None
+
+    def index(self, spool: Spool) -> Iterator[Run]:
+        done = 0
+        for run in self._regular_runs() if self.in_place else [None]:
+            if run is None:
+                rest = islice(self.spans(), done, None)
+                yield from runs_of(((span, self._address(span, spool)) for span in rest), 1024)
+                return
+            done += len(run.entries)
+            yield run
 
     def load(self, line: int, address: Address, spool: Spool) -> bytes:
         offset, size = address

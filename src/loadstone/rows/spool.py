@@ -32,7 +32,7 @@ class Spool:
         self._scratch = self._scratch or Scratch()
         return Location.of(self._scratch.path / "rows")
 
-    def add(self, content: bytes) -> Address:
+    def add(self, content: bytes | memoryview) -> Address:
         offset, self.size = self.size, self.size + len(content)
         if self.size <= _IN_MEMORY:
             self._head += content

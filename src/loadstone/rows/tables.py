@@ -7,14 +7,19 @@ from contextlib import contextmanager
 from functools import lru_cache
 from typing import Any
 
+import numpy as np
+
 from loadstone.errors import FormatError, LoadstoneError
 from loadstone.extras import require
 from loadstone.limits import MIB, past_limit
-from loadstone.rows.row_file import Decoder, Span, StoredRows
+from loadstone.rows.row_file import Decoder, Run, Span, StoredRows, extremes
+from loadstone.rows.spool import Address, Spool
+from loadstone.tensors.frameworks import Array
 
 MARSHAL_VERSION = 2  # the last that gives equal bytes for equal values
 ADVICE = "Download or copy the file again."
 _ROWS_AT_ONCE = 256
+_SMALL_ROW, _KEPT_TOGETHER = 4 << 10, 64 << 10
 _REPEATED_TEXT = 16 << 10
 
 Convert = Callable[[Any], Any]
@@ -87,15 +92,71 @@ def rows_between(start: float, stop: float, first: int, count: int) -> range:
     return range(max(round(start * count), first - 1), round(stop * count))
 
 
-def batch_rows(rows: int, size: int) -> int:
+def batch_rows(rows: int, size: int, most: int = _ROWS_AT_ONCE) -> int:
     """How many to turn into Python's values at once, of rows that take `size` bytes in all."""
-    return max(1, min(_ROWS_AT_ONCE, MIB * rows // max(size, 1)))
+    return max(1, min(most, MIB * rows // max(size, 1)))
+
+
+def _sizes(column: Any) -> Iterator[Array]:
+    """Of each value, and of each field of a struct. pyarrow's own kernels take longer to import than this."""
+    types, (valid, *buffers) = arrow().types, column.buffers()
+    own = slice(column.offset, column.offset + len(column))
+    sizes = np.ones(len(column), np.int64)
+    for kinds, dtype in (
+        (("string", "binary", "list"), np.int32),
+        (("large_string", "large_binary", "large_list"), np.int64),
+    ):
+        if any(getattr(types, f"is_{kind}")(column.type) for kind in kinds):
+            sizes = np.diff(np.frombuffer(buffers[0], dtype, own.stop + 1)[own.start :])
+    yield (
+        sizes
+        if valid is None
+        else sizes * np.unpackbits(np.frombuffer(valid, np.uint8), bitorder="little")[own]
+    )
+    for field in column.flatten() if types.is_struct(column.type) else ():
+        yield from _sizes(field)
 
 
 class TableFile(StoredRows):
-    """An index keeps a row's outline: its text, and where its media lie in the file."""
+    """An index keeps a row's outline: its text, and where its media lie in the file.
+
+    Small rows it keeps as they are, a few to a batch. Their place in it is the upper half of their size.
+    """
 
     decoder = TABLE_DECODER
+    schema: Any
+
+    def is_small(self, batch: Any) -> bool:
+        """Rows behind a request never are, since they must be hashed while they are at hand."""
+        is_plain = "dictionary<" not in str(batch.schema)  # a batch does not hold its dictionaries
+        return (
+            is_plain
+            and not self.has_latency
+            and 0 < batch.nbytes <= min(_SMALL_ROW * batch.num_rows, self.limits.max_row_bytes)
+        )
+
+    def spooled(self, batch: Any, line: int, spool: Spool) -> Run:
+        """Keep a batch that `is_small`. `line` is that of its first row."""
+        step = max(_KEPT_TOGETHER * batch.num_rows // batch.nbytes, 1)
+        parts = [batch.slice(first, step).serialize() for first in range(0, batch.num_rows, step)]
+        rows, addresses = np.arange(batch.num_rows), np.array([spool.add(memoryview(part)) for part in parts])
+        offsets, sizes = addresses[rows // step].T
+        return self.run_of(batch, line, offsets, sizes + (1 + rows % step << 32))
+
+    def run_of(self, batch: Any, line: int, *address: Array) -> Run:
+        lines = line + np.arange(batch.num_rows)
+        notable = [at for column in batch.columns for sizes in _sizes(column) for at in extremes(sizes)]
+        return Run(
+            np.column_stack([lines, lines, *address]), lambda at: rows_of(batch.slice(at, 1))[0], notable
+        )
+
+    def from_spool(self, address: Address, spool: Spool, value: Convert) -> Any:
+        """`value` reads what an outline leaves out."""
+        (place, size), offset = divmod(address[1], 1 << 32), address[0]
+        if not place:
+            return mapped(marshal.loads(spool.read(offset, size)), value)
+        batch = arrow().ipc.read_record_batch(spool.read(offset, size), self.schema)
+        return rows_of(batch.slice(place - 1, 1))[0]
 
     def check_unpacked(self, size: int, rows: int = 0) -> None:
         most = self.limits.decompressed_bytes_for(self.content.size)

@@ -9,8 +9,8 @@ from loadstone.errors import FormatError
 from loadstone.io.sniff import HEAD_BYTES, explain_impostor, sniff
 from loadstone.io.text import is_utf8
 from loadstone.limits import MIB
-from loadstone.rows import csv_files, json_files
-from loadstone.rows.row_file import ByteRows, Content, Decoder, Hints, Span
+from loadstone.rows import csv_files, json_files, scanning
+from loadstone.rows.row_file import ByteRows, Content, Decoder, Hints, Run, Span
 
 _FORMATS = "Give JSON, CSV, Parquet, Arrow or a WebDataset tar."
 _LOOKED_AT = MIB // 4
@@ -19,7 +19,8 @@ _LOOKED_AT = MIB // 4
 class _TextRows(ByteRows):
     def __init__(self, content: Content, encoding: str) -> None:
         super().__init__(content)
-        self._encoding = encoding
+        self._encoding, self._is_plain = encoding, not content.compression and is_utf8(content.head)
+        self.in_place = self._is_plain and not self.has_latency
 
     def utf8_chunks(self) -> Iterator[bytes]:
         if self._encoding.startswith("utf-8"):
@@ -39,11 +40,12 @@ class JsonRows(_TextRows):
     def __init__(self, content: Content, encoding: str, start: str) -> None:
         super().__init__(content, encoding)
         self._layout = json_files.layout_of(start)
-        is_plain = not content.compression and is_utf8(content.head)
-        self.in_place, self._is_divisible = (
-            is_plain and not self.has_latency,
-            is_plain and self._layout == "lines",
-        )
+        self._is_divisible = self._is_plain and self._layout == "lines"
+
+    def _regular_runs(self) -> Iterator[Run | None]:
+        if self._layout != "arrays":
+            return super()._regular_runs()
+        return scanning.array_runs(self.location.read_range, self.content.size, self.limits.max_row_bytes)
 
     def spans(self) -> Iterator[Span]:
         return json_files.split_rows(self.utf8_chunks(), self._layout, self.name, self.limits.max_row_bytes)
@@ -80,12 +82,15 @@ class JsonRows(_TextRows):
 
 
 class CsvRows(_TextRows):
-    in_place = False
-
     def __init__(self, content: Content, encoding: str, header: csv_files.Header) -> None:
         super().__init__(content, encoding)
         self.header, self.column_names = header, [name for name in header.names if name]
         self.decoder = Decoder(header.parse_row, header.identify)
+
+    def _regular_runs(self) -> Iterator[Run | None]:
+        return scanning.csv_runs(
+            self.location.read_range, self.content.size, self.header, self.limits.max_row_bytes
+        )
 
     def spans(self) -> Iterator[Span]:
         return csv_files.split_rows(self.utf8_chunks(), self.header, self.name, self.limits.max_row_bytes)

@@ -1,12 +1,21 @@
 """Which files of a folder are rows, and files whose rows are easy to misread."""
 
+import csv
+import io
 import json
 
 import pytest
 import zstandard
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
 
-from loadstone import ChatDataset, ChatStream
+from loadstone import ChatDataset, ChatStream, Limits
 from loadstone.errors import FormatError, LoadstoneError, MissingFileError, UsageError
+from loadstone.io.locations import Location
+from loadstone.rows import scanning
+from loadstone.rows.formats import open_file
+from loadstone.rows.row_file import Hints
+from loadstone.rows.spool import Spool
 from tests.chat.data.shards import FORMATS, as_lines, text_row
 from tests.chat.data.support import turns
 
@@ -48,9 +57,9 @@ def test_a_folder_of_several_splits_is_refused(processor, tmp_path, opened, name
 )
 def test_a_missing_shard_is_named(processor, tmp_path, names, missing):
     folder = write(tmp_path / "d", names.split())
-    for given in (folder, folder / "*"):
+    for data in (folder, folder / "*"):
         with pytest.raises(MissingFileError, match=missing):
-            ChatDataset(given, processor)
+            ChatDataset(data, processor)
     assert len(ChatDataset([folder / name for name in names.split()[:2]], processor)) == 4
 
 
@@ -94,3 +103,60 @@ def test_lists_of_turns_and_zstd(processor, tmp_path):
     (tmp_path / "a.jsonl.zst").write_bytes(zstandard.compress(as_lines(chats))[:-4])
     with pytest.raises(FormatError):
         ChatDataset(tmp_path / "a.jsonl.zst", processor)
+
+
+CELLS = st.text('ab1 ,"\n\r\u3000é', max_size=5) | st.sampled_from(["question", "Answer", ""])
+
+
+def outcome(work):
+    try:
+        return work()
+    except FormatError as error:
+        return str(error)
+
+
+@settings(max_examples=150, deadline=None, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@given(
+    rows=st.lists(st.lists(CELLS, min_size=2, max_size=2), min_size=1, max_size=9),
+    kind=st.sampled_from(["csv", "unquoted", "json", "indented"]),
+    newline=st.sampled_from(["\n", "\r\n", "\r"]),
+    block=st.sampled_from([40, 100, 10_000]),
+)
+def test_an_index_has_the_rows_that_are_read_in_order(tmp_path, monkeypatch, rows, kind, newline, block):
+    monkeypatch.setattr(scanning, "_BLOCK", block)
+    text, table = io.StringIO(), [["question", "answer"], *rows]
+    if kind == "csv":
+        csv.writer(text, lineterminator=newline).writerows(table)
+    elif kind == "unquoted":
+        text.write(newline.join(map(",".join, table)))
+    else:
+        nested = [{"a": one, "b": [{"a": other}] * len(one)} for one, other in rows]
+        text.write(json.dumps(nested, indent=1 if kind == "indented" else None).replace("\n", newline))
+    (path := tmp_path / f"a.{'json' if kind in ('json', 'indented') else 'csv'}").write_bytes(
+        text.getvalue().encode()
+    )
+    file, spool = (
+        open_file(Location.of(path), Limits(), Hints(frozenset(table[0]), frozenset(), str)),
+        Spool(),
+    )
+
+    def indexed():
+        entries = (entry for run in file.index(spool) for entry in run.entries)
+        return [
+            (line, at, file.load(line, (int(offset), int(size)), spool)) for line, at, offset, size in entries
+        ]
+
+    assert outcome(indexed) == outcome(lambda: [span[:3] for span in file.spans()])
+
+
+@pytest.mark.parametrize("suffix", ["jsonl", "json", "csv", "parquet", "arrow"])
+def test_one_passage_among_many_rows_is_found_at_the_start(processor, tmp_path, suffix):
+    rows = [
+        text_row(n) | {"id": "the ferry leaves the north pier at nine" if n == 4321 else "x"}
+        for n in range(5000)
+    ]
+    (tmp_path / "a").write_bytes(FORMATS[suffix](rows))
+    with pytest.raises(LoadstoneError, match="the ferry"):
+        ChatDataset(tmp_path / "a", processor)
+    dataset = ChatDataset(tmp_path / "a", processor, keep=["id"])
+    assert [dataset.row(at) for at in (0, 2047, 4321, 4999)] == [rows[at] for at in (0, 2047, 4321, 4999)]

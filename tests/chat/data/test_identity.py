@@ -77,7 +77,7 @@ def test_check_reports_the_rows_that_deduplicate_drops(processor, tmp_path, coun
     images = [*ways(picture(0), tmp_path / "a.png")[:count], picture(1)]
     rows = [{"id": n, "question": "Q?", "answer": "A.", "image": image} for n, image in enumerate(images)]
     rows += [*asked(1, 10), {"id": 11, "messages": turns([{"type": "text", "text": "Q10?"}], "A10.")}]
-    [warning] = check(rows, processor, workers=1).warnings.values()
+    [warning] = check(rows, processor, workers=1).warnings
     dropped = {row["id"] for row in rows} - ids(ChatDataset(rows, processor).deduplicate())
     assert {rows[at]["id"] for at in warning.rows} == dropped == {*range(1, count), 11}
 
@@ -97,7 +97,7 @@ def test_check_finds_prompts_and_pictures_of_the_evaluation_set(processor, tmp_p
     rows = [*asked(3), asked(1)[0] | {"image": path}, asked(1)[0] | {"image": picture(1)}]
     against = [{"question": "Q1?", "answer": "Another."}, {"question": "Other?", "image": decoded}]
     warnings = check(rows, processor, against=against, workers=1).warnings
-    assert {cause: list(each.rows) for cause, each in warnings.items()} == {
+    assert {each.cause: list(each.rows) for each in warnings} == {
         "prompt in the evaluation set": [1],
         "image in the evaluation set": [3],
     }

@@ -15,7 +15,8 @@ from xxhash import xxh3_128
 from loadstone.chat.data.identity import Keys
 from loadstone.chat.data.indexing import position_of
 from loadstone.chat.data.records import Record
-from loadstone.chat.data.sources import DataFiles
+from loadstone.chat.data.schema import Survey
+from loadstone.chat.data.sources import DataFiles, show
 from loadstone.chat.messages.schema import Decisions
 from loadstone.datasets.copies import home
 from loadstone.io.cache import DiskCache
@@ -87,31 +88,60 @@ class SourceCache:
 
 
 class RowIndex:
-    """It takes 40 bytes for each row. Making it reads every row once, and shows each to `look_at`."""
+    """It takes 40 bytes for each row. Making it reads every row once, and shows large ones to `look_at`."""
 
     def __init__(self, data: DataFiles, cache: SourceCache, look_at: Callable[[Record], None]) -> None:
-        self._files = data.files
+        self._data, self._cache, self._files = data, cache, data.files
+        self._digest: str | None
         if found := cache.read("index"):
-            (self.digest, decisions), [self._entries], self._spool = found
+            (self._digest, decisions), [self._entries], self._spool = found
             data.adopt(Decisions(**decisions))
             return
         self._spool, entries, digest = Spool(), array("q"), hashlib.sha256()
-
-        def records() -> Iterator[Record]:
-            for number, file in enumerate(data.files):
-                for span, address in file.index(self._spool):
-                    yield Record(len(entries) // 5, number, span.line, span.id, span.content)
-                    entries.extend((number, span.line, span.id, *address))
-
+        survey, reader, is_hashed = Survey(data.processor), data.reader, True
         try:
-            for record in data.surveyed(records()):
-                digest.update(data.reader.identity(record))
-                look_at(record)
+            for number, run in (
+                (at, run) for at, file in enumerate(data.files) for run in file.index(self._spool)
+            ):
+                own, first = np.asarray(run.entries, np.int64), len(entries) // 5
+                entries.frombytes(np.column_stack([np.full(len(own), number), own]).tobytes())
+                is_hashed &= run.notable is None
+                places = own[:, :2].tolist() if run.notable is None else own[:, :2]
+                for at in range(len(own)) if run.notable is None else survey.among(len(own), run.notable):
+                    line, id_ = places[at]
+                    record = Record(first + at, number, int(line), int(id_), run.content(at))
+                    show(survey, reader, record, parse=run.notable is not None)
+                    if is_hashed:
+                        digest.update(reader.identity(record))
+                    if data.has_latency:
+                        look_at(record)
         finally:
             self._spool.finish()
-        digest.update(data.choices.encode())
-        self._entries, self.digest = np.frombuffer(entries, np.int64).reshape(-1, 5), digest.hexdigest()
-        cache.write("index", [self.digest, data.decisions], [self._entries], self._spool)
+        if not entries:
+            raise data.no_rows()
+        data.decide(survey)
+        self._entries = np.frombuffer(entries, np.int64).reshape(-1, 5)
+        self._digest = self._finished(digest) if is_hashed else None
+        cache.write("index", [self._digest, data.decisions], [self._entries], self._spool)
+
+    def _finished(self, digest: Any) -> str:
+        digest.update(self._data.choices.encode())
+        return str(digest.hexdigest())
+
+    @property
+    def digest(self) -> str:
+        """Of every row. Where they were found without being parsed, this reads them again, once."""
+        if self._digest is None:
+            with self._cache.turn("digest"):
+                if found := self._cache.read("digest"):
+                    self._digest = str(found[0])
+                else:
+                    digest = hashlib.sha256()
+                    for record in self._data.records():
+                        digest.update(self._data.reader.identity(record))
+                    self._digest = self._finished(digest)
+                    self._cache.write("digest", self._digest, [])
+        return self._digest
 
     def __len__(self) -> int:
         return len(self._entries)

@@ -1,7 +1,7 @@
 """Decide the schema of a source from its rows, and refuse once whatever would not reach the model."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -99,6 +99,18 @@ class Survey:
             if (size := len(value) if isinstance(value, _SIZED) else int(value is not None)) > most:
                 longest[key], wanted = size * 1.1, True
         return wanted
+
+    def among(self, count: int, notable: Iterable[int]) -> Iterator[int]:
+        """Which of the next `count` rows to ask `wants` about, if only the `notable` ones stand out."""
+        before, chosen, at = self._rows, {*notable, *range(min(_FIRST_OF_EACH_FILE, count))}, 0
+        while at < count:
+            chosen.add(at)
+            step = 1 if before + at < _FIRST_ROWS else (before + at + 2) // _SPREAD
+            at += step - (before + at + 1) % step
+        for at in sorted(chosen):
+            self._rows = before + at
+            yield at
+        self._rows = before + count
 
     def add(self, schema: Schema, row: Any, file: str, where: str) -> None:
         """A bad row says nothing of the others, and is left for whoever reads it."""

@@ -3,7 +3,6 @@
 import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import suppress
 from dataclasses import astuple, replace
 from functools import cached_property
 from importlib import metadata
@@ -159,7 +158,7 @@ class DataFiles:
         self.choices = choices + ("" if self.task == "sft" else self.task)
         """The caller's options that change the samples, for hashes. It is empty for the defaults."""
         self.has_latency = any(source.has_latency for source in self.sources)
-        self._processor, self._is_streamed = processor, is_streamed
+        self.processor, self._is_streamed = processor, is_streamed
         self._read: int | None = None
         self._ahead: tuple[list[Record], Iterator[Record]] | None = None
         self.count: int | None = None
@@ -181,7 +180,7 @@ class DataFiles:
     def open(self, number: int, *, whole: bool = False) -> RowFile:
         source, schema = self.sources[number], self._schemas[number]
         if isinstance(source, Location):
-            limits = self._processor.limits
+            limits = self.processor.limits
             source = open_file(source, limits, _hints(schema), is_streamed=self._is_streamed, whole=whole)
         return source
 
@@ -220,7 +219,7 @@ class DataFiles:
             (_described(each.columns), each.keep, each.root.folder.name, each.root.confine)
             for each in schemas
         ]
-        processor = self._processor
+        processor = self.processor
         made_by = processor.fingerprint, processor.unhashed_settings, processor.limits
         return digest_of(metadata.version("loadstone"), keys, reading, self.choices, self.train, *made_by)
 
@@ -240,13 +239,13 @@ class DataFiles:
 
         If it `is_lenient`, the rows that hold unread content are left to be bad rows.
         """
-        survey = Survey(self._processor)
+        survey = Survey(self.processor)
         for record in records:
-            origin = reader.origins[record.file]
-            if survey.wants(origin.name, record.content):
-                with suppress(FormatError):
-                    survey.add(origin.schema, reader.row(record), origin.name, reader.where(record))
+            show(survey, reader, record)
             yield record
+        self.decide(survey, is_lenient)
+
+    def decide(self, survey: Survey, is_lenient: bool = False) -> None:
         survey.check_format()
         try:
             survey.check()
@@ -330,6 +329,16 @@ class DataFiles:
                 f"{self}: the engine gave results for {done:,}{f' of {total:,}' if total else ''} rows. "
                 "Run this again."
             )
+
+
+def show(survey: Survey, reader: RecordReader, record: Record, *, parse: bool = False) -> None:
+    """`parse` is for the few rows that stand for many."""
+    origin = reader.origins[record.file]
+    try:
+        if survey.wants(origin.name, reader.row(record) if parse else record.content):
+            survey.add(origin.schema, reader.row(record), origin.name, reader.where(record))
+    except FormatError:
+        return
 
 
 def first_rows(rows: Iterator[T], content_of: Callable[[T], Any]) -> Iterator[T]:
