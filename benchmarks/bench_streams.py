@@ -108,7 +108,8 @@ def start_rows(url: str, processor: Processor, counted) -> Iterator[Row]:
     yield Row("the first batch after a resume at step 333", seconds, at_most=2)
     yield Row("the same", requests, "requests", at_most=100)
     for count in (100, MANY):
-        stream = f"loadstone.ChatStream({names(url, count)!r}, loadstone.Processor.from_pretrained({str(MODEL)!r}))"
+        opened = f"loadstone.Processor.from_pretrained({str(MODEL)!r})"
+        stream = f"loadstone.ChatStream({names(url, count)!r}, {opened})"
         loop = f"for _ in itertools.islice(loadstone.Loader({stream}, batch_size=4, shuffle=True), 60): pass"
         yield Row(
             f"60 steps of {count:,} shards, peak memory",

@@ -1,4 +1,4 @@
-"""Find the rows of a regular CSV file or JSON array, a block at a time and without parsing each.
+"""Find the rows of a regular CSV or JSON file, a block at a time and without parsing each.
 
 Each scanner gives None at the first block of which it is not sure. The row by row readers go on from there.
 """
@@ -23,6 +23,7 @@ _LF, _CR, _QUOTE = b'\n\r"'
 _ARRAY_START = re.compile(rb'(?:\xef\xbb\xbf)?\s*\[(?=\s*\{\s*("\w+"))')
 _BETWEEN_ROWS = re.compile(rb"\}\s*(,)\s*\{\s*\Z")
 _items = msgspec.json.Decoder(list[msgspec.Raw]).decode
+_lines = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode_lines
 _columns = msgspec.json.Decoder(list[dict[str, msgspec.Raw]]).decode
 
 
@@ -31,6 +32,39 @@ def _run(
 ) -> Run:
     entries = np.column_stack([lines, ids, -1 - base - starts, ends - starts])
     return Run(entries, lambda at: data[starts[at] : ends[at]], notable)
+
+
+def _notable(rows: list[dict[str, msgspec.Raw]]) -> list[int]:
+    keys = sorted(set[str]().union(*rows))[:_MOST_COLUMNS]
+    sizes = (np.fromiter(map(len, map(methodcaller("get", key, b""), rows)), np.int64) for key in keys)
+    return [at for each in sizes for at in extremes(each)]
+
+
+def line_runs(read: Read, size: int, max_row_bytes: int) -> Iterator[Run | None]:
+    base, line = 0, 1
+    while base < size:
+        data = read(base, _BLOCK)
+        data += b"\n" if base + len(data) >= size and not data.endswith(b"\n") else b""
+        text = np.frombuffer(data, np.uint8)
+        breaks = np.flatnonzero(text == _LF)
+        starts = np.concatenate([[0], breaks + 1])
+        end, starts, has_cr = int(starts[-1]), starts[:-1], text[breaks - 1] == _CR
+        ends = breaks - has_cr
+        try:
+            rows = _lines(memoryview(data)[:end])
+        except (ValueError, RecursionError):
+            rows = []
+        if not (
+            0 < len(rows) == len(breaks)
+            and (text[starts] == ord("{")).all()
+            and (text[ends - 1] == ord("}")).all()
+            and (b"\r" not in data or data.count(b"\r", 0, end) == has_cr.sum())
+            and (ends - starts).max() <= max_row_bytes
+        ):
+            yield None
+            return
+        yield _run(data, base, line + np.arange(len(rows)), base + starts, starts, ends, _notable(rows))
+        base, line = base + end, line + len(rows)
 
 
 def _last_comma(data: bytes, key: bytes) -> int:
@@ -66,9 +100,7 @@ def array_runs(read: Read, size: int, max_row_bytes: int) -> Iterator[Run | None
         for each in sizes:
             found.append(at := block.index(b"{", at))
             at += each
-        starts, notable = np.array(found), []
-        for key in sorted(set().union(*rows))[:_MOST_COLUMNS]:
-            notable += extremes(np.fromiter(map(len, map(methodcaller("get", key, b""), rows)), np.int64))
+        starts, notable = np.array(found), _notable(rows)
         yield _run(
             block, base, line + breaks.searchsorted(starts), base + starts, starts, starts + sizes, notable
         )

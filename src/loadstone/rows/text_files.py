@@ -43,9 +43,9 @@ class JsonRows(_TextRows):
         self._is_divisible = self._is_plain and self._layout == "lines"
 
     def _regular_runs(self) -> Iterator[Run | None]:
-        if self._layout != "arrays":
-            return super()._regular_runs()
-        return scanning.array_runs(self.location.read_range, self.content.size, self.limits.max_row_bytes)
+        scan = {"arrays": scanning.array_runs, "lines": scanning.line_runs}.get(self._layout)
+        read, most = self.location.read_range, self.limits.max_row_bytes
+        return scan(read, self.content.size, most) if scan else super()._regular_runs()
 
     def spans(self) -> Iterator[Span]:
         return json_files.split_rows(self.utf8_chunks(), self._layout, self.name, self.limits.max_row_bytes)

@@ -118,7 +118,7 @@ def outcome(work):
 @settings(max_examples=150, deadline=None, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(
     rows=st.lists(st.lists(CELLS, min_size=2, max_size=2), min_size=1, max_size=9),
-    kind=st.sampled_from(["csv", "unquoted", "json", "indented"]),
+    kind=st.sampled_from(["csv", "unquoted", "json", "indented", "jsonl"]),
     newline=st.sampled_from(["\n", "\r\n", "\r"]),
     block=st.sampled_from([40, 100, 10_000]),
 )
@@ -129,10 +129,12 @@ def test_an_index_has_the_rows_that_are_read_in_order(tmp_path, monkeypatch, row
         csv.writer(text, lineterminator=newline).writerows(table)
     elif kind == "unquoted":
         text.write(newline.join(map(",".join, table)))
+    elif kind == "jsonl":
+        text.write(newline.join(json.dumps({"a": one}) + other.strip('ab1",é') for one, other in rows))
     else:
         nested = [{"a": one, "b": [{"a": other}] * len(one)} for one, other in rows]
         text.write(json.dumps(nested, indent=1 if kind == "indented" else None).replace("\n", newline))
-    (path := tmp_path / f"a.{'json' if kind in ('json', 'indented') else 'csv'}").write_bytes(
+    (path := tmp_path / f"a.{'json' if kind in ('json', 'indented', 'jsonl') else 'csv'}").write_bytes(
         text.getvalue().encode()
     )
     file, spool = (

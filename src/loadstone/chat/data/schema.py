@@ -105,7 +105,7 @@ class Survey:
         before, chosen, at = self._rows, {*notable, *range(min(_FIRST_OF_EACH_FILE, count))}, 0
         while at < count:
             chosen.add(at)
-            step = 1 if before + at < _FIRST_ROWS else (before + at + 2) // _SPREAD
+            step = 1 if before + at < _SPREAD else (before + at + 2) // _SPREAD * 8
             at += step - (before + at + 1) % step
         for at in sorted(chosen):
             self._rows = before + at
