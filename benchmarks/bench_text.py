@@ -1,11 +1,11 @@
-"""Chats without media, and the time to a first sample, against transformers.
+"""Chats without media, and the time to a first sample, against transformers and the renderers package.
 
-The text is docstrings of Python, NumPy and pandas, and no paragraph is met twice. Both sides have read 1,000
-other chats before, as they would have early in a dataset. Text without spaces is the worst case, since none
-of its words comes twice. Both sides get TRL's form of the model's template, without whose markers
-transformers gives no labels. The floor is the tokenizers library alone, on text that is rendered already.
+The text is docstrings and source code of Python, NumPy and pandas, or random Chinese. None comes twice.
+loadstone and renderers give labels. `apply_chat_template` gives only ids, with the model's own template.
 """
 
+import json
+import pickle
 import random
 import re
 import subprocess
@@ -14,17 +14,17 @@ import sysconfig
 from collections.abc import Callable, Iterator
 from functools import partial
 from importlib.util import find_spec
-from itertools import count
+from itertools import count, cycle
 from pathlib import Path
 
 import numpy as np
+import renderers
 import transformers
 
 import loadstone
 from benchmarks.harness import SHARED, Row, race
 
 MODELS = SHARED / "data/models"
-TEMPLATES = Path(find_spec("trl").origin).parent / "chat_templates"
 ROUNDS = 5
 
 FIRST_SAMPLE = f"""
@@ -39,14 +39,21 @@ WITH_TRANSFORMERS = (
 )
 
 
-def paragraphs() -> Iterator[str]:
+def sources() -> Iterator[str]:
     paths = [*Path(sysconfig.get_path("stdlib")).glob("*.py"), *Path(np.__file__).parent.rglob("*.py")]
     paths += Path(find_spec("pandas").origin).parent.glob("core/**/*.py")
-    sources = (path.read_text(encoding="utf-8", errors="replace") for path in paths)
-    parts = (part for source in sources for text in source.split('"""')[1::2] for part in text.split("\n\n"))
-    found = sorted({" ".join(part.split()) for part in parts if 120 < len(part) < 2000})
+    return (path.read_text(encoding="utf-8", errors="replace") for path in sorted(paths))
+
+
+def pieces(*, of_code: bool) -> Iterator[str]:
+    """Two paragraphs at a time."""
+    texts = (text for source in sources() for text in source.split('"""')[not of_code :: 2])
+    parts = (
+        part.strip() if of_code else " ".join(part.split()) for text in texts for part in text.split("\n\n")
+    )
+    found = sorted({part for part in parts if 120 < len(part) < 2000})
     random.Random(0).shuffle(found)
-    return iter(found)
+    return map("\n\n".join, zip(found[::2], found[1::2], strict=False))
 
 
 def without_spaces(tokenizer) -> Iterator[str]:
@@ -55,54 +62,116 @@ def without_spaces(tokenizer) -> Iterator[str]:
     return ("".join(chance.choice(chinese) + "\u3002" * (at % 10 == 9) for at in range(100)) for _ in count())
 
 
-def compare(work: str, proc, tokenizer, texts: Iterator[str], turns: int, chats: int) -> Row:
-    roles = ("user", "assistant") * (turns // 2)
-    rounds = [
-        [
-            [{"role": role, "content": f"{next(texts)}\n\n{next(texts)}"} for role in roles]
-            for _ in range(chats)
-        ]
-        for _ in range(ROUNDS + 1)
+def chat_of(texts: Iterator[str], turns: int) -> dict:
+    return {
+        "messages": [{"role": role, "content": next(texts)} for role in ("user", "assistant") * (turns // 2)]
+    }
+
+
+def agent_log(texts: Iterator[str], calls: int) -> dict:
+    parameters = {
+        name: {"type": "string", "description": f"The {name} to use."} for name in ("path", "query")
+    }
+    schema = {"type": "object", "properties": parameters, "required": ["path"]}
+    functions = [
+        {"name": f"tool{at}", "description": "Looks at a file.", "parameters": schema} for at in range(8)
     ]
+    messages = [{"role": "system", "content": "You fix bugs."}, {"role": "user", "content": next(texts)}]
+    for at in range(calls):
+        thought, arguments = (
+            next(texts)[:200].strip(),
+            {"path": f"src/file{at}.py", "query": next(texts)[:60]},
+        )
+        call = {
+            "id": f"c{at}",
+            "type": "function",
+            "function": {"name": f"tool{at % 8}", "arguments": arguments},
+        }
+        messages.append(
+            {"role": "assistant", "content": "", "reasoning_content": thought, "tool_calls": [call]}
+        )
+        messages.append({"role": "tool", "tool_call_id": call["id"], "content": next(texts)})
+    messages.append({"role": "assistant", "content": next(texts)})
+    tools = [{"type": "function", "function": function} for function in functions]
+    return json.loads(json.dumps({"messages": messages, "tools": tools}))
 
-    def ours(chat: list[dict]) -> np.ndarray:
-        return proc(chat, train=True)["labels"]
 
-    def theirs(chat: list[dict]) -> np.ndarray:
-        made = tokenizer.apply_chat_template(chat, return_dict=True, return_assistant_tokens_mask=True)
-        return np.where(made["assistant_masks"], made["input_ids"], -100)
+def compare(work: str, proc, peers: dict[str, Callable], make: Callable[[], dict], chats: int, target: float):
+    rounds = [[make() for _ in range(chats)] for _ in range(ROUNDS + 1)]
 
-    def each_round(function: Callable, inputs: list[list]) -> Callable[[], object]:
-        left = iter(inputs)
-        return lambda: list(map(function, next(left)))
+    def each_round(function: Callable) -> Callable[[], object]:
+        left = iter(rounds)
+        return lambda: [function(**chat) for chat in next(left)]
 
-    assert np.array_equal(ours(rounds[0][0]), theirs(rounds[0][0]))
-    rendered = [tokenizer.apply_chat_template(own, tokenize=False) for own in rounds]
-    alone = partial(tokenizer.backend_tokenizer.encode, add_special_tokens=False)
-    contenders = each_round(ours, rounds), each_round(theirs, rounds), each_round(alone, rendered)
-    own, peer, floor = (seconds / chats for seconds in race(*contenders, rounds=ROUNDS))
-    work = (
-        f"{work}, {turns} turns, about {float(f'{len(alone(rendered[1][0])):.1g}'):,.0f} tokens, with labels"
+    ours = partial(proc, train=True)
+    ids = ours(**rounds[0][0])["input_ids"].tolist()
+    assert ids == peers["transformers"](**rounds[0][0])
+    own, *others = (
+        seconds / chats for seconds in race(*map(each_round, (ours, *peers.values())), rounds=ROUNDS)
     )
-    return Row(work, own, "s", "transformers", peer, floor, speedup_target=3, at_most=1.3 * floor)
+    work = f"{work}, about {float(f'{len(ids):.1g}'):,.0f} tokens"
+    for name, seconds in zip(peers, others, strict=True):
+        yield Row(work, own, "s", name, seconds, speedup_target=target if name == "transformers" else 1)
+
+
+def chat_rows(title: str, name: str) -> Iterator[Row]:
+    proc = loadstone.Processor.from_pretrained(MODELS / name)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(MODELS / name)
+    peers = {
+        "transformers": lambda messages, **keys: tokenizer.apply_chat_template(
+            messages, return_dict=False, **keys
+        )
+    }
+    english, code = pieces(of_code=False), pieces(of_code=True)
+    works = [
+        ("2 turns of English", partial(chat_of, english, 2), 100, 4),
+        ("2 turns of code", partial(chat_of, code, 2), 100, 4),
+    ]
+    if name == "qwen3":
+        peers["renderers"] = partial(
+            renderers.build_training_sample,
+            renderers.create_renderer(tokenizer, renderers.Qwen3RendererConfig()),
+        )
+        works.append(("2 turns of Chinese", partial(chat_of, without_spaces(tokenizer), 2), 50, 4))
+    works += [
+        ("60 turns", partial(chat_of, english, 60), 3, 10),
+        ("an agent's 30 calls", partial(agent_log, code, 30), 3, 10),
+    ]
+    for work, make, chats, target in works:
+        yield from compare(f"{title}, {work}", proc, peers, make, chats, target)
+
+
+def start_rows() -> Iterator[Row]:
+    """The tokenizer is built when it is first needed, so each is timed with and without a sample."""
+    chat, folder = [{"role": "user", "content": "Why?"}], MODELS / "qwen3.5"
+    opening = partial(loadstone.Processor.from_pretrained, folder)
+    theirs = partial(transformers.AutoTokenizer.from_pretrained, folder)
+    own, first, peer = race(opening, lambda: opening()(chat), theirs, rounds=2)
+    yield Row("from_pretrained, Qwen3.5", own, "s", "transformers", peer, speedup_target=2)
+    yield Row("The same, and a first sample", first, "s", "transformers", peer, speedup_target=2)
+    openers = loadstone.Processor, transformers.AutoTokenizer
+    ours, theirs = (
+        partial(pickle.loads, pickle.dumps(each.from_pretrained(MODELS / "qwen3"))) for each in openers
+    )
+    own, first, peer = race(ours, lambda: ours()(chat), theirs, rounds=2)
+    yield Row("Unpickling in a worker, Qwen3", own, "s", "transformers", peer, speedup_target=2)
+    yield Row("The same, and a first sample", first, "s", "transformers", peer, speedup_target=2)
+
+
+def growth_row() -> Row:
+    proc = loadstone.Processor.from_pretrained(MODELS / "qwen3")
+    short, long = (
+        agent_log(cycle(["Look at the file, and fix the bug. " * 5]), calls) for calls in (100, 1000)
+    )
+    few, many = race(*(partial(proc, train=True, **log) for log in (short, long)), rounds=3)
+    return Row("An agent log of 10 times as many calls, Qwen3", many / few, "x", at_most=12)
 
 
 def rows(scratch: Path) -> Iterator[Row]:
-    for title, name, stem in (("Qwen3", "qwen3", "qwen3"), ("Gemma 4", "gemma4", "gemma4_v5")):
-        template = (TEMPLATES / f"{stem}_training.jinja").read_text(encoding="utf-8")
-        proc = loadstone.Processor.from_pretrained(MODELS / name, chat_template=template)
-        tokenizer, texts = transformers.AutoTokenizer.from_pretrained(MODELS / name), paragraphs()
-        tokenizer.chat_template = template
-        for _ in range(1000):
-            chat = [
-                {"role": role, "content": f"{next(texts)}\n\n{next(texts)}"} for role in ("user", "assistant")
-            ]
-            proc(chat)
-            tokenizer.apply_chat_template(chat)
-        yield compare(title, proc, tokenizer, texts, 2, 100)
-        yield compare(title, proc, tokenizer, texts, 200, 1)
-        if name == "qwen3":
-            yield compare(f"{title} on Chinese", proc, tokenizer, without_spaces(tokenizer), 2, 50)
+    yield from chat_rows("Qwen3", "qwen3")
+    yield from chat_rows("Gemma 4", "gemma4")
+    yield growth_row()
+    yield from start_rows()
     starts = (
         partial(subprocess.run, [sys.executable, "-c", FIRST_SAMPLE + code], check=True, capture_output=True)
         for code in (WITH_LOADSTONE, WITH_TRANSFORMERS)

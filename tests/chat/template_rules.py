@@ -5,6 +5,8 @@ import re
 import warnings
 from datetime import datetime
 from itertools import product
+from types import SimpleNamespace
+from unittest.mock import patch
 
 import numpy as np
 import transformers
@@ -18,7 +20,7 @@ _TOKENS = (
     r"<[|\uff5c][^<>\s'{}]+>|<\w+\|>|\[/?[A-Z_]{4,}\]|<(?:start|end)_of_\w+>"
     r"|<SPECIAL_\d+>|<seed:[be]os>|\[e~\["
 )
-_FIXED = datetime(2026, 7, 1)
+_CLOCK = SimpleNamespace(now=lambda: datetime(2026, 7, 1))
 _PARAMETERS = {"type": "object", "properties": {"hue": {"type": "string", "description": "A paint."}}}
 _FUNCTION = {"name": "blend", "description": "Blends.", "parameters": _PARAMETERS | {"required": ["hue"]}}
 TOOLS = [{"type": "function", "function": _FUNCTION}]
@@ -54,7 +56,7 @@ def open_both(source, tokenizer_file, folder):
     tokenizer.add_tokens(sorted(set(re.findall(_TOKENS, source))), special_tokens=True)
     tokenizer.add_special_tokens({"bos_token": "<s>", "eos_token": "</s>"})
     tokenizer.save_pretrained(folder)
-    tokenizer.chat_template = source.replace("strftime_now", "fixed_now")
+    tokenizer.chat_template = source
     return Processor.from_pretrained(folder, family="text", chat_template=source), tokenizer
 
 
@@ -138,11 +140,11 @@ def _their_texts(tokenizer, messages, tools):
     for key, calls, as_lists in product(keys, spellings, (False, True)):
         turns = [_respelled(said, key, calls, as_lists) for said in messages]
         try:
-            yield tokenizer.apply_chat_template(
-                turns, tools=tools, tokenize=False, fixed_now=lambda form: _FIXED.strftime(form)
-            )
+            with patch("transformers.utils.chat_template_utils.datetime", _CLOCK):
+                text = tokenizer.apply_chat_template(turns, tools=tools, tokenize=False)
         except Exception:  # A template raises what it likes.
             continue
+        yield text
 
 
 def _respelled(said, key, calls, as_lists):

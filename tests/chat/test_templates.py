@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 import transformers
 
-from loadstone import Processor
+from loadstone import ChatDataset, Processor
 from loadstone.chat.model.pretrained import open_pretrained
 from loadstone.chat.model.vocabulary import TYPES_THAT_KEEP_THE_FILE
 from loadstone.errors import LimitError, LoadstoneWarning, UsageError
@@ -106,6 +106,7 @@ def odd_texts(count, seed=0):
             "e\u0301",
             "<think>",
             "x" * 60,
+            "\U00033479\u088f",  # Letters of Unicode 17, which only one of the two libraries knows.
         ),
     ]
     chance = random.Random(seed)
@@ -127,7 +128,8 @@ def test_ids_equal_transformers(name):
             say("user", f"Q{text}"),
         ]
         expected = theirs(name, chat, add_generation_prompt=True)
-        assert proc.plan(chat).input_ids.tolist() == expected, ascii(text)
+        assert proc.plan_row(chat).input_ids.tolist() == expected, ascii(text)
+    assert (proc._parts.tokenizer._encoder._fast is None) == (name in ("llava_next", SMOLLM2))
     ids = proc.plan(exchange(), train=True).input_ids.tolist()
     stop = [tokenizer_of(name).convert_tokens_to_ids("<|user|>")] if name == "glm4v" else []
     assert ids == theirs(name, exchange()) + stop
@@ -292,9 +294,14 @@ def test_variables_may_differ_on_every_call():
         proc.plan(exchange(), template_variables={"enable_thinkng": True})
 
 
-def test_a_printed_date_is_fixed_unless_it_is_given():
+def test_a_printed_date_is_todays_in_a_prompt_and_fixed_in_data():
     proc, chat = ours("muse_glimmer"), exchange()
-    assert "Current date: 2026-07-01." in text_of(pickle.loads(pickle.dumps(proc)), chat)
+    assert "Current date: 2026-07-01." in text_of(pickle.loads(pickle.dumps(proc)), chat, train=True)
+    days = [date.today(), text_of(proc, chat[:1]), date.today()]
+    assert any(f"Current date: {day}." in days[1] for day in days[::2])
+    assert "Current date: 2026-07-01." in proc.decode(
+        ChatDataset([chat], proc, task="prompt")[0]["input_ids"]
+    )
     for given in ("2031-02-03", date(2031, 2, 3)):
         assert "Current date: 2031-02-03." in text_of(proc, chat, template_variables={"now": given})
     with pytest.raises(UsageError, match="Give a date"):

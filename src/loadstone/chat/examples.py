@@ -32,7 +32,7 @@ class _Processor(Protocol):
     @property
     def model_input_names(self) -> list[str]: ...
     @property
-    def plan(self) -> Callable[..., Plan]: ...
+    def plan_row(self) -> Callable[..., Plan]: ...
     def decode(self, ids: Any) -> str: ...
     def resize(self, plan: Plan) -> Resized: ...
 
@@ -52,7 +52,7 @@ def plans_of(conversation: Conversation, processor: _Processor) -> dict[str, Pla
 
     def plan(side: str, **options: Any) -> Plan:
         try:
-            return processor.plan(
+            return processor.plan_row(
                 conversation.sides[side], train=conversation.train, **conversation.keywords, **options
             )
         except LoadstoneError as error:
@@ -101,13 +101,13 @@ def reference_of(conversation: Conversation, processor: _Processor) -> Any:
     if not (isinstance(reference, str) and "objects" in arguments and TAG.search(reference)):
         return reference
     # Boxes in pixels follow the size that the prompt's own plan gives each image.
-    prompt = processor.plan(**arguments)
-    whole = processor.plan(**arguments, max_length=sys.maxsize).length
+    prompt = processor.plan_row(**arguments)
+    whole = processor.plan_row(**arguments, max_length=sys.maxsize).length
     answer = Message("assistant", (_MARK + reference,), "the reference", is_string=True)
     arguments["messages"] = [*conversation.messages, answer]
-    answered = processor.plan(**arguments, max_length=sys.maxsize)
+    answered = processor.plan_row(**arguments, max_length=sys.maxsize)
     if prompt.shrunk:
-        answered = processor.plan(**arguments, max_length=prompt.length + answered.length - whole)
+        answered = processor.plan_row(**arguments, max_length=prompt.length + answered.length - whole)
     return processor.decode(answered.input_ids).rpartition(_MARK)[2]
 
 

@@ -1,42 +1,38 @@
 """The processor: validate, plan, decode, fill."""
 
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from datetime import datetime
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Unpack
 
 import numpy as np
 
-from loadstone.arguments import check_choice, check_limits, flag, whole_number
-from loadstone.chat.assembly import Components, assemble, with_saved
+from loadstone.arguments import check_limits, flag, whole_number
+from loadstone.chat.assembly import assemble, with_saved
 from loadstone.chat.batching.builder import SampleBuilder
-from loadstone.chat.examples import collate_rows
+from loadstone.chat.collating import Collating, as_items
 from loadstone.chat.families.layout import Overrides
-from loadstone.chat.families.protocol import Sample, Side
+from loadstone.chat.families.protocol import Sample
 from loadstone.chat.families.released import unhashed_settings
 from loadstone.chat.messages.conversation import media_of
-from loadstone.chat.messages.media_root import MediaRoot
 from loadstone.chat.messages.objects import with_objects
 from loadstone.chat.messages.parser import parse_messages, parse_tools
-from loadstone.chat.messages.rows import Task
-from loadstone.chat.messages.schema import Schema
 from loadstone.chat.model.pretrained import open_pretrained
 from loadstone.chat.options import CallOptions, Options, Overflow
 from loadstone.chat.plan import Plan
-from loadstone.chat.planning.dummy_image import plan_dummy_image
 from loadstone.chat.planning.overflow import fit
 from loadstone.chat.planning.planner import Planner
 from loadstone.chat.planning.probing import probe_media
 from loadstone.chat.resized import Resized
 from loadstone.chat.saving import save_processor
 from loadstone.chat.text.renderer import Chat
+from loadstone.chat.text.template import NOW
 from loadstone.errors import UsageError
-from loadstone.io.locations import Location
 from loadstone.limits import Limits
 from loadstone.media import pixels
-from loadstone.tensors.frameworks import Framework, check_framework, to_framework
 
 __all__ = ["Processor"]
 
@@ -45,18 +41,13 @@ Tools = Sequence[Mapping[str, Any]] | None
 
 
 @dataclass(frozen=True, repr=False, eq=False)
-class Processor:
+class Processor(Collating):
     """Turns a conversation into the inputs of a vision-language model. Make one with `from_pretrained`.
 
     It never changes, so threads can share it. It can be pickled.
     """
 
-    _parts: Components
-    _options: Options
-    _builder: SampleBuilder
     _allow_urls: bool
-    limits: Limits
-    """Bounds on the work that a medium can cause."""
 
     @classmethod
     def from_pretrained(
@@ -181,7 +172,7 @@ class Processor:
             chosen["template_variables"] = {**saved["template_variables"], **template_variables}
         options = Options(**parts.family.default_options).changed(saved).changed(chosen)
         builder = SampleBuilder(parts.family, parts.batcher.token_ids, dtype, fast_jpeg, threads)
-        return cls(parts, options, builder, flag("allow_urls", allow_urls), limits)
+        return cls(parts, options, builder, limits, flag("allow_urls", allow_urls))
 
     def save_pretrained(self, folder: str | os.PathLike[str]) -> None:
         """Write the tokenizer, the template, the settings and your options into `folder`.
@@ -191,6 +182,10 @@ class Processor:
         `folder` are replaced, and the model's own are left alone. Raises `FileError` if the write fails.
         """
         save_processor(self._parts, self._options, self._builder.fast_jpeg, Path(folder))
+
+    def load_tokenizer(self) -> None:
+        """Build the tokenizer now and not on first use, so that forked workers share it."""
+        self._parts.tokenizer.load()
 
     def __repr__(self) -> str:
         return f"Processor({self._parts.model.name!r}, family={self.family!r})"
@@ -224,19 +219,6 @@ class Processor:
     def pad_token_id(self) -> int:
         """The id that batches are padded with."""
         return self._parts.batcher.pad_id
-
-    @property
-    def packable(self) -> bool:
-        """Whether something keeps the samples of a packed row apart in this model."""
-        return not self._parts.family.packing.refusal
-
-    def check_packable(self) -> None:
-        """Raises `UsageError`, which says why, unless the processor is `packable`."""
-        if reason := self._parts.family.packing.refusal:
-            raise UsageError(
-                f"The {self.family} family cannot be packed: {reason}, so samples in a row could see each "
-                "other. Use GroupedDataset."
-            )
 
     @property
     def options(self) -> dict[str, Any]:
@@ -308,6 +290,24 @@ class Processor:
         `messages`, `train`, `tools`, `objects`, `plain_text` and `options` are as in a call. Raises as that
         does, except for damage past a header.
         """
+        if not train and self._parts.prompter.prints_date:
+            variables = self._options.changed(options).template_variables or {}
+            options["template_variables"] = {NOW: datetime.now().isoformat(timespec="minutes"), **variables}
+        return self.plan_row(
+            messages, train=train, tools=tools, objects=objects, plain_text=plain_text, **options
+        )
+
+    def plan_row(
+        self,
+        messages: Any,
+        *,
+        train: bool = False,
+        tools: Tools = None,
+        objects: Any = None,
+        plain_text: bool = False,
+        **options: Any,
+    ) -> Plan:
+        """As `plan`, for datasets. A template that prints the date prints the same one on every day."""
         parts, chosen, train = self._parts, self._options.changed(options), flag("train", train)
         turns, regions = with_objects(parse_messages(messages), objects, train=train)
         chat = Chat(
@@ -330,107 +330,6 @@ class Processor:
     def finish(self, resized: Resized) -> Sample:
         """The second half of `build`: return the sample of `resized`."""
         return self._builder.finish(resized)
-
-    def collate(
-        self,
-        samples: Iterable[Mapping[str, Any] | Resized],
-        *,
-        framework: Framework = "numpy",
-        padding_side: Side | None = None,
-        pad_to_multiple_of: int | None = None,
-        positions: bool = False,
-        dummy_image: bool = False,
-    ) -> dict[str, Any]:
-        """Pad samples into a batch.
-
-        Args:
-            samples: Results of a call, or of `resize`, which are written straight into the batch.
-            framework: "numpy" or "torch".
-            padding_side: By default "right" if they have labels, else "left".
-            pad_to_multiple_of: Round the length up to this.
-            positions: Add position_ids.
-            dummy_image: Give a batch without media one small image that no token attends to, so that the
-                vision tower runs on every rank.
-
-        Returns:
-            A dict for `model(**batch)`.
-
-        Raises:
-            UsageError: The samples cannot share a batch.
-        """
-        check_framework(framework)
-        multiple = _check_padding(padding_side, pad_to_multiple_of)
-        rows, written, dummy = self._samples(samples, dummy_image)
-        batch = self._parts.batcher.collate(rows, padding_side, multiple, flag("positions", positions), dummy)
-        return {
-            key: to_framework(own, framework) if isinstance(own, np.ndarray) else own
-            for key, own in (batch | written).items()
-        }
-
-    def pack(
-        self,
-        samples: Iterable[Mapping[str, Any] | Resized],
-        *,
-        framework: Framework = "numpy",
-        pad_to_multiple_of: int | None = None,
-        dummy_image: bool = False,
-    ) -> dict[str, Any]:
-        """Return `samples` as one row for `model(**batch)`, in which none sees another.
-
-        `framework` is "numpy" or "torch". `pad_to_multiple_of` rounds the length up, with padding that is a
-        sample of its own. `dummy_image` ends a row without media with one small image, of which nothing is
-        learnt. Raises `UsageError` unless the processor is `packable`.
-        """
-        return self._pack_rows([_items("samples", samples)], framework, pad_to_multiple_of, dummy_image)
-
-    def _pack_rows(
-        self, rows: Sequence[Sequence[Any]], framework: Framework, multiple: int | None, dummy_image: bool
-    ) -> dict[str, Any]:
-        """Several rows suit only attention that builds a mask, so they are for callers that see the model."""
-        check_framework(framework)
-        self.check_packable()
-        samples, written, dummy = self._samples([sample for row in rows for sample in row], dummy_image)
-        left = iter(samples)
-        grouped = [[next(left) for _ in row] for row in rows]
-        batch = self._parts.batcher.pack(grouped, _check_padding(None, multiple), dummy) | written
-        # With a cache, transformers ignores the restarts of the positions.
-        return {
-            key: to_framework(own, framework) if isinstance(own, np.ndarray) else own
-            for key, own in batch.items()
-        } | {"use_cache": False}
-
-    def collator(
-        self,
-        *,
-        train: bool = True,
-        padding_side: Side | None = None,
-        pad_to_multiple_of: int | None = None,
-        positions: bool = False,
-        dummy_image: bool = False,
-        task: Task = "sft",
-        columns: Mapping[str, str | None] | None = None,
-        keep: Iterable[str] = (),
-        plain_text: bool = False,
-        media_root: str | os.PathLike[str] | None = None,
-    ) -> Callable[[Sequence[Any]], dict[str, Any]]:
-        """Return a picklable function that gives torch batches, for the Trainer and for DataLoader.
-
-        It takes samples, and also conversations and rows, which it reads as `ChatDataset` does with the same
-        `task`, `train`, `columns`, `keep`, `plain_text` and `media_root`. `padding_side`,
-        `pad_to_multiple_of`, `positions` and `dummy_image` are as in `collate`. The batch has a list for each
-        kept column. Preference rows give a batch under "chosen" and one under "rejected".
-        """
-        _check_padding(padding_side, pad_to_multiple_of)
-        padding: dict[str, Any] = {"padding_side": padding_side, "pad_to_multiple_of": pad_to_multiple_of}
-        schema = Schema.of(self, task=task, train=train, columns=columns, keep=keep, plain_text=plain_text)
-        schema = replace(schema, root=MediaRoot(Location.of(media_root or ""), limits=self.limits))
-        return partial(
-            self._collate_rows, schema=schema, positions=positions, dummy_image=dummy_image, **padding
-        )
-
-    def finish_pixels(self, batch: Mapping[str, Any], *, dtype: object = "float32") -> dict[str, Any]:
-        """Return a uint8 `batch` or sample normalised to `dtype`, on the device where its pixels are."""
-        return self._parts.batcher.finish(batch, dtype)
 
     def decode(self, ids: Any, *, skip_special_tokens: bool = False) -> str:
         """Return the text of `ids`, without special tokens if `skip_special_tokens`. -100 gives none."""
@@ -456,49 +355,10 @@ class Processor:
         """
         if flag("clean_up_tokenization_spaces", clean_up_tokenization_spaces):
             raise UsageError("The text is always given as written. Leave out clean_up_tokenization_spaces.")
-        return [self.decode(row, skip_special_tokens=skip_special_tokens) for row in _items("rows", rows)]
-
-    def _samples(
-        self, samples: Iterable[Mapping[str, Any] | Resized], dummy_image: bool
-    ) -> tuple[list[Sample], Sample, Sample | None]:
-        """The samples as arrays, the pixels that are joined already, and the dummy image if one is due."""
-        items, batcher = _items("samples", samples), self._parts.batcher
-        if not items:
-            raise UsageError("There are no samples to collate. Give at least one.")
-        if all(isinstance(item, Resized) for item in items):
-            rows, written = self._builder.finish_together(items, as_batch=True)
-        else:
-            whole = (self.finish(item) if isinstance(item, Resized) else item for item in items)
-            dtype, written = self._builder.dtype, {}
-            rows = [batcher.as_sample(item, dtype, f"samples[{at}]") for at, item in enumerate(whole)]
-        wanted = flag("dummy_image", dummy_image) and self._parts.family.placeholders.image
-        due = wanted and not any(map(batcher.has_pixels, (written, *rows)))
-        return rows, written, self._dummy_image() if due else None
-
-    def _collate_rows(self, rows: Sequence[Any], *, schema: Schema, **options: Any) -> dict[str, Any]:
-        collate = partial(self.collate, framework="torch", **options)
-        return collate_rows(_items("rows", rows), schema, self, collate)
-
-    def _dummy_image(self) -> Sample:
-        """A sample that holds only the tokens of a small black image."""
-        parts = self._parts
-        plan, span = plan_dummy_image(parts.family, parts.prompter, self._options.template_variables)
-        return parts.batcher.between(self.build(plan), *span)
+        return [self.decode(row, skip_special_tokens=skip_special_tokens) for row in as_items("rows", rows)]
 
 
 def _checked(plan: Plan) -> Plan:
     if not isinstance(plan, Plan):
         raise UsageError(f"A {type(plan).__name__} is not a plan. Give what proc.plan(messages) returned.")
     return plan
-
-
-def _items(name: str, given: object) -> list[Any]:
-    if isinstance(given, Mapping | str) or not isinstance(given, Iterable):
-        raise UsageError(f"{name} is a {type(given).__name__}. Give a list, even of one.")
-    return list(given)
-
-
-def _check_padding(side: object, multiple: object) -> int:
-    if side is not None:
-        check_choice("padding_side", side, ("left", "right"))
-    return 1 if multiple is None else whole_number("pad_to_multiple_of", multiple)

@@ -35,6 +35,8 @@ class SampleBuilder:
     def build(self, plan: Plan) -> Sample:
         if isinstance(self.family, ConvertingFamily):
             return self.finish(self.resize(plan))
+        if not plan.media:
+            return _tokens(plan) | self._fields(plan.input_ids, ())
         shapes = [medium._shape for medium in plan.media]
         pixels, targets = allocate_pixels(self.family, [shapes], self.dtype, as_batch=False)
         for medium, own in zip(plan.media, targets, strict=True):

@@ -66,6 +66,17 @@ class Planner:
     """The conversation's boxes and points."""
 
     def draft(self, chat: Chat, *, most_pixels: int | None = None, most_frames: int | None = None) -> Draft:
+        media = self._plan_media(chat, most_pixels, most_frames) if self.probed else {}
+        if self.regions or any(message.objects for message in chat.messages):
+            chat, media = self._with_boxes(chat, media)
+        layouts = {medium: plan._layout for medium, plan in media.items()}
+        if self.train:
+            return Draft(self.prompter.for_training(chat, layouts, self.options.last_turn_only), media)
+        return Draft(self.prompter.for_generation(chat, layouts), media)
+
+    def _plan_media(
+        self, chat: Chat, most_pixels: int | None, most_frames: int | None
+    ) -> dict[Medium, MediumPlan]:
         sources = {
             medium: _with_fewer(self.probed[medium], most_frames) for medium in media_of(chat.messages)
         }
@@ -102,12 +113,7 @@ class Planner:
             except LoadstoneError as error:
                 locate(error, f"{medium.where}: {_header(source).name}")
                 raise
-        if self.regions or any(message.objects for message in chat.messages):
-            chat, media = self._with_boxes(chat, media)
-        layouts = {medium: plan._layout for medium, plan in media.items()}
-        if self.train:
-            return Draft(self.prompter.for_training(chat, layouts, self.options.last_turn_only), media)
-        return Draft(self.prompter.for_generation(chat, layouts), media)
+        return media
 
     def _with_boxes(
         self, chat: Chat, media: Mapping[Medium, MediumPlan]

@@ -5,6 +5,7 @@ its checks, such as a key of a plain dict, are written inline. Every other value
 """
 
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import count, repeat
@@ -49,6 +50,42 @@ FILTERS = {"_numbered": _numbered, IN_TIME: lambda context: None}
 
 def filtered(value: Any, name: str, nodes: Any) -> Any:
     return nodes.Filter(value, name, [], [], None, None)
+
+
+def end_idle_loops(tree: Any, nodes: Any) -> None:
+    """Break out of a loop once a flag has switched its whole body off, since nothing can switch it on again.
+
+    Templates search in this way, as plain Jinja has no `break`. With a search for each message, their time
+    would grow with the square of a conversation's length.
+    """
+    for loop in tree.find_all(nodes.For):
+        guard = loop.body[0] if len(loop.body) == 1 and not (loop.else_ or loop.test) else None
+        if not isinstance(guard, nodes.If):
+            continue
+        guard_test: Any = guard.test
+        flag = guard_test.node if isinstance(guard_test, nodes.Not) else guard_test
+        own = {
+            "loop",
+            *(name.name for name in nodes.Scope([loop]).find_all(nodes.Name) if name.ctx != "load"),
+        }
+        if (
+            isinstance(flag, nodes.Getattr)
+            and isinstance(flag.node, nodes.Name)
+            and flag.node.name not in own
+        ):
+            if not guard.body:
+                guard.body = [nodes.Break()]
+            elif not (guard.elif_ or guard.else_):
+                guard.else_ = [nodes.Break()]
+
+
+def run(template: Any, variables: dict[str, Any], missing: Any) -> str:
+    """Each pass of a loop looks up every name that it may set, so that lookup is made a dict's own."""
+    environment = template.environment
+    context = environment.context_class(environment, variables, None, template.blocks)
+    context.vars = defaultdict(repeat(missing).__next__, variables)
+    context.resolve_or_missing = context.vars.__getitem__
+    return "".join(template.root_render_func(context))
 
 
 def compiled(tree: Any, environment: Any, nodes: Any) -> Any:

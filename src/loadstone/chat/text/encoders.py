@@ -18,6 +18,7 @@ from loadstone.tensors.frameworks import Array
 
 _TOKENS_PER_CACHE = 2**23
 """gigatoken keeps every word that it has met, so it is replaced after so many tokens."""
+_ASCII = bytes(range(128))
 _SPACE_TO_BAR = {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}
 
 
@@ -25,10 +26,12 @@ class Encoder:
     def __init__(self, vocabulary: Vocabulary, control: re.Pattern[str]) -> None:
         self._vocabulary, self._control = vocabulary, control
         self._normalizes = {"type": "NFC"} in vocabulary.steps("normalizer")
-        self._fast = _open_fast(vocabulary) if _is_tested(vocabulary) else None
         self._encoded = 0
-        if self._fast is None:
-            self._reference  # noqa: B018 (a damaged file is refused now)
+
+    @cached_property
+    def _fast(self) -> Any:
+        """Built on first use, since it takes half a second, and a reader of prepared data never needs it."""
+        return _open_fast(self._vocabulary) if _is_tested(self._vocabulary) else None
 
     def encoder_for(self, text: str) -> Callable[[str], Array]:
         """The function that gives uint32 ids for `text` and for pieces of it."""
@@ -40,7 +43,7 @@ class Encoder:
         self._encoded += tokens
         if self._encoded > _TOKENS_PER_CACHE and self._fast is not None:
             self._encoded = 0
-            self._fast = _open_fast(self._vocabulary)
+            vars(self).pop("_fast", None)
 
     def bytes_of(self, ids: Array) -> bytes:
         """The text of tokens, for comparing lengths."""
@@ -50,14 +53,16 @@ class Encoder:
         return str(self._decoder.decode(ids, skip_special_tokens=skip_special_tokens))
 
     def _is_ordinary(self, text: str) -> bool:
-        """The two libraries know different versions of Unicode, so normalising is left to `tokenizers`."""
+        """The libraries know different Unicode versions, so normalising and new letters are not fast."""
         if "~" in text and marks.ESCAPE in text:
             return False
         if text.isascii():
             return True
         try:
-            text.encode()
+            others = text.encode().translate(None, _ASCII).decode()
         except UnicodeEncodeError:
+            return False
+        if not others.isprintable() and "Cn" in map(unicodedata.category, set(others)):
             return False
         return not self._normalizes or unicodedata.is_normalized("NFC", text)
 

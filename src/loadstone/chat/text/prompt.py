@@ -19,7 +19,7 @@ from loadstone.chat.text.form_choice import FormChooser, dropped, has_reasoning,
 from loadstone.chat.text.forms import Form
 from loadstone.chat.text.marks import Mark
 from loadstone.chat.text.renderer import Chat, Renderer, remembered, tools_key
-from loadstone.chat.text.template import Template
+from loadstone.chat.text.template import NOW, Template
 from loadstone.chat.text.tokenizer import Span, Unmarked
 from loadstone.chat.text.tracing import Outline
 from loadstone.errors import UsageError, warn
@@ -123,7 +123,7 @@ class Prompter:
                 64,
             )
         for name in chat.variables or ():
-            if not template.reads(name):
+            if name != NOW and not template.reads(name):
                 warn(
                     f"The chat template of {template.name} does not read the variable {name!r}, which so has "
                     "no effect. Check its spelling, or leave it out."

@@ -145,15 +145,23 @@ class Renderer:
 
     def _plain(self, value: Any, depth: int = 0) -> Any:
         """An escaped copy as JSON data, so that a template cannot reach the caller's objects."""
+        escape = self.tokenizer.escape
+        if type(value) is dict and depth < 100:
+            return {
+                key if type(key) is str and key.isidentifier() else self._plain(key): (
+                    escape(item) if type(item) is str else self._plain(item, depth + 1)
+                )
+                for key, item in value.items()
+            }
         if isinstance(value, str):
-            return self.tokenizer.escape(str(value))
+            return escape(str(value))
         if value is None or isinstance(value, (int, float)):
             return value
         if depth < 100:
             if isinstance(value, (list, tuple)):
                 return [self._plain(item, depth + 1) for item in value]
-            if isinstance(value, (dict, Mapping)):
-                return {self._plain(key): self._plain(item, depth + 1) for key, item in value.items()}
+            if isinstance(value, Mapping):
+                return self._plain(dict(value), depth)
             if isinstance(value, np.generic | np.ndarray):
                 return self._plain(value.tolist(), depth + 1)
             if isinstance(value, date):

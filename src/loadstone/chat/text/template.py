@@ -36,13 +36,14 @@ class Template:
             tree = environment.parse(self.source)
             self.searched_texts = _searched_texts(tree, jinja2.nodes)
             """What the template looks for in values, such as "/no_think"."""
+            compiler.end_idle_loops(tree, jinja2.nodes)
             _mark_turns(tree, jinja2.nodes)
             sandbox.bound(tree, jinja2.nodes)
             self._compiled = compiler.compiled(tree, environment, jinja2.nodes)
         except (jinja2.TemplateError, SyntaxError, RecursionError) as error:
             line = f"line {error.lineno}: " if hasattr(error, "lineno") else ""
             raise FormatError(f"{name}: the chat template is not valid ({line}{error}). Fix it.") from error
-        self._globals = dict(environment.globals)
+        self._globals, self._missing = dict(environment.globals), jinja2.utils.missing
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Template, (self.source, self.name)
@@ -56,7 +57,7 @@ class Template:
         return frozenset(names - {"strftime_now"} | ({NOW} if self.prints_date else set()))
 
     def reads(self, variable: str) -> bool:
-        return variable in self.words or (variable == NOW and self.prints_date)
+        return variable in self.words
 
     def render(self, variables: dict[str, Any]) -> str:
         variables = self._globals | variables
@@ -65,9 +66,7 @@ class Template:
         if self.prints_date:
             variables["strftime_now"] = date_of(variables.get(NOW)).strftime
         try:
-            environment = self._compiled.environment
-            context = environment.context_class(environment, variables, None, self._compiled.blocks)
-            return "".join(self._compiled.root_render_func(context))
+            return compiler.run(self._compiled, variables, self._missing)
         except sandbox.RunawayError as error:
             raise LimitError(
                 f"The chat template of {self.name} {error}. Fix it, or pass another chat_template."

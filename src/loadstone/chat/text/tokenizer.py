@@ -23,6 +23,7 @@ from loadstone.tensors.frameworks import Array
 Span = tuple[int, int]
 
 _CONTROL = Mark.CONTROL.value
+_LONGEST_HEAD, _MOST_HEADS = 64, 1024
 
 
 class Unmarked(NamedTuple):
@@ -48,6 +49,8 @@ class Tokenizer:
         self._longest = max(map(len, self._ids), default=0)
         self._takes_space = {token.content for token in vocabulary.added if token.lstrip or token.single_word}
         self._encoder = Encoder(vocabulary, self.control)
+        self._heads: dict[str, bytes] = {}
+        """The uint32 ids of the short stretches before borders, which are a few headers and endings."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Tokenizer, (self.vocabulary,)
@@ -57,6 +60,9 @@ class Tokenizer:
         """The first that the model has of a padding, an end and an unknown token."""
         named = (self.vocabulary.named.get(f"{role}_token", "") for role in ("pad", "eos", "unk"))
         return next((number for number in map(self.id_of, filter(None, named)) if number is not None), None)
+
+    def load(self) -> None:
+        self._encoder.encoder_for("")("")
 
     def id_of(self, token: str) -> int | None:
         return self.vocabulary.id_of(token)
@@ -126,7 +132,7 @@ class Tokenizer:
         Text is cut before control tokens, which changes no id. The tokens before a border are then those of
         the short stretch since the last cut, so no tokenizer need give offsets.
         """
-        encode = self._encoder.encoder_for(text)
+        encode, heads = self._encoder.encoder_for(text), self._heads
         borders = sorted({border for span in spans for border in span})
         cuts = self._cuts_before(text, borders)
         pieces, places = [], {}
@@ -142,11 +148,15 @@ class Tokenizer:
                     at += 1
                 start, piece = cut, encode(text[cut : cuts[at] if at < len(cuts) else None])
                 pieces.append(piece)
-            head = encode(text[cut:border])
-            if piece[: len(head)].tobytes() == head.tobytes():
-                places[border] = (before + len(head),) * 2
+            head = heads.get(stretch := text[cut:border])
+            if head is None:
+                head = encode(stretch).tobytes()
+                if len(stretch) <= _LONGEST_HEAD and len(heads) < _MOST_HEADS:
+                    heads[stretch] = head
+            if piece.tobytes().startswith(head):
+                places[border] = (before + len(head) // 4,) * 2
             else:
-                whole, touched = self._tokens_within(piece, head)
+                whole, touched = self._tokens_within(piece, np.frombuffer(head, np.uint32))
                 places[border] = before + whole, before + touched
         ids = np.concatenate(pieces, dtype=np.int64) if pieces else encode(text).astype(np.int64)
         self._encoder.count(len(ids))
