@@ -34,6 +34,11 @@ class ParsedDataset(BaseChatDataset):
         with reader.located(record):
             yield self._parsed(index, record)
 
+    @contextmanager
+    def conversation(self, index: int) -> Iterator[Conversation]:
+        with self._conversation(index) as (conversation, _):
+            yield conversation
+
     def row(self, index: int) -> Any:
         reader, record = self._record(index)
         with reader.located(record):

@@ -17,6 +17,8 @@ from loadstone.chat.data.indexing import check_processor, digest_of
 from loadstone.chat.data.records import Origin, Record, RecordReader
 from loadstone.chat.data.schema import Survey
 from loadstone.chat.data.table_hash import table_decoder
+from loadstone.chat.data.view_rows import ViewRows
+from loadstone.chat.data.views import BaseChatDataset
 from loadstone.chat.messages.errors import RowError
 from loadstone.chat.messages.media_root import MediaRoot
 from loadstone.chat.messages.row_formats.columns import STANDARD_NAME, Columns
@@ -117,6 +119,7 @@ class DataFiles:
         self, data: Data, processor: Processor, *, is_streamed: bool = False, **options: Unpack[ReadOptions]
     ) -> None:
         check_processor(processor)
+        processor.load_tokenizer()
         limits, storage, given = processor.limits, options["storage_options"], options["columns"]
         root = None if options["media_root"] is None else _media_folder(options["media_root"], storage)
         shared = Schema.of(
@@ -144,6 +147,10 @@ class DataFiles:
                 locations = find_files(item, storage, limits)
                 self.sources += locations
                 self._schemas += (schema_at(*infos.find(location)) for location in locations)
+                continue
+            if isinstance(item, BaseChatDataset):
+                self.sources.append(ViewRows(item, shared))
+                self._schemas.append(schema_at(Columns(), Location.of("")))
                 continue
             is_sharded = is_streamed and is_iterable_dataset(item)
             files = (

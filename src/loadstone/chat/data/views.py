@@ -5,6 +5,7 @@ import hashlib
 import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from functools import cached_property
 from numbers import Real
 from typing import Any, Self
@@ -15,7 +16,7 @@ from loadstone.arguments import whole_number
 from loadstone.chat.data.identity import Keys, first_with_the_same, places_of
 from loadstone.chat.data.indexing import RowIndexError, Sample, digest_of, position_of
 from loadstone.chat.examples import Example, as_item, collate_sides, kept_lists
-from loadstone.chat.messages.rows import SAMPLE, Task
+from loadstone.chat.messages.rows import SAMPLE, Conversation, Task
 from loadstone.chat.processor import Processor
 from loadstone.errors import UsageError
 from loadstone.progress import progress
@@ -163,6 +164,20 @@ class BaseChatDataset(ABC):
         in_first = (places == places.min()) | ((places < fraction) & (places < places.max()))
         return self.select(in_first), self.select(~in_first)
 
+    def by_answer(self) -> "BaseChatDataset":
+        """Return a view with a sample for each answer, as the model saw it when it wrote that answer.
+
+        Each ends with its answer, and only that has labels. So reasoning that the template drops from
+        earlier answers is learnt too. Raises `UsageError` for other tasks than "sft", and for stored pixels.
+        """
+        from loadstone.chat.data.by_answer import AnswerView
+
+        return AnswerView(self)
+
+    def conversation(self, index: int) -> AbstractContextManager[Conversation]:
+        """Row `index` as it is parsed and transformed. An error in the block is given the row's place."""
+        raise UsageError(f"A {type(self).__name__} has no conversations. Use a ChatDataset.")
+
     def prompts(self) -> "BaseChatDataset":
         """Return the same rows as task="prompt" gives them, to generate from and to score.
 
@@ -272,6 +287,10 @@ class View(BaseChatDataset):
     def example(self, index: int) -> Example:
         dataset, row = self.origin(index)
         return dataset.example(row)
+
+    def conversation(self, index: int) -> AbstractContextManager[Conversation]:
+        dataset, row = self.origin(index)
+        return dataset.conversation(row)
 
     def chat(self, index: int) -> Any:
         """As `ChatDataset.chat`."""

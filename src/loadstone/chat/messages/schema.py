@@ -137,6 +137,8 @@ class Schema:
 
         Without `check`, nobody asks what the values are that it leaves out.
         """
+        if isinstance(row, Conversation):  # A view has parsed it.
+            return row
         row = as_row(row)
         try:
             reader, verdicts, ignored = self.inspect(row, check=check)

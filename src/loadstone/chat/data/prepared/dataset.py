@@ -173,6 +173,16 @@ class PreparedDataset(Transformable):
             conversation = source_store.conversation_of(stored, self.train)
             return stored, source_store.with_media(conversation, self._folder, self._medium)
 
+    @contextmanager
+    def conversation(self, index: int) -> Iterator[Conversation]:
+        if not self._keeps_source:
+            raise UsageError(
+                f"{self._folder}: it holds tokens, and no conversations. Give the view to prepare, "
+                'as in prepare(dataset.by_answer(), ...), or prepare the data with store="source".'
+            )
+        conversation, row = self._source(index)[1], (0, position_of(index, len(self)))
+        yield self._transform(conversation, row) if self._transform else conversation
+
     def _planned(self, row: int) -> tuple[Conversation, dict[str, Plan]]:
         stored, conversation = self._source(row)
         if self._transform:
