@@ -52,7 +52,6 @@ nav:
           - trl.md
           - ray.md
       - Moving over:
-          - from-transformers.md
   - Reference:
       - api.md
       - Python:
@@ -64,7 +63,6 @@ nav:
           - reference/errors.md
       - commands.md
       - run-rules.md
-      - processor-options.md
       - models.md
       - chat-rows.md
       - limits.md
@@ -73,7 +71,6 @@ nav:
   - Explanation:
       - architecture.md
       - security.md
-      - templates.md
       - glossary.md
       - benchmarks.md
       - testing.md

@@ -1,3 +1,0 @@
-from tests.docs.setups.chats import prepare
-
-__all__ = ["prepare"]
