@@ -6,14 +6,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
-from typing import Any, Self
+from typing import Any, NoReturn, Self
 
 import numpy as np
 
 from loadstone.chat.data.identity import Keys, key_of, text_key
 from loadstone.chat.data.indexing import digest_of, position_of
-from loadstone.chat.data.transforms import chat_of
-from loadstone.chat.data.views import BaseChatDataset
 from loadstone.chat.examples import Example, plans_of, resize_example
 from loadstone.chat.messages.conversation import Message
 from loadstone.chat.messages.objects import ALL, texts_in, with_objects
@@ -23,10 +21,10 @@ from loadstone.progress import progress
 from loadstone.tensors.frameworks import Array
 
 
-class AnswerView(BaseChatDataset):
-    """What `by_answer` gives. Each sample ends with its answer, and only that answer has labels."""
+class AnswerSamples:
+    """The samples of `AnswerView`, which adds what every dataset offers. `dataset` is any of those."""
 
-    def __init__(self, dataset: BaseChatDataset) -> None:
+    def __init__(self, dataset: Any) -> None:
         if dataset.task != "sft" or not dataset.train:
             raise UsageError(
                 'by_answer needs answers to learn. Open the data with task="sft" and train=True.'
@@ -48,7 +46,7 @@ class AnswerView(BaseChatDataset):
     def fingerprint(self) -> str:
         return digest_of("by answer", self._dataset.fingerprint, len(self))
 
-    def origin(self, index: int) -> tuple[BaseChatDataset, int]:
+    def origin(self, index: int) -> tuple[Any, int]:
         """Return the dataset that sample `index` comes from, and the number of its row there."""
         return self._dataset, int(self._starts.searchsorted(position_of(index, len(self)), side="right")) - 1
 
@@ -70,7 +68,7 @@ class AnswerView(BaseChatDataset):
     def chat(self, index: int) -> Any:
         """As `ChatDataset.chat`. The earlier answers have a weight of 0."""
         with self.conversation(index) as conversation:
-            return chat_of(conversation)
+            return conversation.arguments_of(SAMPLE)
 
     def plan(self, index: int) -> Any:
         with self.conversation(index) as conversation:
@@ -83,7 +81,7 @@ class AnswerView(BaseChatDataset):
     def reference(self, index: int) -> Any:
         raise UsageError("No answer is held back. Call prompts() on the dataset of whole rows.")
 
-    def prompts(self) -> BaseChatDataset:
+    def prompts(self) -> NoReturn:
         raise UsageError(
             "A view by answer gives no prompts. Split the rows first, and call prompts() on those."
         )
@@ -101,7 +99,9 @@ class AnswerView(BaseChatDataset):
 
     def keys_at(self, rows: Array, *, by_pixels: bool) -> Keys:
         """Each answer keeps the prompt and the media of its row, so that a split leaves a row on one side."""
-        keys = self._dataset.keys_at(self._starts.searchsorted(rows, side="right") - 1, by_pixels=by_pixels)
+        keys: Keys = self._dataset.keys_at(
+            self._starts.searchsorted(rows, side="right") - 1, by_pixels=by_pixels
+        )
         own = array("Q")
         for index, end, count in zip(rows.tolist(), np.cumsum(keys.counts), keys.counts, strict=True):
             with self.conversation(index) as conversation:
@@ -110,8 +110,8 @@ class AnswerView(BaseChatDataset):
         return keys._replace(rows=np.array(own, np.uint64))
 
     @property
-    def holds_pixels(self) -> bool:  # type: ignore[override]
-        return self._dataset.holds_pixels
+    def holds_pixels(self) -> bool:
+        return bool(self._dataset.holds_pixels)
 
     @property
     def draws(self) -> object:

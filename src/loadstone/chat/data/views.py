@@ -13,6 +13,7 @@ from typing import Any, Self
 import numpy as np
 
 from loadstone.arguments import whole_number
+from loadstone.chat.data.by_answer import AnswerSamples
 from loadstone.chat.data.identity import Keys, first_with_the_same, places_of
 from loadstone.chat.data.indexing import RowIndexError, Sample, digest_of, position_of
 from loadstone.chat.examples import Example, as_item, collate_sides, kept_lists
@@ -164,14 +165,12 @@ class BaseChatDataset(ABC):
         in_first = (places == places.min()) | ((places < fraction) & (places < places.max()))
         return self.select(in_first), self.select(~in_first)
 
-    def by_answer(self) -> "BaseChatDataset":
+    def by_answer(self) -> "AnswerView":
         """Return a view with a sample for each answer, as the model saw it when it wrote that answer.
 
         Each ends with its answer, and only that has labels. So reasoning that the template drops from
         earlier answers is learnt too. Raises `UsageError` for other tasks than "sft", and for stored pixels.
         """
-        from loadstone.chat.data.by_answer import AnswerView
-
         return AnswerView(self)
 
     def conversation(self, index: int) -> AbstractContextManager[Conversation]:
@@ -232,6 +231,10 @@ def _needs_two_arguments(function: Callable[..., object]) -> bool:
     except ValueError:  # a built-in function with no signature
         pass
     return False
+
+
+class AnswerView(AnswerSamples, BaseChatDataset):  # type: ignore[override]
+    """What `by_answer` gives. Each sample ends with its answer, and only that answer has labels."""
 
 
 class View(BaseChatDataset):
