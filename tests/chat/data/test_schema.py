@@ -8,15 +8,17 @@ import pickle
 import random
 import re
 import shlex
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
 from PIL import Image
 
-from loadstone import ChatDataset, LoadstoneError, Processor
+from loadstone import ChatDataset, ChatStream, LoadstoneError, Processor
 from loadstone.chat.data import check
-from loadstone.errors import UsageError
+from loadstone.errors import FormatError, UsageError
 from tests.chat.data.support import TEMPLATE, llava_row, turns, write_image, write_rows, write_video
+from tests.io.stores import no_cloud, web  # noqa: F401
 from tests.support import run_cli
 
 QUESTION, ANSWER = turns("What is it?")
@@ -524,3 +526,36 @@ def is_answer(row, holder, name):
         if key in row
     )
     return any(holder is each for each in containers(last[-1]))
+
+
+def test_a_broken_dataset_info_above_the_data_is_refused_if_it_names_the_data(tmp_path, processor):
+    (tmp_path / "part").mkdir()
+    data = write_rows(tmp_path / "part/a.jsonl", [QA | {"better": "A bus"}])
+    for name, is_named in {"part/a.jsonl": True, "./part/": True, "other/b.jsonl": False}.items():
+        entry = {"file_name": name, "columns": {"prompt": "question", "response": "better"}}
+        (tmp_path / "dataset_info.json").write_text(json.dumps({"mine": entry})[:-1] + ",}")
+        with pytest.raises(FormatError, match=r"dataset_info\.json") if is_named else nullcontext():
+            assert ChatDataset(data, processor).chat(0) == PLAIN
+
+
+def test_a_remote_row_names_a_local_file_only_within_the_callers_root(web, no_cloud, tmp_path, processor):  # noqa: F811
+    secret, allowed = write_image(tmp_path / "secret.png"), write_image(tmp_path / "media/a.png")
+    names = [str(secret), secret.as_uri(), "../secret.png", str(allowed), "a.png"]
+    write_rows(web.root / "a.jsonl", [llava_row(name) for name in names])
+    outside = check(f"{web.url}/a.jsonl", processor, media_root=allowed.parent, workers=1).problems
+    assert [(each.row, each.cause) for each in outside] == [
+        (row, "outside the media root") for row in range(3)
+    ]
+    dataset = ChatDataset(f"{web.url}/a.jsonl", processor)
+    for row in (0, 1, 3):
+        with pytest.raises(LoadstoneError, match="media_root"):
+            dataset[row]
+    local = write_rows(allowed.parent / "a.jsonl", [llava_row(name) for name in names])
+    assert not check(local, processor, workers=1).problems
+
+
+def test_a_stream_is_refused_when_it_opens(tmp_path, processor):
+    data = write_rows(tmp_path / "a.jsonl", [PLAIN, PLAIN | {"hint": PASSAGE}])
+    with pytest.raises(UsageError, match='"hint" holds text') as caught:
+        ChatStream(data, processor, skip_bad=True)
+    assert len(list(ChatStream(data, processor, **fixes(str(caught.value))[0]))) == 2

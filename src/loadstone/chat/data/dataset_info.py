@@ -1,11 +1,12 @@
 """What LLaMA-Factory's dataset_info.json says of a data file."""
 
 import posixpath
+import re
 from dataclasses import dataclass, field
 from typing import Any
 
 from loadstone.chat.messages.row_formats.columns import TURN_COLUMNS, Columns
-from loadstone.errors import FormatError, LoadstoneError, warn
+from loadstone.errors import FormatError, LoadstoneError, OutageError, warn
 from loadstone.io.locations import Location
 from loadstone.io.text import parse_json
 
@@ -54,29 +55,43 @@ class DatasetInfos:
     """Looks for the entry of each data file, and reads no folder's dataset_info.json twice."""
 
     _entries: dict[str, list[dict[str, Any]]] = field(default_factory=dict)
+    _broken: dict[str, tuple[str, FormatError]] = field(default_factory=dict)
+    """The text of each one that does not parse, and why."""
 
-    def _entries_in(self, folder: Location, is_beside: bool) -> list[dict[str, Any]]:
+    def _read(self, folder: Location, is_beside: bool) -> list[dict[str, Any]]:
+        info = folder / "dataset_info.json"
+        try:
+            text = info.read() if info.is_file() else b"{}"
+        except OutageError:
+            raise
+        except LoadstoneError:  # a server may refuse all but the file that it was asked for
+            if is_beside and info.local_path:
+                raise
+            return []
+        try:
+            entries = parse_json(text, info)
+        except FormatError as error:
+            self._broken[folder.name] = text.decode(errors="replace").replace("\0", ""), error
+            return []
+        values = entries.values() if isinstance(entries, dict) else ()
+        return [each for each in values if isinstance(each, dict) and "file_name" in each]
+
+    def _entries_in(self, folder: Location, path: str) -> list[dict[str, Any]]:
+        """`path` leads from the folder to the data."""
         if folder.name not in self._entries:
-            info, entries = folder / "dataset_info.json", None
-            try:
-                exists = info.is_file()
-            except LoadstoneError:  # a server may refuse all but the file that it was asked for
-                exists = False
-            try:
-                entries = parse_json(info.read(), info) if exists else None
-            except LoadstoneError as error:
-                if is_beside:
-                    raise
-                warn(f"{error} It may describe the data files below it, which are read without it.")
-            values = entries.values() if isinstance(entries, dict) else ()
-            self._entries[folder.name] = [e for e in values if isinstance(e, dict) and "file_name" in e]
+            self._entries[folder.name] = self._read(folder, "/" not in path)
+        if folder.name in self._broken:
+            text, error = self._broken[folder.name]
+            names = "|".join(map(re.escape, path.split("/")[-2:]))
+            if "/" not in path or re.search(rf"""["'/\\](?:{names})[/\\]*(?:["']|\s*\Z)""", text):
+                raise FormatError(f"{error} It may say how {path} is read.")
         return self._entries[folder.name]
 
     def find(self, data: Location) -> tuple[Columns, Location]:
         """A file's columns, and the folder where its media start. An entry may name the file's folder."""
         folder, path = data.parent, data.base_name
         while True:
-            entries = self._entries_in(folder, path == data.base_name)
+            entries = self._entries_in(folder, path)
             for name in (path, posixpath.dirname(path) or "."):
                 found = [e for e in entries if _path_in(folder, str(e["file_name"])) == name]
                 if found:

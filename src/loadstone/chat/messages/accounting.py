@@ -42,6 +42,7 @@ _PLACEHOLDER = re.compile(rf"<(?:{'|'.join(MODALITIES)})>")
 _MARKED_ANSWER = re.compile(r"<(think|thinking|reasoning|answer)>\s*[^<\s]|\S\s*</think>|\\boxed\{[^}]")
 _FILE_NAME = re.compile(r"[^\n\0]*(?:\w\.\w{1,8}|[/\\][^\n\0/\\]+)")
 _VERSION = re.compile(r"[A-Za-z][A-Za-z.-]*[\d_][\w.-]*")  # of a prompt, such as "v2"
+_PLAIN_TAG = re.compile(r"[\w-]{1,50}(?: [\w-]{1,15}){0,3}", re.ASCII)
 _SCALARS = (Number, np.generic, datetime.date, datetime.time, datetime.timedelta, UUID, Enum)
 
 
@@ -98,6 +99,16 @@ def _json_in(text: str) -> Any:
         return json.loads(text) if text[0] in "[{" else None
     except (ValueError, RecursionError):
         return None
+
+
+def plain_verdict(unread: Unread) -> Verdict | None:
+    """For a number, an id or a tag under a name that says nothing, which needs no look at the row."""
+    name, value, _, known_as = unread
+    if not meaning_of((known_as or name).rpartition(".")[2]).is_plain:
+        return None
+    if type(value) is str:
+        return Verdict(name, name, TAG, value) if _PLAIN_TAG.fullmatch(value) else None
+    return Verdict(name, name, NUMBER, value) if type(value) in (int, float, bool) else None
 
 
 class Auditor:

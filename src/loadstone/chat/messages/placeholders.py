@@ -61,8 +61,12 @@ def _leftover() -> Pattern:
 _INLINE_IMAGE = re.compile(r"<img>[^<>\n]+\.(?:jpe?g|png|webp|bmp|gif|tiff?)</img>", re.IGNORECASE)
 _TAG_NUMBER = re.compile(r"\d+(?=\|?>\Z)")
 _RUN = re.compile(r"(<[^<>]+>)\1*")
-_MAY_HAVE_TAG = re.compile(r"<|\[[A-Z_]+\]")
+_BRACKETED = re.compile(r"\[[A-Z_]+\]")
 _SPEAKERS = (("user",), ("user", "system", "tool"))
+
+
+def may_have_tag(part: Part) -> bool:
+    return isinstance(part, str) and ("<" in part or ("[" in part and bool(_BRACKETED.search(part))))
 
 
 def _count(number: int, noun: str) -> str:
@@ -247,7 +251,7 @@ def settle_tags(messages: Sequence[Message]) -> None:
     tagged = [
         message
         for message in messages
-        if message.role != "assistant" and any(map(_MAY_HAVE_TAG.search, message.texts))
+        if message.role != "assistant" and any(map(may_have_tag, message.texts))
     ]
     for message in tagged:
         _read_inline_paths(message)

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import lru_cache
 from numbers import Number
 from typing import Any
 
@@ -10,7 +11,7 @@ from loadstone.chat.messages.conversation import Message, label_places
 from loadstone.chat.messages.errors import PlaceholderError, RowError, UnknownFormatError
 from loadstone.chat.messages.objects import has_tags_for
 from loadstone.chat.messages.parser import TURN, Parser
-from loadstone.chat.messages.placeholders import settle_tags
+from loadstone.chat.messages.placeholders import may_have_tag, settle_tags
 from loadstone.chat.messages.row_formats.columns import (
     ALIASES,
     MEDIA_COLUMNS,
@@ -19,13 +20,14 @@ from loadstone.chat.messages.row_formats.columns import (
     column_of,
     take_column,
 )
-from loadstone.chat.messages.row_formats.media_columns import take_media, take_turn_media
+from loadstone.chat.messages.row_formats.media_columns import names_files, take_media, take_turn_media
 from loadstone.chat.messages.row_formats.preferences import SIDES, spell_out_sides, take_sides
 from loadstone.chat.messages.row_formats.references import PART_REFERENCE, hold_back_answer
 from loadstone.chat.messages.row_formats.table import CLEAR_ANSWERS, take_turns, unwrap_request
 from loadstone.chat.messages.rows import SAMPLE, Task
 from loadstone.chat.messages.tools import drop_foreign_nulls, order_results, read_tools
 from loadstone.chat.messages.values import (
+    Place,
     Row,
     Unread,
     as_number,
@@ -81,25 +83,40 @@ class RowReader:
         is_plain = self._take_sides(row)
         if is_plain:
             self.options["plain_text"] = True
-        elif row:
-            self._take_settings(row)
-        self._take_objects(row)
-        own_media = (
-            {name: row.pop(f"rejected_{name}", None) for name in MEDIA_COLUMNS} if len(self.sides) > 1 else {}
-        )
-        shared = dict(row) if own_media else row
-        for at, messages in enumerate(self.sides.values()):
-            if not is_plain:
-                # The second side reads the same columns as the first, apart from media of its own.
-                self._complete(_with_media(shared, own_media) if at else row, messages)
+        if self._has_more(row):
+            self._take_rest(row, is_plain)
+        for messages in self.sides.values():
             label_places(messages)
         for key, value in row.items():
-            is_unused = key in _REJECTED or (not self.train and key in _ANSWERS)
-            self.unread.append(
-                Unread(
-                    self.origins.get(key, str(key)), value, "other task" if is_unused else "column", str(key)
-                )
+            place: Place = (
+                "other task" if key in _REJECTED or (not self.train and key in _ANSWERS) else "column"
             )
+            self.unread.append(Unread(self.origins.get(key) or str(key), value, place, str(key)))
+
+    def _has_more(self, row: Row) -> bool:
+        """Most rows of text end with their turns: no other column is known, and no text has a tag."""
+        if self.unread or "<" in str(self.reference) or not self.template.variables.isdisjoint(row):
+            return True
+        for messages in self.sides.values():
+            for message in messages:
+                if (
+                    not message.is_string
+                    or message.others
+                    or message.reasoning
+                    or may_have_tag(message.parts[0])
+                ):
+                    return True
+        return any(map(_may_be_read, row))
+
+    def _take_rest(self, row: Row, is_plain: bool) -> None:
+        if not is_plain:
+            self._take_settings(row)
+        self._take_objects(row)
+        own_media = {name: row.pop(f"rejected_{name}", None) for name in MEDIA_COLUMNS if len(self.sides) > 1}
+        shared = dict(row)
+        for at, messages in enumerate(() if is_plain else self.sides.values()):
+            # The second side reads the same columns as the first, apart from media of its own.
+            self._complete(_with_media(shared, own_media) if at else row, messages)
 
     def _take_sides(self, row: Row) -> bool:
         """Whether they are plain text."""
@@ -187,8 +204,7 @@ class RowReader:
                 if message.others:
                     take_turn_media(self.parser, message)
                     self._sort_keys(message)
-            if row or self.unread or not all(message.is_string for message in messages):
-                take_media(self.parser, row, messages)
+            take_media(self.parser, row, messages)
             settle_tags(messages)
         except PlaceholderError as error:
             self.lost_place = self.lost_place or error
@@ -211,6 +227,11 @@ class RowReader:
                 self.offered.append((f"{TURN}.{key}", value))
             else:
                 self.parser.note(TURN, message.role, {key: value})
+
+
+@lru_cache(maxsize=4096)
+def _may_be_read(key: str) -> bool:
+    return key in STANDARD_NAME or names_files(key)
 
 
 def _with_media(row: Row, media: Row) -> Row:

@@ -4,14 +4,15 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
-from loadstone.chat.messages.conversation import Message, media_of
+from loadstone.chat.messages.conversation import Message
 from loadstone.chat.modalities import IMAGE, Medium, Modality
 
 Task = Literal["sft", "preference", "prompt"]
 SAMPLE = "sample"
 
 
-@dataclass(frozen=True)
+# Not frozen, which would cost a tenth of the time that a row of text takes to read.
+@dataclass(slots=True)
 class Conversation:
     """What a row holds. Each of its keys has gone into one of these fields."""
 
@@ -36,7 +37,14 @@ class Conversation:
     @property
     def media(self) -> list[Medium]:
         """Those of every side, in order."""
-        return [medium for messages in self.sides.values() for medium in media_of(messages)]
+        return [
+            part
+            for messages in self.sides.values()
+            for message in messages
+            if not message.is_string
+            for part in message.parts
+            if not isinstance(part, str)
+        ]
 
     @property
     def keywords(self) -> dict[str, Any]:

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any, NamedTuple, Protocol, get_args
 
 from loadstone.arguments import check_choice, flag
@@ -17,6 +17,7 @@ from loadstone.chat.messages.accounting import (
     Auditor,
     Verdict,
     is_prose,
+    plain_verdict,
     texts_within,
 )
 from loadstone.chat.messages.errors import RowError, UnknownFormatError, UnreadValueError
@@ -50,11 +51,16 @@ class _Processor(Protocol):
     def options(self) -> dict[str, Any]: ...
 
 
+@lru_cache(maxsize=256)
+def _split_named(tag: str) -> str | None:
+    # A year marks the folder that a picture came from, as in COCO's "val2014".
+    names = () if re.search(r"[\d./]", tag) else splits_named(tag)
+    return None if len(names) != 1 else "train" if "train" in names else "held out"
+
+
 def split_named(tag: Any) -> str | None:
     """Whether a tag is the name of the "train" split, or of one that is "held out"."""
-    # A year marks the folder that a picture came from, as in COCO's "val2014".
-    names = splits_named(tag) if isinstance(tag, str) and not re.search(r"[\d./]", tag) else ()
-    return None if len(names) != 1 else "train" if "train" in names else "held out"
+    return _split_named(tag) if isinstance(tag, str) else None
 
 
 @dataclass(frozen=True)
@@ -122,6 +128,8 @@ class Schema:
     def read(self, row: Any) -> Conversation:
         """The row's conversation, with its media ready for the processor."""
         conversation = self.parse(row)
+        if not conversation.media:
+            return conversation
         # Each once, since a remote one is fetched.
         found = {named: self.root.resolve(*named) for named in dict.fromkeys(conversation.named_media())}
 
@@ -173,29 +181,40 @@ class Schema:
             raise RowError("the row is nested too deeply. Fix or remove it.") from error
 
     def _judged(self, reader: RowReader) -> tuple[list[Verdict], tuple[str, ...]]:
+        verdicts: list[Verdict] = []
+        ignored: dict[str, None] = {}
+        auditor, dismissed = None, self.columns.dismissed
+        for each in reader.unread:
+            name, value, place, _ = each
+            if is_empty(value) or place == "held back" or (self.keep and _is_named(name, self._kept)):
+                continue
+            ignored[name] = None
+            is_unused = place == "other task" or (name == PART_REFERENCE and not self.train)
+            if (
+                is_unused
+                or (place == "unlisted" and name not in MEDIA_KEYS)
+                or (dismissed and _is_named(name, dismissed))
+            ):
+                continue
+            if verdict := plain_verdict(each):
+                verdicts.append(verdict)
+                continue
+            auditor = auditor or self._auditor(reader)
+            # A request for each row would cost more than reading the rows, and the survey has looked.
+            is_surveyed = self.decisions is not None and name in self.decisions.roles
+            auditor.looks_for_files = not (is_surveyed and self.root.folder.has_latency)
+            found = auditor.verdicts(self._without_kept(each) if self.keep else each)
+            # A tag may still name a split.
+            verdicts += [own for own in found if own.kind == TAG] if EVERY_COLUMN in dismissed else found
+        return verdicts, tuple(ignored)
+
+    def _auditor(self, reader: RowReader) -> Auditor:
         messages = [message for own in reader.sides.values() for message in own]
         held_back = [each.value for each in reader.unread if each.place == "held back"]
         others = [reader.tools, reader.offered, held_back]
         auditor = Auditor(messages, others, reader.reference, self.root, train=self.train)
         auditor.has_rate = any(AUDIO.options.get(each.name) == "sampling_rate" for each in reader.unread)
-        verdicts: list[Verdict] = []
-        ignored: dict[str, None] = {}
-        for each in reader.unread:
-            if is_empty(each.value) or each.place == "held back" or _is_named(each.name, self._kept):
-                continue
-            ignored[each.name] = None
-            is_unused = each.place == "other task" or (each.name == PART_REFERENCE and not self.train)
-            is_unused |= each.place == "unlisted" and each.name not in MEDIA_KEYS
-            if is_unused or _is_named(each.name, self.columns.dismissed):
-                continue
-            # A request for each row would cost more than reading the rows, and the survey has looked.
-            is_surveyed = self.decisions is not None and each.name in self.decisions.roles
-            auditor.looks_for_files = not (is_surveyed and self.root.folder.has_latency)
-            found = auditor.verdicts(self._without_kept(each) if self.keep else each)
-            verdicts += (
-                [v for v in found if v.kind == TAG] if EVERY_COLUMN in self.columns.dismissed else found
-            )
-        return verdicts, tuple(ignored)
+        return auditor
 
     @cached_property
     def _kept(self) -> frozenset[str]:

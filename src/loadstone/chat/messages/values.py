@@ -16,6 +16,9 @@ from loadstone.masking import mask_text
 _SHORT = reprlib.Repr()
 _SHORT.maxstring = _SHORT.maxother = 2100
 
+_PLAIN = frozenset({str, int, float, list, dict})
+_SIZED = (str, bytes, list, dict)
+
 Row = dict[str, Any]
 
 Place = Literal["column", "turn", "answer", "replaced", "unlisted", "other task", "held back"]
@@ -42,7 +45,7 @@ def as_list(value: Any) -> Any:
 def without_nulls(mapping: Mapping[str, Any]) -> Row:
     """NaN counts as null, because pandas fills a missing cell with it."""
     return {
-        key: as_list(value)
+        key: value if type(value) in _PLAIN else as_list(value)
         for key, value in mapping.items()
         if value is not None and not (isinstance(value, float) and math.isnan(value))
     }
@@ -50,7 +53,7 @@ def without_nulls(mapping: Mapping[str, Any]) -> Row:
 
 def is_empty(value: Any) -> bool:
     """Unlike `not value`, it takes arrays, and 0 is a value."""
-    return value is None or (isinstance(value, str | bytes | list | dict) and not value)
+    return value is None or (isinstance(value, _SIZED) and not value)
 
 
 def is_id(value: Any) -> bool:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
-from itertools import islice
+from itertools import chain, islice
 from typing import Any
 
 import numpy as np
@@ -80,12 +80,13 @@ class _CheckJob:
         ]
         keys = keys_of(conversation, by_pixels=self.by_pixels)
         report.count(list(plans.values()))
-        for rule in RULES if any(plan.media for plan in plans.values()) else TEXT_RULES:
-            if found := next((found for sample in samples for found in rule.find(sample)), None):
+        for rule in RULES if keys.media else TEXT_RULES:
+            for found in chain.from_iterable(map(rule.find, samples)):
                 report.warn(
                     rule.cause, rule.advice, [record.row], [_noted(self.reader, record, rule.cause, found)]
                 )
-        if other := next(filter(None, map(self.evaluation.get, links(keys))), None):
+                break
+        if self.evaluation and (other := next(filter(None, map(self.evaluation.get, links(keys))), None)):
             cause = _LEAKED_MEDIUM if keys.media else _LEAKED_PROMPT
             report.warn(
                 cause, _LEAKED, [record.row], [_noted(self.reader, record, cause, f"{other} has it too")]

@@ -31,6 +31,7 @@ _SILENT = 0.001
 _FULL_SCALE, _CLIPPED_SHARE = 0.99, 0.005
 
 _MEDIUM = r"(?:image|picture|photo|photograph|screenshot|video)s?"
+_NOUNS = ("image", "picture", "photo", "screenshot", "video", "图", "视频")
 _SPEAKS_OF_MEDIUM = re.compile(
     rf"\b(?:(?:this|these|attached|above|following|provided|uploaded) {_MEDIUM}"
     rf"|(?:in|from|at|describe|caption|does) the {_MEDIUM})\b(?! (?:of|game|format|file|url|link)s?\b)"
@@ -52,11 +53,11 @@ class PlannedRow:
     pictures: Sequence[Pictures] | None
     """For each medium, if they were decoded."""
 
-    @cached_property
-    def answers(self) -> list[Message]:
-        if self.plan.labels is None:
-            return []
-        return [turn for turn in self.turns if turn.role == "assistant" and turn.learn]
+    def __post_init__(self) -> None:
+        learned = self.turns if self.plan.labels is not None else []
+        self.answers = [
+            (turn, "".join(turn.texts)) for turn in learned if turn.role == "assistant" and turn.learn
+        ]
 
     @cached_property
     def levels(self) -> list[tuple[MediumPlan, float, float]]:
@@ -94,34 +95,36 @@ def _size(medium: MediumPlan) -> str:
 
 
 def _empty_answers(row: PlannedRow) -> Iterator[str]:
-    for turn in row.answers:
-        text = "".join(turn.texts).rpartition("</think>")[2]
-        if not (text.strip() or turn.media or turn.tool_calls):
+    for turn, text in row.answers:
+        if not (text.rpartition("</think>")[2].strip() or turn.media or turn.tool_calls):
             yield "an answer has no text"
 
 
 def _cut_answers(row: PlannedRow) -> Iterator[str]:
     if row.plan.cut_tokens and row.answers:
         yield f"max_length cuts off its last {row.plan.cut_tokens:,} tokens"
-    for turn in row.answers:
-        text = "".join(turn.texts).rstrip()
+    for _, whole in row.answers:
+        text = whole.rstrip()
         end = text[-400:]
         is_open = text.count("```") % 2 or text.count("<think>") > text.count("</think>")
-        is_sentence = end.count(" ") >= _WORDS_IN_A_SENTENCE - 1
-        if is_open or (is_sentence and (_DANGLING.search(end[-12:]) or _PROSE_LEFT_OPEN.search(end))):
+        may_stop_early = not end.endswith((".", "?", "!")) and end.count(" ") >= _WORDS_IN_A_SENTENCE - 1
+        if is_open or (may_stop_early and (_DANGLING.search(end[-12:]) or _PROSE_LEFT_OPEN.search(end))):
             yield f"an answer ends with {text[-40:]!r}"
 
 
 def _spelled_tokens(row: PlannedRow) -> Iterator[str]:
-    texts = (text for turn in row.turns for text in (*turn.texts, turn.reasoning))
-    if tokens := list(dict.fromkeys(token for text in texts for token in row.processor.spelled_tokens(text))):
-        yield f"its text has {', '.join(tokens[:5])}"
+    text = "\0".join(
+        [part for turn in row.turns for part in (*turn.parts, turn.reasoning) if isinstance(part, str)]
+    )
+    if tokens := row.processor.spelled_tokens(text):
+        yield f"its text has {', '.join(list(dict.fromkeys(tokens))[:5])}"
 
 
 def _missing_media(row: PlannedRow) -> Iterator[str]:
-    questions = () if row.plan.media else (turn for turn in row.turns if turn.role == "user")
-    for text in (text for turn in questions for text in turn.texts):
-        if found := _SPEAKS_OF_MEDIUM.search(text):
+    for turn in () if row.plan.media else row.turns:
+        text = "\n".join(turn.texts) if turn.role == "user" else ""
+        # The pattern takes ten times as long as a search for its nouns.
+        if any(map(text.lower().__contains__, _NOUNS)) and (found := _SPEAKS_OF_MEDIUM.search(text)):
             yield f"the question says {found[0]!r}, and the row has no image or video"
 
 

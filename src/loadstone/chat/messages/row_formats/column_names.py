@@ -40,6 +40,10 @@ class Meaning(NamedTuple):
     is_telling: bool
     """Whether the name alone can make content of a number."""
 
+    @property
+    def is_plain(self) -> bool:
+        return not (self.is_telling or self.column or self.medium)
+
 
 def _column(key: str, words: tuple[str, ...]) -> str | None:
     """The last word says what a key holds: "toy_input" is an input, and "input_language" is not."""

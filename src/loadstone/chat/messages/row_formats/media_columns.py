@@ -52,10 +52,14 @@ def _take(parser: Parser, keys: Row, modality: Modality, prefix: str = "") -> li
     return [read_medium(modality, value, lambda rest: parser.note(name, "", rest)) for value in one or many]
 
 
+def names_files(key: object) -> bool:
+    """Whether an image, video or audio folder of datasets would name its files in this column."""
+    return str(key).endswith(("file_name", "file_names"))
+
+
 def _take_file_names(row: Row) -> dict[str, list[Medium]]:
-    """The columns in which an image, video or audio folder of datasets names its files."""
     media: dict[str, list[Medium]] = {}
-    for key in [key for key in row if str(key).endswith(("file_name", "file_names"))]:
+    for key in [key for key in row if names_files(key)]:
         names = row[key] if isinstance(row[key], list) else [row[key]]
         kinds = [kind_named(name) if isinstance(name, str) else None for name in names]
         if all(kinds):
