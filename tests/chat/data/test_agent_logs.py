@@ -141,12 +141,16 @@ def mcp(data):
     }
 
 
+def bedrock(data):
+    return openai(data) | {"tools": [{"toolSpec": HEAD | {"inputSchema": {"json": SCHEMA}}}]}
+
+
 @pytest.fixture(scope="module", params=["qwen3.5", "gemma4"])
 def agent(request):
     return Processor.from_pretrained(shared(f"data/models/{request.param}"))
 
 
-@pytest.mark.parametrize("log", [anthropic, gemini, responses, mcp])
+@pytest.mark.parametrize("log", [anthropic, gemini, responses, mcp, bedrock])
 def test_a_log_gives_the_sample_of_openais_form(log, agent, tmp_path):
     data = base64.b64encode(write_image(tmp_path / "a.png").read_bytes()).decode()
     expected, sample = ChatDataset([openai(data), log(data)], agent)

@@ -130,6 +130,8 @@ def _respelled(function: Mapping[str, Any], *, is_foreign: bool) -> Mapping[str,
     # With a schema of its shape at hand, a key such as "input_examples" is none.
     keys.sort(key=lambda key: "properties" not in function[key])
     schema = _lowered(parsed(function[keys[0]] if keys else schema or {}, "a tool's schema"))
+    if isinstance(schema, Mapping) and list(schema) == ["json"]:  # Bedrock
+        schema = parsed(schema["json"], "a tool's schema")
     head = {key: function[key] for key in ("name", "description") if key in function}
     rest = {
         key: value
@@ -159,6 +161,13 @@ def read_tools(value: Any, *, null_filled: bool = False, wraps: bool = False) ->
             # OpenAI's Responses have a type and no wrapping. Their "custom" tools take no parameters.
             is_function = function is not tool or tool.get("type", "function" * wraps) == "function"
             tools.append(_wrapped(function) if is_function else tool)
+        elif (
+            len(named := [each for each in tool.values() if isinstance(each, Mapping) and "name" in each])
+            == 1
+            == len(tool)
+        ):
+            # Another service's wrapping, such as Bedrock's "toolSpec".
+            tools.append(_wrapped(_respelled(named[0], is_foreign=True)))
         else:
             tools.append(tool)
     return tools
