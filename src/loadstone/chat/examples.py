@@ -12,9 +12,9 @@ from loadstone.chat.messages.conversation import Message, media_of
 from loadstone.chat.messages.errors import UnreadValueError
 from loadstone.chat.messages.objects import TAG
 from loadstone.chat.messages.row_formats.preferences import SIDES
+from loadstone.chat.messages.row_values import describe_value, same
 from loadstone.chat.messages.rows import SAMPLE, Conversation
 from loadstone.chat.messages.schema import Schema
-from loadstone.chat.messages.values import describe_value, same
 from loadstone.chat.plan import Plan
 from loadstone.chat.resized import Resized
 from loadstone.errors import LoadstoneError, UsageError

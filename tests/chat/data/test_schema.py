@@ -554,6 +554,26 @@ def test_a_remote_row_names_a_local_file_only_within_the_callers_root(web, no_cl
     assert not check(local, processor, workers=1).problems
 
 
+def test_a_mask_over_the_turns_is_known_by_its_shape(processor):
+    rows = [{"messages": [*turns("One?", "Wrong."), *turns("Two?")], "zorp": [0, 0, 0, 1]}]
+    assert '"zorp" holds a mask' in refusal(rows, processor)
+    assert len(ChatDataset(rows, processor, task="prompt")) == 1
+
+
+def test_squads_rows_are_read_once_the_passage_is_mapped(processor):
+    rows = [
+        {
+            "context": PASSAGE,
+            "question": "Where?",
+            "answers": {"text": ["street"] * 2, "answer_start": [16] * 2},
+        }
+    ]
+    assert '"context" holds text' in refusal(rows, processor)
+    assert ChatDataset(rows, processor, columns={"context": "input"}).chat(0)["messages"] == turns(
+        f"Where?\n{PASSAGE}", "street"
+    )
+
+
 def test_a_stream_is_refused_when_it_opens(tmp_path, processor):
     data = write_rows(tmp_path / "a.jsonl", [PLAIN, PLAIN | {"hint": PASSAGE}])
     with pytest.raises(UsageError, match='"hint" holds text') as caught:

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from loadstone import ChatDataset, Loader, PreparedDataset, Processor
-from loadstone.chat.batching import building
+from loadstone.chat.batching import builder
 from loadstone.chat.data import GroupedDataset, PackedDataset, check, prepare
 from loadstone.errors import MismatchError, UsageError
 from tests.chat.data.support import assert_same, turns, write_image, write_rows
@@ -71,8 +71,8 @@ def test_every_spelling_gives_the_same_pair(row, image, processor, monkeypatch):
         "chosen": expected_side(processor, image, GOOD),
         "rejected": expected_side(processor, image, BAD),
     }
-    decoded, decode = [], building.decode_image
-    monkeypatch.setattr(building, "decode_image", lambda *a, **k: decoded.append(1) or decode(*a, **k))
+    decoded, decode = [], builder.decode_image
+    monkeypatch.setattr(builder, "decode_image", lambda *a, **k: decoded.append(1) or decode(*a, **k))
     assert_same_items(ChatDataset([row | {"images": [image]}], processor, task="preference")[0], expected)
     assert len(decoded) == 1
     assert processor.decode(expected["rejected"]["labels"]) == "Bad, and longer.<|im_end|>"

@@ -22,8 +22,8 @@ from loadstone.chat.messages.accounting import (
 )
 from loadstone.chat.messages.errors import RowError, UnknownFormatError, UnreadValueError
 from loadstone.chat.messages.row_formats.columns import STANDARD_NAME
+from loadstone.chat.messages.row_values import is_empty
 from loadstone.chat.messages.schema import LOST, Decisions, Inspection, Schema, as_row, split_named
-from loadstone.chat.messages.values import is_empty
 from loadstone.chat.processor import Processor
 from loadstone.errors import LoadstoneError
 

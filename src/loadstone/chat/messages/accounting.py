@@ -24,8 +24,8 @@ from loadstone.chat.messages.parser import is_turn
 from loadstone.chat.messages.parts import kind_of_bytes, kind_of_text
 from loadstone.chat.messages.row_formats.column_names import Meaning, meaning_of
 from loadstone.chat.messages.row_formats.table import choice_in
+from loadstone.chat.messages.row_values import Unread, as_list, as_number, is_empty, leaves_of, same
 from loadstone.chat.messages.tools import function_of
-from loadstone.chat.messages.values import Unread, as_list, as_number, is_empty, leaves_of, same
 from loadstone.chat.modalities import AUDIO, MODALITIES, kind_named
 from loadstone.io.urls import scheme_of
 
@@ -63,7 +63,7 @@ class Verdict(NamedTuple):
 NUMBER, TAG, COPY, LISTED, WRAPPED = "number", "tag", "copy", "listed tag", "wrapped copy"
 HARMLESS = frozenset({NUMBER, TAG, COPY, LISTED, WRAPPED})
 """The last two depend on the other rows. The value of a wrapped copy is the words around the conversation."""
-TEXT, CHOICES = "text", "choices"
+TEXT, CHOICES, MARK = "text", "choices", "a mask or weight"
 _MEDIA_NOUNS = {"image": "an image", "video": "a video", "audio": "audio"}
 
 
@@ -200,7 +200,7 @@ class Auditor:
         """The kind and the target of a value that only its name shows to be content."""
         place = self._unread.place
         if meaning.is_mark and self.train and is_mark(key, value, in_answer=place == "answer"):
-            return "a mask or weight", None
+            return MARK, None
         if (
             meaning.column == "label"
             and self.train
@@ -229,7 +229,11 @@ class Auditor:
             ):
                 continue
             if not same(setting, medium.options.get(option)):
-                return f"an option of the {medium.kind}", f"{medium.kind}.{option}"
+                # Tools differ on whether pages count from 0.
+                return (
+                    f"an option of the {medium.kind}",
+                    None if "page" in option else f"{medium.kind}.{option}",
+                )
         is_unanswered = self.train and self.messages[-1].role != "assistant"
         if meaning.column == "response" and is_unanswered and type(value) in (int, float):
             return "an answer", "response"
@@ -274,7 +278,9 @@ class Auditor:
         self.has_rate = had_rate
 
     def _judge_list(self, path: str, key: str, items: list[Any], depth: int) -> None:
-        if all(type(item) in (int, float) for item in items):
+        if not depth and self._is_turn_mask(items):
+            self._add(path, MARK, items)
+        elif all(type(item) in (int, float) for item in items):
             if (self.has_rate and len(items) > 4) or len(items) >= _LONGEST_LIST:
                 self._add(path, *(("audio", items, AUDIO.plural) if self.has_rate else ("an array", items)))
             else:
@@ -291,6 +297,12 @@ class Auditor:
         else:
             for item in items:
                 self._judge(f"{path}[]", key, item, depth + 1)
+
+    def _is_turn_mask(self, items: list[Any]) -> bool:
+        """Zeros and ones, one for each turn or each answer, where there are several answers."""
+        answers = sum(message.role == "assistant" for message in self.messages)
+        has_length = self.train and answers > 1 and len(items) in (answers, len(self.messages))
+        return has_length and all(isinstance(item, int | float) for item in items) and set(items) == {0, 1}
 
     def _judge_object(self, path: str, value: Any) -> None:
         if isinstance(value, bytes | bytearray | memoryview):

@@ -4,7 +4,7 @@ import shlex
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
-from loadstone.chat.messages.accounting import CHOICES, TEXT, Verdict
+from loadstone.chat.messages.accounting import CHOICES, MARK, TEXT, Verdict
 from loadstone.chat.messages.parser import is_turn
 from loadstone.chat.messages.row_formats.column_names import meaning_of
 from loadstone.chat.messages.row_formats.columns import (
@@ -15,7 +15,7 @@ from loadstone.chat.messages.row_formats.columns import (
     column_of,
 )
 from loadstone.chat.messages.row_formats.table import CLEAR_ANSWERS, has_turns
-from loadstone.chat.messages.values import describe_value, is_empty, without_nulls, words_of
+from loadstone.chat.messages.row_values import describe_value, is_empty, without_nulls, words_of
 
 Fix = dict[str, str | None]
 
@@ -126,7 +126,7 @@ def for_unread(schema: _Schema, findings: Sequence[Verdict], rows: Rows, places:
         steps.append(f"To read {it}, pass {as_options(schema.columns, reading)}.")
     ignoring: Fix = dict.fromkeys("*" if is_many else names)
     if schema.findings_with(ignoring, rows) is not None:
-        steps.append(f"If the model is not to see {it}, pass {as_options(schema.columns, ignoring)}.")
+        steps.append(f"To ignore {it}, pass {as_options(schema.columns, ignoring)}.")
         if not (is_many or any("[]" in name for name in names)):
             steps.append(f"To have {it} beside each sample, add keep=[{', '.join(map(_quoted, names))}].")
     elif not steps:
@@ -136,10 +136,10 @@ def for_unread(schema: _Schema, findings: Sequence[Verdict], rows: Rows, places:
         )
     if any(each.kind == TEXT and not each.target and "[]" not in each.column for each in findings):
         steps.append(_AS_INPUT)
-    if any("[]" in name for name in names):
-        steps.append(
-            "A turn's text and media belong in its content, and only a whole turn can have a weight."
-        )
+    if any(each.kind == MARK for each in findings):
+        steps.append('An answer is learned whole or not at all: "weight": 0 on its turn leaves it out.')
+    elif any("[]" in name for name in names):
+        steps.append("A turn's text and media belong in its content.")
     return " ".join([listing(findings, places), *steps])
 
 

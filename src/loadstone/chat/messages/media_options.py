@@ -6,7 +6,7 @@ from functools import lru_cache
 from typing import Any
 
 from loadstone.arguments import flag, positive_number, whole_number
-from loadstone.chat.messages.values import is_empty
+from loadstone.chat.messages.row_values import is_empty
 from loadstone.chat.modalities import MODALITIES
 from loadstone.errors import UsageError
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from loadstone.chat.messages.conversation import Message, Objects, Region, media_of
 from loadstone.chat.messages.errors import RowError
-from loadstone.chat.messages.values import describe_value, is_empty, parsed, without_nulls
+from loadstone.chat.messages.row_values import describe_value, is_empty, parsed, without_nulls
 
 NAME, BOX, ALL = "<ref-object>", "<bbox>", "<objects>"
 TAG = re.compile(f"{NAME}|{BOX}|{ALL}")
@@ -78,7 +78,7 @@ def has_tags_for(objects: Any, texts: Iterable[str]) -> bool:
     """
     if objects is None:
         if any(NAME in text.replace(f"`{NAME}`", "") for text in texts):
-            raise RowError(f'the text has {NAME}, and the row has no "objects". Add them, or mend the text.')
+            raise RowError(f'the text has {NAME}, and the row has no "objects". Add them, or fix the text.')
         return False
     tags = [tag for text in texts for tag in TAG.findall(text)]
     return ALL in tags or (bool(tags) and not is_empty(objects))

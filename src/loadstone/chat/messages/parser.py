@@ -17,16 +17,7 @@ from loadstone.chat.messages.errors import RowError
 from loadstone.chat.messages.marks import holds_mark, take_marks
 from loadstone.chat.messages.media_options import refuse_misspelling
 from loadstone.chat.messages.parts import filled_keys, is_part, read_part
-from loadstone.chat.messages.tools import (
-    calls_in_text,
-    function_of,
-    is_call_key,
-    one_or_more,
-    order_results,
-    read_call,
-    read_tools,
-)
-from loadstone.chat.messages.values import (
+from loadstone.chat.messages.row_values import (
     Row,
     Unread,
     as_list,
@@ -36,6 +27,15 @@ from loadstone.chat.messages.values import (
     parsed,
     pruned,
     without_nulls,
+)
+from loadstone.chat.messages.tools import (
+    calls_in_text,
+    function_of,
+    is_call_key,
+    one_or_more,
+    order_results,
+    read_call,
+    read_tools,
 )
 from loadstone.chat.modalities import MODALITIES
 from loadstone.errors import UsageError

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, cast
 from loadstone.chat.families import all_spellings
 from loadstone.chat.messages.conversation import Message, Part, media_of
 from loadstone.chat.messages.errors import PlaceholderError
-from loadstone.chat.messages.values import same
+from loadstone.chat.messages.row_values import same
 from loadstone.chat.modalities import MODALITIES, Kind, Medium, kind_named
 
 Pattern = re.Pattern[str]

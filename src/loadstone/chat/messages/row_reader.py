@@ -24,9 +24,7 @@ from loadstone.chat.messages.row_formats.media_columns import names_files, take_
 from loadstone.chat.messages.row_formats.preferences import SIDES, spell_out_sides, take_sides
 from loadstone.chat.messages.row_formats.references import PART_REFERENCE, hold_back_answer
 from loadstone.chat.messages.row_formats.table import CLEAR_ANSWERS, take_turns, unwrap_request
-from loadstone.chat.messages.rows import SAMPLE, Task
-from loadstone.chat.messages.tools import drop_foreign_nulls, order_results, read_tools
-from loadstone.chat.messages.values import (
+from loadstone.chat.messages.row_values import (
     Place,
     Row,
     Unread,
@@ -38,6 +36,8 @@ from loadstone.chat.messages.values import (
     parsed,
     without_nulls,
 )
+from loadstone.chat.messages.rows import SAMPLE, Task
+from loadstone.chat.messages.tools import drop_foreign_nulls, order_results, read_tools
 
 _PIXEL_OPTIONS = ("max_pixels", "min_pixels")
 _SETTINGS = frozenset({"chat_template_kwargs", *all_spellings().row_settings})

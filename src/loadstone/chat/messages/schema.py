@@ -26,8 +26,8 @@ from loadstone.chat.messages.parser import MEDIA_KEYS
 from loadstone.chat.messages.row_formats.columns import EVERY_COLUMN, Columns
 from loadstone.chat.messages.row_formats.references import PART_REFERENCE
 from loadstone.chat.messages.row_reader import RowReader, TemplateInputs
+from loadstone.chat.messages.row_values import Unread, as_list, describe_value, is_empty, value_at, without
 from loadstone.chat.messages.rows import Conversation, Task
-from loadstone.chat.messages.values import Unread, as_list, describe_value, is_empty, value_at, without
 from loadstone.chat.modalities import AUDIO, IMAGE, Medium
 from loadstone.errors import LoadstoneError, UsageError
 from loadstone.io.locations import Location

@@ -6,7 +6,7 @@ from typing import Any
 
 from loadstone.chat.messages.conversation import Message
 from loadstone.chat.messages.errors import RowError
-from loadstone.chat.messages.values import (
+from loadstone.chat.messages.row_values import (
     Row,
     describe_value,
     is_empty,

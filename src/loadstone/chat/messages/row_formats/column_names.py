@@ -8,7 +8,7 @@ from typing import NamedTuple
 from loadstone.chat.messages.marks import MARK_WORDS
 from loadstone.chat.messages.row_formats.columns import QUESTION_COLUMNS, STANDARD_NAME, VAGUE_COLUMNS
 from loadstone.chat.messages.row_formats.references import names_answer
-from loadstone.chat.messages.values import words_of
+from loadstone.chat.messages.row_values import words_of
 from loadstone.chat.modalities import MODALITIES, Modality
 
 # Values under these are often too short to show what they are.

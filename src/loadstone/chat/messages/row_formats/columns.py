@@ -8,7 +8,7 @@ from typing import Any
 
 from loadstone.chat.families import all_spellings
 from loadstone.chat.messages.parser import REASONING_KEYS
-from loadstone.chat.messages.values import Row, Unread, as_list, is_empty, value_at, without
+from loadstone.chat.messages.row_values import Row, Unread, as_list, is_empty, value_at, without
 from loadstone.chat.modalities import MODALITIES
 from loadstone.errors import UsageError
 

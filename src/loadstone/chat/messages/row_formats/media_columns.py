@@ -12,7 +12,7 @@ from loadstone.chat.messages.parser import MEDIA_KEYS, Parser
 from loadstone.chat.messages.parts import read_medium, source_of
 from loadstone.chat.messages.placeholders import has_tags, place_media
 from loadstone.chat.messages.row_formats.columns import OPTION_COLUMNS
-from loadstone.chat.messages.values import Row, as_number, is_empty, listed, same
+from loadstone.chat.messages.row_values import Row, as_number, is_empty, listed, same
 from loadstone.chat.modalities import AUDIO, MODALITIES, VIDEO, Medium, Modality, kind_named
 
 _IMAGE_BYTES = (b"\xff\xd8\xff", b"\x89PNG", b"BM", b"II*\0", b"MM\0*")

@@ -11,7 +11,7 @@ from loadstone.chat.messages.errors import RowError
 from loadstone.chat.messages.parser import Parser
 from loadstone.chat.messages.row_formats.columns import column_of
 from loadstone.chat.messages.row_formats.table import read_answer
-from loadstone.chat.messages.values import Row, as_number, describe_value
+from loadstone.chat.messages.row_values import Row, as_number, describe_value
 from loadstone.chat.modalities import MODALITIES
 
 SIDES = ("chosen", "rejected")

@@ -10,7 +10,7 @@ from loadstone.chat.messages.parser import PART, Parser
 from loadstone.chat.messages.row_formats.columns import ANSWER_COLUMNS, column_of
 from loadstone.chat.messages.row_formats.preferences import label_of, read_side, split_off_answer
 from loadstone.chat.messages.row_formats.table import CLEAR_ANSWERS, has_turns, read_answer
-from loadstone.chat.messages.values import Row, Unread, is_empty, value_at, without, words_of
+from loadstone.chat.messages.row_values import Row, Unread, is_empty, value_at, without, words_of
 
 PART_REFERENCE = f"{PART}.reference"
 """Where Tarsier's benchmarks have it."""

@@ -17,7 +17,7 @@ from loadstone.chat.messages.row_formats.columns import (
     VAGUE_COLUMNS,
     as_lines,
 )
-from loadstone.chat.messages.values import Row, as_list, is_empty, listed, parsed, same, without_nulls
+from loadstone.chat.messages.row_values import Row, as_list, is_empty, listed, parsed, same, without_nulls
 
 # Pairs that belong together go first: those of TRL, ms-swift and Alpaca.
 _PAIRS = (("prompt", "completion"), ("query", "response"), ("instruction", "output"))
@@ -82,6 +82,9 @@ def read_turns(parser: Parser, value: Any, column: str) -> list[Message]:
 
 
 def read_answer(parser: Parser, value: Any, column: str) -> list[Message]:
+    if isinstance(value, Mapping) and isinstance(texts := as_list(value.get("text")), list):  # SQuAD
+        parser.note(column, "assistant", {key: item for key, item in value.items() if key != "text"})
+        value = texts[0] if len(texts) == 1 else texts or ""
     items = value if isinstance(value, list) else [value]
     if not items or any(map(is_turn, items)):
         return parser.messages(items, column)
