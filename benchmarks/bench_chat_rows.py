@@ -1,9 +1,15 @@
 """Reading chat rows: the speed of `check`, and an epoch from Parquet with embedded JPEGs."""
 
 import io
+import json
 import os
+import random
 from collections.abc import Iterator
+from functools import partial
+from itertools import count
 from pathlib import Path
+from pydoc_data.topics import topics
+from timeit import timeit
 
 import numpy as np
 from PIL import Image
@@ -11,11 +17,12 @@ from PIL import Image
 from benchmarks.bench_chat_data import MEDIA, MODEL, PHOTO, peer_processor, peer_texts, write_rows
 from benchmarks.harness import Row, race
 from loadstone import ChatDataset, Loader, Processor
-from loadstone.chat.data import check
+from loadstone.chat.data import check, prepare
 
 WARM_HEAP = True
 
 CHECKED_ROWS = 4000
+TEXT_ROWS = 20_000
 STORED_ROWS = 100  # one row group, as on the Hugging Face hub
 BATCH_SIZE = 4
 
@@ -26,6 +33,33 @@ def check_row(scratch: Path, processor: Processor) -> Row:
         raise SystemExit("The rows to check are not all good.")
     [seconds] = race(lambda: check(data, processor, media_root=MEDIA, workers=1), rounds=3)
     return Row("check, one image a row, one core", CHECKED_ROWS / seconds, "rows/s", at_least=1500)
+
+
+def text_rows(scratch: Path, processor: Processor) -> Iterator[Row]:
+    """Each round has rows of its own, so that no cache has seen them."""
+    words = sorted({word for text in topics.values() for word in text.split() if word.isalpha()})
+    draw, names = random.Random(0), count()
+
+    def new_file() -> Path:
+        def turn(role: str, length: int) -> dict[str, str]:
+            return {"role": role, "content": " ".join(draw.choices(words, k=length)) + "."}
+
+        chats = ([turn("user", 20), turn("assistant", 40)] for _ in range(TEXT_ROWS))
+        lines = (
+            json.dumps({"id": f"r{at}", "source": "web", "messages": chat}) for at, chat in enumerate(chats)
+        )
+        path = scratch / f"text-{next(names)}.jsonl"
+        path.write_text("\n".join(lines))
+        return path
+
+    works = {
+        "check": lambda data: check(data, processor, workers=1),
+        "prepare": lambda data: prepare(data, processor, data.with_suffix(""), workers=1),
+        "opening and planning for packing": lambda data: ChatDataset(data, processor).lengths,
+    }
+    for name, work in works.items():
+        seconds = min(timeit(partial(work, new_file()), number=1) for _ in range(3))
+        yield Row(f"{name}, text rows of 60 words, one core", TEXT_ROWS / seconds, "rows/s", at_least=8000)
 
 
 def write_parquet(path: Path) -> Path:
@@ -88,4 +122,5 @@ def rows(scratch: Path) -> Iterator[Row]:
     processor = Processor.from_pretrained(MODEL)
     if "MALLOC_MMAP_MAX_" in os.environ:  # only the epoch depends on the allocator
         yield check_row(scratch, processor)
+        yield from text_rows(scratch, processor)
     yield from parquet_rows(scratch, processor)
