@@ -43,7 +43,7 @@ def test_an_answer_that_is_marked_is_not_learned(mark):
     assert read({"messages": [QUESTION, ANSWER | mark]}).arguments_of("sample")["messages"][1] == ANSWER | {
         "weight": 0
     }
-    with pytest.raises(RowError, match="only a whole turn"):
+    with pytest.raises(RowError, match="whole or not at all"):
         read({"messages": turns("What?", [{"type": "text", "text": "No.", **mark}, "A van."])})
 
 

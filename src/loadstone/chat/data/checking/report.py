@@ -177,7 +177,8 @@ def describe_media(totals: dict[str, Any]) -> str:
     rates = [
         f"{_duration(hours)} at {int(rate):,} Hz" for rate, hours in totals["audio_hours_by_rate"].items()
     ]
-    sound = f". Sound: {_duration(totals['audio_hours'])} ({', '.join(rates[:_MOST_RATES])})" if rates else ""
+    total = f"{_duration(totals['audio_hours'])}, with " * (len(rates) > 1)
+    sound = f". Sound: {total}{', '.join(rates[:_MOST_RATES])}" if rates else ""
     return f"{', '.join(others)} and {last}{sound}"
 
 
