@@ -62,5 +62,5 @@ def rows(scratch):
 
             ours, peer = race(afresh, by_fsspec, rounds=1)
             yield Row(
-                f"List a {kind} of 20,000 over HTTP, and read 20", ours, "s", "fsspec", peer, speedup_target=2
+                f"List a {kind} of 20,000 over HTTP, and read 20", ours, "s", "fsspec", peer, floor=20 * 0.02
             )

@@ -8,8 +8,8 @@ from typer.testing import CliRunner
 
 from loadstone import datasets
 from loadstone.cli.main import build_app
-from loadstone.datasets.copies import home
 from loadstone.errors import LimitError
+from loadstone.io.cache import home
 from tests.datasets.files import IMAGES, LABELS, debian, generate, put, snapshot
 from tests.support import run_cli
 

@@ -10,9 +10,9 @@ import pytest
 
 from loadstone import LoadstoneWarning, datasets
 from loadstone.datasets.catalogue import entries
-from loadstone.datasets.copies import home
 from loadstone.datasets.downloads import downloads_of
 from loadstone.errors import DownloadError, FileError
+from loadstone.io.cache import home
 from tests.datasets.files import IMAGES, LABELS, generate, publish_at, put, sha256, snapshot
 from tests.io.server import body, silence, status, trickle
 

@@ -7,6 +7,7 @@ import os
 from pathlib import Path
 
 import numpy as np
+import platformdirs
 import pytest
 
 from loadstone import LoadstoneWarning, datasets
@@ -14,6 +15,7 @@ from loadstone.datasets import cache, hashes
 from loadstone.datasets import copies as places
 from loadstone.datasets.catalogue import entries
 from loadstone.errors import FormatError, MismatchError, MissingFileError, UsageError
+from loadstone.io.cache import home
 from tests.datasets.files import IMAGES, LABELS, generate, put, snapshot
 
 
@@ -31,7 +33,7 @@ def flipped(content):
 
 
 def cached_copies():
-    return list(places.home().rglob("*.idx"))
+    return list(home().rglob("*.idx"))
 
 
 @pytest.mark.parametrize(
@@ -64,7 +66,7 @@ def test_the_default_root(fashion, monkeypatch):
     fashion.write(Path(os.environ["LOADSTONE_HOME"], "FashionMNIST", "raw"))
     assert len(load(None)) == 64
     monkeypatch.delenv("LOADSTONE_HOME")
-    assert places.home() == places.platformdirs.user_cache_path("loadstone", False)
+    assert home() == platformdirs.user_cache_path("loadstone", False)
 
 
 def test_missing_files_are_listed_with_their_place(tmp_path, fashion):
@@ -130,14 +132,14 @@ def test_the_cache_does_not_vouch_for_another_root(tmp_path, fashion):
 )
 def test_a_damaged_cache_is_rebuilt(tmp_path, fashion, suffix, damage):
     load(fashion.write(tmp_path))
-    for path in list(places.home().rglob(f"*{suffix}")):
+    for path in list(home().rglob(f"*{suffix}")):
         os.utime(put(path, damage(path.read_bytes())), (1e9, 1e9))
     assert np.array_equal(load(tmp_path).images, fashion.arrays[IMAGES])
 
 
 def test_a_version_1_stamp_is_read(tmp_path, fashion):
     file, source = entries()["fashion-mnist"].files()[1], put(tmp_path / LABELS, b"not opened")
-    copy = put(places.home() / "verified-v1" / f"{file.sha256[:32]}.idx", fashion.raw(LABELS))
+    copy = put(home() / "verified-v1" / f"{file.sha256[:32]}.idx", fashion.raw(LABELS))
     stamp = {
         "raw_sha256": file.raw_sha256,
         "copy": [72, 10**18],

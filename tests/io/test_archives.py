@@ -4,11 +4,12 @@ import io
 import pickle
 import tarfile
 import zipfile
+from operator import attrgetter
 
 import pytest
 
 from loadstone.errors import FormatError, LimitError, MissingFileError, ReplacedError
-from loadstone.io.archives import Member
+from loadstone.io.archives import Member, tar_members
 from loadstone.io.locations import Location
 
 FILES = {"a.bmp": b"a" * 900, "v/1.bmp": b"1", "v/2.bmp": b"", "v/deep/3.bmp": b"3", "v2/é.bmp": b"4"}
@@ -54,6 +55,21 @@ def test_a_member_takes_one_request_however_many_archives_there_are(web, kind):
         web.forget()
         assert all(Member.at(top / f"{n}.{kind}/a").read(9) == b"%d" % n for n in range(140))
     assert len(web.requests) == 140
+
+
+@pytest.mark.parametrize("form", [tarfile.USTAR_FORMAT, tarfile.GNU_FORMAT, tarfile.PAX_FORMAT])
+def test_headers_are_read_as_tarfile_reads_them(form):
+    with tarfile.open(fileobj=(file := io.BytesIO()), mode="w", format=form) as archive:
+        for size, name in enumerate(["a", "é/b", "c" * 100, "d" * 90 + "/" + "e" * 90, "f\udcff"]):
+            member = tarfile.TarInfo(name)
+            member.size, member.mtime = 300 * size, 1.5 if form == tarfile.PAX_FORMAT else 1
+            archive.addfile(member, io.BytesIO(bytes(member.size)))
+    content, fields = file.getvalue(), attrgetter("name", "size", "type", "offset", "offset_data")
+    with tarfile.open(fileobj=io.BytesIO(content)) as expected:
+        assert [*map(fields, tar_members(io.BytesIO(content), "t"))] == [*map(fields, expected)]
+        at = expected.getmembers()[2].offset_data - 500
+    with pytest.raises(FormatError):
+        list(tar_members(io.BytesIO(content[:at] + b"x" + content[at + 1 :]), "t"))
 
 
 def test_damage_is_an_error(tmp_path):

@@ -10,11 +10,12 @@ from typing import Annotated
 import msgspec
 
 from loadstone.datasets.catalogue import File
-from loadstone.datasets.copies import Copy, home
+from loadstone.datasets.copies import Copy
 from loadstone.datasets.hashes import check, read_checked
 from loadstone.datasets.idx import map_idx
 from loadstone.errors import LoadstoneError, file_error
 from loadstone.io.atomic import STAGING_SUFFIX, atomic_file, write_atomically
+from loadstone.io.cache import home
 from loadstone.io.locks import locked
 from loadstone.tensors.frameworks import Array
 

@@ -11,23 +11,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO
 
-import platformdirs
-
 from loadstone.datasets.catalogue import Entry, File, spelling
 from loadstone.errors import FormatError, UsageError, file_error
 from loadstone.io.atomic import StrPath
+from loadstone.io.cache import home
 from loadstone.io.locations import Location, local_path
 from loadstone.io.sniff import HEAD_BYTES, explain_impostor
 
 _PACKED_SUFFIX = re.compile(r"\.(gz|gzip|xz|bz2)$", re.IGNORECASE)
 _ZIP_ERRORS = (zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError, RuntimeError, UnicodeError)
-
-
-def home() -> Path:
-    """Our cache folder, which is also the default root."""
-    return Path(
-        os.environ.get("LOADSTONE_HOME") or platformdirs.user_cache_dir("loadstone", False)
-    ).expanduser()
 
 
 def resolve_root(root: StrPath | None) -> Path:

@@ -14,12 +14,13 @@ from bisect import bisect_left
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import accumulate
-from typing import IO, cast
+from typing import IO, Any, cast
 
 from loadstone.errors import FormatError, MissingFileError
 from loadstone.io.cache import MemoryCache
 from loadstone.io.locations import Location
 from loadstone.io.sniff import COMPRESSIONS, HEAD_BYTES, sniff
+from loadstone.io.store import FOLDER, LINKED_FOLDER
 from loadstone.limits import MIB, past_limit
 
 _ARCHIVE_END = re.compile(r"\.(?:zip|tar|tgz|tar\.(?:gz|bz2|xz))(?=[/\\]|::)", re.IGNORECASE)
@@ -27,6 +28,9 @@ _ENTRY = struct.Struct("<QQQIh")
 """The offset, size, stored size, CRC and method of a member."""
 _IN_TAR, _ENCRYPTED = -1, -2
 _ZIP_HEADER = struct.Struct("<4s22xHH")
+# A file or an extended header: its name, size, checksum and type, and no prefix for the name.
+_PLAIN_HEADER = re.compile(rb"(.{100}).{24}([0-7]{11}).{13}([0-7]{6}\0 )([0x]).{188}\0.{166}", re.DOTALL)
+_MOST_SIBLINGS_ASKED = 256
 _directories = MemoryCache(512 * MIB)  # about eight million members
 
 
@@ -36,10 +40,24 @@ def refuse_compressed_tar(name: object, kind: str) -> FormatError:
     )
 
 
+class _Header(tarfile.TarInfo):
+    """Of a plain header, only the fields that are used. Parsing the others is most of a listing's time."""
+
+    @classmethod
+    def frombuf(cls, buf: Any, encoding: str, errors: str) -> Any:
+        if found := _PLAIN_HEADER.fullmatch(buf):
+            name, size, checksum, kind = found.groups()
+            if int(checksum[:6], 8) == sum(buf.replace(b"\0", b"")) - sum(checksum) + 8 * ord(" "):
+                header = cls(name.partition(b"\0")[0].decode(encoding, errors))
+                header.size, header.type = int(size, 8), kind
+                return header
+        return super().frombuf(buf, encoding, errors)
+
+
 def tar_members(file: IO[bytes], name: object) -> Iterator[tarfile.TarInfo]:
     """The headers of a tar, in flat memory. Unlike tarfile, it notices a file that is cut between members."""
     try:
-        with tarfile.open(fileobj=file, mode="r:") as tar:
+        with tarfile.open(fileobj=file, mode="r:", tarinfo=_Header) as tar:
             while member := tar.next():
                 tar.members.clear()  # type: ignore[attr-defined]
                 yield member
@@ -106,6 +124,11 @@ class _Directory:
         return [name for name in inside if "/" not in name]
 
 
+def folder_of_archive(path: str) -> str | None:
+    """For a path that seems to lead through an archive, the folder in which that lies."""
+    return posixpath.dirname(path[: end.start()]) if (end := _ARCHIVE_END.search(f"{path}/")) else None
+
+
 @dataclass(frozen=True)
 class Member:
     """A file or folder inside an archive, which is held to the version that its store first saw."""
@@ -129,6 +152,19 @@ class Member:
                 return Member(archive, _clean(inner.removeprefix("::")))
         return None
 
+    def pin_siblings(self) -> None:
+        """Hold the other archives in its folder to their present versions too."""
+        folder = self.archive.parent
+        listing = folder.listing()
+        names = [name for name in listing if _ARCHIVE_END.search(f"{name}/")]
+        unknown = [name for name in names if not listing[name]]
+        # A web server takes a request for each. The rest are held from their first read.
+        unknown = unknown[:_MOST_SIBLINGS_ASKED] if folder.has_latency else unknown
+        listing |= folder.stats_of(unknown)
+        for name in names:
+            if (stat := listing[name]) and stat not in (FOLDER, LINKED_FOLDER):
+                folder.store.first_seen.setdefault((folder / name).path, stat)
+
     def __str__(self) -> str:
         return f"{self.archive}/{self.name}"
 
@@ -141,9 +177,6 @@ class Member:
         if (directory := _directories.get(key)) is None:
             _directories.put(key, directory := _Directory(_entries(self.archive)), directory.nbytes)
         return cast(_Directory, directory)
-
-    def stamp(self) -> tuple[int, int]:
-        return self.archive.version.size, self.archive.version.changed_ns
 
     def is_file(self) -> bool:
         return self._directory.entry(self.name) is not None

@@ -20,6 +20,14 @@ _SUFFIX = ".block"
 _SWEEPS = 32  # for each filling of the cache
 
 
+def home() -> Path:
+    """The folder of our caches, which is also the default root of datasets."""
+    import platformdirs
+
+    folder = os.environ.get("LOADSTONE_HOME") or platformdirs.user_cache_dir("loadstone", False)
+    return Path(folder).expanduser()
+
+
 class MemoryCache:
     """For the whole process. A key names a version, so no entry is ever stale."""
 

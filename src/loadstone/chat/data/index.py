@@ -18,8 +18,7 @@ from loadstone.chat.data.records import Record
 from loadstone.chat.data.schema import Survey
 from loadstone.chat.data.sources import DataFiles, show
 from loadstone.chat.messages.schema import Decisions
-from loadstone.datasets.copies import home
-from loadstone.io.cache import DiskCache
+from loadstone.io.cache import DiskCache, home
 from loadstone.limits import MIB
 from loadstone.rows.spool import Spool
 from loadstone.tensors.frameworks import Array

@@ -32,10 +32,9 @@ from loadstone.chat.messages.rows import Conversation
 from loadstone.chat.plan import Plan
 from loadstone.chat.processor import Processor
 from loadstone.chat.resized import Resized
-from loadstone.datasets.copies import home
 from loadstone.errors import FormatError, LoadstoneError, MismatchError, MissingFileError, UsageError
 from loadstone.io.atomic import StrPath
-from loadstone.io.cache import DiskCache
+from loadstone.io.cache import DiskCache, home
 from loadstone.io.locations import Location, local_path
 from loadstone.limits import parse_size
 from loadstone.tensors.frameworks import Array
