@@ -30,6 +30,10 @@ def exactly(blob, offset, count):
     return target
 
 
+def sizes_in(folder):
+    return {name: stat.size for name, stat in folder.files(recursive=True).items()}
+
+
 @pytest.fixture
 def file(web):
     (web.root / "a").write_bytes(CONTENT)
@@ -42,11 +46,11 @@ def test_files_and_folders(remote):
     top = remote.at()
     assert top.is_folder() and not top.is_file() and not top.local_path and SECRET not in f"{top!r} {top}"
     assert top.names() == ["a", "empty", "sub"]
-    assert top.walk() == {"a": len(CONTENT), "empty": 0, "sub/deep/é +b.bin": 2}
+    assert sizes_in(top) == {"a": len(CONTENT), "empty": 0, "sub/deep/é +b.bin": 2}
     assert remote.at("sub").is_folder() and remote.at("a").is_file() and not remote.at("a").is_folder()
-    assert [(top / name).read() for name in top.walk()] == [CONTENT, b"", b"12"]
+    assert [(top / name).read() for name in sizes_in(top)] == [CONTENT, b"", b"12"]
     assert remote.at("a").parent == top and {top / "a"} == {remote.at("a")}
-    assert (top / "a").stamp() == remote.at("a").stamp() and (top / "a").stamp()[1]
+    assert (top / "a").stat() == remote.at("a").stat() and (top / "a").stat().changed_ns
     assert pickle.loads(pickle.dumps(top / "a")).read() == CONTENT
     with (top / "a").open() as opened:
         opened.seek(300_000)
@@ -79,7 +83,7 @@ def test_writes_appear_whole_or_not_at_all(bucket):
     assert (target.read(), target.parent.names()) == (b"old", ["a"])
     bucket.at("b").write(b"new")
     target.remove()
-    assert bucket.at().walk() == {"b": 3}
+    assert sizes_in(bucket.at()) == {"b": 3}
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")

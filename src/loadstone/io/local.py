@@ -51,6 +51,9 @@ class LocalStore(Store):
             return None
         return stat_from(status) if S_ISREG(status.st_mode) else None
 
+    def resolve(self, path: str) -> str:
+        return os.path.realpath(path)
+
     def is_folder(self, path: str) -> bool:
         return os.path.isdir(path)
 

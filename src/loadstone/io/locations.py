@@ -3,7 +3,6 @@
 import errno
 import io
 import os
-import posixpath
 import re
 import shutil
 import time
@@ -141,11 +140,13 @@ class Location:
 
     def resolved(self) -> "Location":
         """With links followed, and without "..", so that two names of one file are equal."""
-        return Location(
-            self.name,
-            (posixpath.normpath if self.store.is_remote else os.path.realpath)(self.path),
-            self.store,
-        )
+        return Location(self.name, self.store.resolve(self.path), self.store)
+
+    def contains(self, other: "Location") -> bool:
+        """Whether `other` lies under this folder, once links are followed."""
+        paths = self.store.paths
+        root, path = (paths.normcase(each.resolved().path) for each in (self, other))
+        return self.store == other.store and path.startswith(paths.join(root, ""))
 
     def is_same(self, other: "Location") -> bool:
         """Whether both name one file or folder, also through links."""
@@ -166,10 +167,6 @@ class Location:
         """Of the file as it is now, or None if there is none."""
         with self.store.errors(self.name):
             return self.store.stat(self.path)
-
-    def stamp(self) -> tuple[int, int] | None:
-        """The size and time of change in nanoseconds."""
-        return (found.size, found.changed_ns) if (found := self.stat()) else None
 
     def pinned(self, stat: Stat | None = None) -> "Location":
         """Held to the version `stat`, which costs no request, or else to the one that is there now."""
@@ -195,7 +192,7 @@ class Location:
         with self.store.errors(self.name):
             return self.store.is_folder(self.path)
 
-    def _listing(self, recursive: bool = False) -> Listing:
+    def listing(self, recursive: bool = False) -> Listing:
         with self.store.errors(self.name):
             found = (self.store.walk if recursive else self.store.list)(self.path)
         # A bucket's keys are any text, and none may lead out of the folder.
@@ -203,10 +200,10 @@ class Location:
 
     def names(self) -> list[str]:
         """What the folder holds. A missing folder holds nothing."""
-        return list(self._listing())
+        return list(self.listing())
 
     def folders(self) -> list[str]:
-        return [name for name, stat in self._listing().items() if stat is FOLDER or stat is LINKED_FOLDER]
+        return [name for name, stat in self.listing().items() if stat is FOLDER or stat is LINKED_FOLDER]
 
     def files(self, *, recursive: bool = False) -> dict[str, Stat]:
         """The files in the folder, by relative path. Linked folders are not entered."""
@@ -214,18 +211,14 @@ class Location:
 
     def contents(self, *, recursive: bool = False) -> tuple[dict[str, Stat], list[str]]:
         """`files` and `folders`, from one listing."""
-        found = self._listing(recursive)
+        found = self.listing(recursive)
         folders = [name for name, stat in found.items() if stat is FOLDER or stat is LINKED_FOLDER]
-        unknown = [name for name, stat in found.items() if stat is None]
-        stats = each(lambda name: (self / name).stat(), unknown, at_once=16 if self.store.is_remote else 1)
-        found |= dict(zip(unknown, stats, strict=True)) | dict.fromkeys(folders)
+        found |= self.stats_of([name for name in found if not found[name]]) | dict.fromkeys(folders)
         return {name: stat for name, stat in found.items() if stat}, folders
 
-    def sizes(self) -> dict[str, int]:
-        return {name: stat.size for name, stat in self.files().items()}
-
-    def walk(self) -> dict[str, int]:
-        return {name: stat.size for name, stat in self.files(recursive=True).items()}
+    def stats_of(self, names: list[str]) -> Listing:
+        stats = each(lambda name: (self / name).stat(), names, at_once=16 if self.has_latency else 1)
+        return dict(zip(names, stats, strict=True))
 
     def blob(self) -> Blob:
         with self.store.errors(self.name):

@@ -56,6 +56,9 @@ class Store(ABC):
     def list(self, path: str) -> Listing:
         """What a folder holds, by name. A missing folder holds nothing."""
 
+    def resolve(self, path: str) -> str:
+        return path and posixpath.normpath(path)
+
     def is_folder(self, path: str) -> bool:
         return bool(self.list(path))
 

@@ -97,7 +97,7 @@ class DatasetInfos:
                 if found:
                     return _one_of(found, folder / "dataset_info.json", name), folder
             at_top = folder.parent.path in (folder.path, "")
-            if at_top or (not data.is_local and path.count("/") + 1 >= _REMOTE_LEVELS):
+            if at_top or (data.has_latency and path.count("/") + 1 >= _REMOTE_LEVELS):
                 return Columns(), data.parent
             folder, path = folder.parent, f"{folder.base_name}/{path}"
 

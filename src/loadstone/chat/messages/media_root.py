@@ -3,11 +3,14 @@
 import os
 import posixpath
 import re
+from collections.abc import Iterable
+from contextlib import closing, suppress
 from dataclasses import dataclass
+from urllib.parse import unquote
 
 from loadstone.chat.messages.errors import OutsideRootError, RowError
 from loadstone.chat.modalities import IMAGE, Modality, kind_named
-from loadstone.errors import LoadstoneError
+from loadstone.errors import LoadstoneError, OutageError
 from loadstone.io.archives import Member
 from loadstone.io.locations import Location
 from loadstone.io.urls import path_of_file_url, scheme_of, without_secrets
@@ -30,7 +33,7 @@ class MediaRoot:
         return OutsideRootError(f"{name} lies outside the media root {self.folder.name or '.'}. {advice}")
 
     def _local(self, written: str) -> Location:
-        if self.folder.is_local:
+        if self.folder.local_path:
             location = self.folder / (os.path.expanduser(written) if written.startswith("~/") else written)
             if "\\" in written and not os.path.lexists(location.path):
                 return self.folder / written.replace("\\", "/")
@@ -48,11 +51,9 @@ class MediaRoot:
         joined = self.folder / relative
         return Location(joined.name, posixpath.normpath(joined.path), joined.store)
 
-    def _contains(self, location: Location) -> bool:
-        if not (location.is_local and self.folder.is_local):
-            return not location.is_local and location.path.startswith(self.folder.path + "/")
-        root, path = (os.path.normcase(os.path.realpath(each.path)) for each in (self.folder, location))
-        return path.startswith(os.path.join(root, ""))
+    def _is_on_own_server(self, url: str) -> bool:
+        """Such a file is read as the rows are, so that an outage of their server is not a bad row."""
+        return url.split("/")[:3] == self.folder.name.split("/")[:3] and url == without_secrets(url)
 
     def locate(self, written: str) -> Location | None:
         """The file that a row names, or None for a data URL or web address, which the processor reads."""
@@ -64,17 +65,17 @@ class MediaRoot:
             written = f"{chained[2]}/{chained[1]}"
         scheme = scheme_of(written)
         if scheme in ("http", "https"):
-            location = None
+            location = self._remote(unquote(written)) if self._is_on_own_server(written) else None
         elif scheme == "file":
             location = Location.of(path_of_file_url(written))
-        elif scheme or not (self.folder.is_local or os.path.isabs(written)):
+        elif scheme or not (self.folder.local_path or os.path.isabs(written)):
             location = self._remote(written)
         else:
             location = self._local(written)
-        if self.confine and not (location and self._contains(location)):
+        if self.confine and not (location and self.folder.contains(location)):
             raise self._outside(written, "Move it there, or do not confine the media.")
-        is_foreign = self.remote_rows or not self.folder.is_local
-        if location and location.is_local and is_foreign and not self._contains(location):
+        is_foreign = self.remote_rows or not self.folder.local_path
+        if location and location.local_path and is_foreign and not self.folder.contains(location):
             raise self._outside(
                 written, "Remote rows name local files only within a folder that you pass as media_root."
             )
@@ -91,16 +92,25 @@ class MediaRoot:
             if (
                 (self.confine or self.remote_rows)
                 and isinstance(frame, Location)
-                and not self._contains(frame)
+                and not self.folder.contains(frame)
             ):
                 raise self._outside(frame.name, "Move it there, or do not confine the media.")
         return frames
+
+    def pin_archives(self, names: Iterable[str]) -> None:
+        """From now on, the archives that hold these media, and those beside them, must not change."""
+        for written in names:
+            with suppress(LoadstoneError):  # whoever reads the row meets the error again
+                if (location := self.locate(written)) and (member := Member.at(location)):
+                    member.pin_siblings()
 
     def has_file(self, written: str) -> bool:
         """Whether a path, not a URL, names a file."""
         try:
             found = None if scheme_of(written) else self.files(written, IMAGE)
             return isinstance(found, Location | Member) and found.is_file()
+        except OutageError:
+            raise
         except LoadstoneError:
             return False
 
@@ -108,12 +118,14 @@ class MediaRoot:
         try:
             found = None if scheme_of(written) else self.locate(written)
             return bool(found and found.is_folder())
+        except OutageError:
+            raise
         except LoadstoneError:
             return False
 
     def real_path(self, written: str) -> str:
         found = self.locate(written)
-        return written if found is None else os.path.realpath(found.path) if found.is_local else found.name
+        return written if found is None else str(found.resolved().local_path or found.name)
 
     def resolve(self, written: str, modality: Modality) -> str | bytes | list[str | bytes]:
         """What the processor needs to read the medium: a URL, a local path, or else the file's bytes."""
@@ -125,16 +137,14 @@ class MediaRoot:
     def _readable(self, location: Location | Member) -> str | bytes:
         if isinstance(location, Member):
             return location.read(self.limits.max_fetch_bytes)
-        if location.is_local:
-            return location.path
-        with location.open() as file, location.errors():
-            size = file.seek(0, os.SEEK_END)
-            if size > self.limits.max_fetch_bytes:
+        if path := location.local_path:
+            return str(path)
+        with closing(location.chunks()) as chunks:
+            if (size := chunks.stat.size) > self.limits.max_fetch_bytes:
                 raise past_limit(
                     location, f"it has {size:,} bytes", "max_fetch_bytes", self.limits.max_fetch_bytes
                 )
-            file.seek(0)
-            return file.read()
+            return b"".join(chunks)
 
 
 def _is_text(name: str) -> bool:
