@@ -22,37 +22,33 @@ plugins:
             docstring_section_style: list
 nav:
   - index.md
-  - Tutorials:
-      - tutorials/fine-tune.md
-      - tutorials/preemption.md
-  - Guides:
-      - Checkpoints:
-          - checkpoints.md
-          - checkpoint-formats.md
-          - converting.md
-          - remote.md
-      - Runs:
-          - runs.md
-          - runs-distributed.md
-          - runs-trainers.md
-          - pickled-runs.md
-      - Datasets:
-          - datasets.md
-          - loader.md
-      - Chats:
-          - chats.md
-          - media.md
-      - Fine-tuning data:
-          - chat-datasets.md
-          - checking.md
-          - chat-views.md
-          - packing.md
-          - trl.md
-          - ray.md
-      - Moving over:
-  - Reference:
-      - api.md
+  - tutorial.md
+  - Check the data:
+      - checking.md
+      - chat-rows.md
+      - chat-datasets.md
+      - datasets.md
+  - Train:
+      - chats.md
+      - media.md
+      - models.md
+      - trl.md
+      - loader.md
+      - streams.md
+      - packing.md
+      - preparing.md
+  - Survive preemption:
+      - runs.md
+      - runs-trainers.md
+      - runs-distributed.md
+  - Export and serve:
+      - exporting.md
+      - checkpoints.md
+      - security.md
+      - remote.md
+  - Look up:
       - Python:
+          - api.md
           - reference/checkpoints.md
           - reference/runs.md
           - reference/datasets.md
@@ -60,15 +56,8 @@ nav:
           - reference/chat-data.md
           - reference/errors.md
       - commands.md
-      - run-rules.md
-      - models.md
-      - chat-rows.md
-      - limits.md
+      - checkpoint-formats.md
       - run-format.md
-      - prepared-format.md
-  - Explanation:
-      - architecture.md
-      - security.md
-      - glossary.md
+      - limits.md
       - benchmarks.md
-      - testing.md
+      - architecture.md

@@ -15,12 +15,12 @@ class Limits:
     max_depth: int = 1000
     """Nesting of objects in a pickle."""
     max_objects: int | None = None
-    """Objects in a pickle, counted as opcodes and copied items. By default 2,000,000 plus 8 a byte."""
+    """Opcodes, copied items and references in a pickle. By default 2,000,000 plus 8 a byte of the file."""
     max_tensor_bytes: int | None = None
     """One tensor with its strides expanded, and all the copies that tied tensors make in a conversion.
 
     By default 256 MiB plus 16 times the file for one tensor, once something expands it, and 1 GiB plus 256
-    times the file for the copies.
+    times the file for the copies. `load` keeps an expanded tensor a view, unless you set this limit.
     """
     max_int_bits: int = 65_536
     """One integer in a pickle."""
@@ -69,7 +69,7 @@ def past_limit(where: object, what: str, field: str, limit: float) -> LimitError
     prefix = f"{where}: " if where else ""
     return LimitError(
         f"{prefix}{what}, past the limit of {limit:,}. "
-        f"If the input is honest, raise it with limits=loadstone.Limits({field}=N), or --limit {field}=N."
+        f"If you trust the input, raise it with limits=loadstone.Limits({field}=N), or --limit {field}=N."
     )
 
 

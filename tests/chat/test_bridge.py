@@ -17,7 +17,6 @@ from loadstone.chat.data import PackedDataset, check, prepare
 from loadstone.chat.errors import TooLongError
 from loadstone.chat.families import registrations
 from loadstone.errors import LoadstoneWarning, MissingDependencyError, UsageError
-from scripts import family_table
 from tests.chat import folders
 from tests.chat.families.harness import TEXT_MODEL
 from tests.chat.generated import (
@@ -39,7 +38,7 @@ from tests.chat.support import (
     video,
 )
 from tests.media.recordings import chirp
-from tests.support import shared
+from tests.support import ROOT, shared
 
 pytestmark = pytest.mark.filterwarnings("ignore:__array_wrap__:DeprecationWarning")
 
@@ -285,9 +284,8 @@ def test_without_transformers_the_error_says_what_to_install(folder_of, monkeypa
         Processor.from_pretrained(folder)
 
 
-def test_the_manual_has_every_family_and_counts_every_type():
-    page = family_table.PAGE.read_text(encoding="utf-8")
-    assert page == family_table.with_table(page), "Run python -m scripts.family_table"
+def test_the_manual_counts_every_type():
+    page = (ROOT / "docs/models.md").read_text(encoding="utf-8")
     known = {name for found in registrations().values() for name in found.model_types}
     seeing = transformers.models.auto.modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
     for verb, types in (("see", set(seeing)), ("hear", set(AUDIO_TYPES))):

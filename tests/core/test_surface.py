@@ -46,15 +46,9 @@ def test_importing_loads_nothing_heavy():
     assert run_python("-c", code).stdout == "."
 
 
-def test_every_command_has_an_example_and_is_in_the_reference():
-    reference = (ROOT / "docs" / "commands.md").read_text(encoding="utf-8")
+def test_every_command_has_an_example():
     for words, command in commands():
         assert "Example" in command.help, words
-        if not hasattr(command, "commands"):
-            assert re.search(rf"^\| `{' '.join(words)}[ `]", reference, re.MULTILINE), words
-            for option in command.params:
-                flags = [flag for flag in (*option.opts, *option.secondary_opts) if flag.startswith("--")]
-                assert not flags or any(flag in reference for flag in flags), flags
 
 
 def test_the_promises_cite_tests_that_exist():

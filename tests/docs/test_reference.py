@@ -11,6 +11,7 @@ import griffe
 import pytest
 import yaml
 
+from scripts import write_tables
 from tests.support import ROOT
 
 PACKAGE = griffe.load("loadstone", search_paths=[ROOT / "src"])
@@ -110,3 +111,10 @@ def test_the_table_of_names_and_the_reference_agree():
             (each.final_target if each.is_alias else each).path for each in exported if not each.is_module
         }
         assert paths <= documented, module
+
+
+def test_the_generated_tables_are_current():
+    pages = dict(write_tables.pages())
+    assert {page.stem for page in pages} == {"commands", "limits", "models"}
+    stale = [page.name for page, text in pages.items() if page.read_text(encoding="utf-8") != text]
+    assert not stale, "Run python -m scripts.write_tables"
