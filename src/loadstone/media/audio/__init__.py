@@ -2,11 +2,22 @@
 
 from loadstone.media.audio.read import (
     Recording,
-    as_float,
+    as_wav,
     decode_audio,
+    is_array,
     probe_audio,
     read_audio,
     stored_samples,
 )
+from loadstone.media.audio.resampling import as_float
 
-__all__ = ["Recording", "as_float", "decode_audio", "probe_audio", "read_audio", "stored_samples"]
+__all__ = [
+    "Recording",
+    "as_float",
+    "as_wav",
+    "decode_audio",
+    "is_array",
+    "probe_audio",
+    "read_audio",
+    "stored_samples",
+]

@@ -20,12 +20,10 @@ from loadstone.media.audio.resampling import (
     resampled_length,
 )
 from loadstone.media.audio.track import open_track
-from loadstone.media.audio.wav import Pcm
+from loadstone.media.audio.wav import Pcm, encode
 from loadstone.media.file import MediaFile
 from loadstone.media.sources import EncodedMedia, resolve_source
 from loadstone.tensors.frameworks import Array, is_torch_tensor, to_numpy
-
-__all__ = ["Recording", "as_float", "decode_audio", "probe_audio", "read_audio", "stored_samples"]
 
 _RATES = range(1_000, 1_536_001)
 _NEVER = 1e9
@@ -98,7 +96,7 @@ def probe_audio(
         raise UsageError(f"end is {end:g}, which is not after the start at {start:g}. Change one.")
     source, sampling_rate = _unwrapped(source, sampling_rate)
     content: Array | tuple[EncodedMedia, Pcm | Format]
-    if isinstance(source, np.ndarray | list | tuple) or is_torch_tensor(source):
+    if is_array(source):
         name, content = _checked_array(source, sampling_rate)
         own, channels, count = _rate(sampling_rate), content.shape[1], len(content)
     else:
@@ -174,6 +172,19 @@ def stored_samples(recording: Recording) -> Array | None:
     if isinstance(content, np.ndarray):
         return content[first : first + count]
     return content[1].read(_file(content[0]), first, count) if isinstance(content[1], Pcm) else None
+
+
+def is_array(source: object) -> bool:
+    """Whether `source` is samples in memory. That includes a decoder of torchcodec."""
+    in_memory = isinstance(source, np.ndarray | list | tuple) or is_torch_tensor(source)
+    return in_memory or hasattr(source, "get_all_samples")
+
+
+def as_wav(source: Any, sampling_rate: int | None) -> bytes:
+    """Samples in memory as a WAV file that decodes to the same values."""
+    source, sampling_rate = _unwrapped(source, sampling_rate)
+    samples = _checked_array(source, sampling_rate)[1]
+    return encode(samples if samples.dtype == np.int16 else as_float(samples), _rate(sampling_rate))
 
 
 def _file(media: EncodedMedia, limits: Limits = Limits()) -> MediaFile:

@@ -58,7 +58,8 @@ def read_header(file: MediaFile, raw: BinaryIO, size: int) -> Pcm | None:
         position += length + length % 2
     if b"ds64" in chunks:
         length = int.from_bytes(chunks[b"ds64"][8:16], "little")
-    if not (length or is_finished) or any(length in sizes for sizes in _UNKNOWN_SIZES):
+    counts_header = length in (size, size - 8)  # Some writers give the size of the whole file.
+    if counts_header or not (length or is_finished) or any(length in sizes for sizes in _UNKNOWN_SIZES):
         length = min(length or size, size - position)
     if position + length > size:
         raise file.ends_early(size, "its sound", position + length)
@@ -70,3 +71,11 @@ def read_header(file: MediaFile, raw: BinaryIO, size: int) -> Pcm | None:
     if channels > 2 or (codec, width) not in _DTYPES or step != width * channels:
         return None
     return Pcm(rate, channels, length // step, position, width, _DTYPES[codec, width])
+
+
+def encode(samples: Array, rate: int) -> bytes:
+    """A file of int16 or float32 (samples, channels). The `wave` module cannot write floats."""
+    channels, width, data = samples.shape[1], samples.itemsize, samples.tobytes()
+    codec, step = _FLOAT if samples.dtype.kind == "f" else _PCM, width * channels
+    form = struct.pack("<4sIHHIIHH", b"fmt ", 16, codec, channels, rate, rate * step, step, 8 * width)
+    return struct.pack("<4sI4s24s4sI", b"RIFF", 36 + len(data), b"WAVE", form, b"data", len(data)) + data

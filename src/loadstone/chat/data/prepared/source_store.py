@@ -17,13 +17,14 @@ from loadstone.chat.data.prepared.stored_rows import as_json, extras_of
 from loadstone.chat.messages.errors import RowError
 from loadstone.chat.messages.parser import parse_messages
 from loadstone.chat.messages.rows import Conversation
-from loadstone.chat.modalities import Medium
+from loadstone.chat.modalities import AUDIO, Medium
 from loadstone.chat.plan import Plan
 from loadstone.chat.resized import Resized
 from loadstone.errors import FormatError, MismatchError
 from loadstone.io.locations import Location
 from loadstone.io.urls import scheme_of
 from loadstone.limits import MIB, Limits
+from loadstone.media.audio import as_wav, is_array
 from loadstone.media.images import read_image
 from loadstone.media.sources import resolve_source
 
@@ -92,6 +93,12 @@ def store_medium(folder: Location, limits: Limits, source: Any, *, verify: bool)
     return name
 
 
+def _array_as_wav(medium: Medium) -> Any:
+    if medium.modality is AUDIO and is_array(medium.source):
+        return as_wav(medium.source, medium.options.get("sampling_rate"))
+    return medium.source
+
+
 def _with_sources(conversation: Conversation, change: Callable[[Any], Any]) -> Conversation:
     def changed(medium: Medium) -> Any:
         source = medium.source
@@ -123,7 +130,7 @@ def store_row(
         return names[-1]
 
     own = {"tools": conversation.tools, "options": conversation.options}
-    sides = _with_sources(conversation, stored).sides
+    sides = _with_sources(conversation.with_sources(_array_as_wav), stored).sides
     described = {
         "turns": {side: [message.as_dict() for message in messages] for side, messages in sides.items()},
         **{key: value for key, value in own.items() if value},
