@@ -1,6 +1,8 @@
 """Generated clips, and the plain decode that every result is compared with."""
 
+from concurrent.futures import ThreadPoolExecutor
 from fractions import Fraction
+from functools import wraps
 
 import av
 import numpy as np
@@ -26,6 +28,18 @@ def picture(number, size=(96, 64)):
     return rgb
 
 
+def in_own_thread(write):
+    """Under root, SVT-AV1 gives its caller real-time priority, which every later child process inherits."""
+
+    @wraps(write)
+    def run(*arguments, **options):
+        with ThreadPoolExecutor(1) as pool:
+            return pool.submit(write, *arguments, **options).result()
+
+    return run
+
+
+@in_own_thread
 def write_clip(
     path,
     frames=48,
