@@ -102,17 +102,24 @@ def test_every_parameter_of_a_tool_reaches_the_prompt_or_is_refused():
         assert "hue:" in text_of(
             proc, [user("?")], tools=[{"name": "mix", key: {"type": "object", "properties": hue}}]
         )
-    referred = {
-        "type": "object",
-        "properties": {"paint": {"$ref": "#/$defs/P"}},
-        "$defs": {"P": {"properties": hue}},
-    }
-    for schema in (referred, {"anyOf": [{"properties": hue}]}):
-        try:
-            text = text_of(proc, [user("?")], tools=[{"name": "mix", "parameters": schema}])
-        except UsageError as error:
-            text = str(error)
-        assert "hue" in text
+    paint = {"type": "object", "properties": hue}
+    optional = {"anyOf": [{"$ref": "#/$defs/P"}, {"type": "null"}]}
+
+    def declared(schema):
+        return text_of(proc, [user("?")], tools=[{"name": "mix", "parameters": schema}])
+
+    def taking(parameter, defined=paint):
+        return {"type": "object", "properties": {"paint": parameter}, "$defs": {"P": defined}}
+
+    assert declared(taking({"$ref": "#/$defs/P"})) == declared(
+        {"type": "object", "properties": {"paint": paint}}
+    )
+    assert "hue:" in declared(taking(optional))
+    assert "hue:" in declared({"anyOf": [paint]})
+    with pytest.raises(UsageError, match="parameter 'hue'"):
+        declared({"anyOf": [paint, {"properties": {"tone": {"type": "string"}}}]})
+    with pytest.raises(UsageError, match="cannot be written out"):
+        declared(taking(optional, {"type": "object", "properties": hue | {"base": optional}}))
 
 
 @pytest.mark.parametrize(

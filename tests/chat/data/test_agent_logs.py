@@ -91,7 +91,7 @@ def gemini(data):
         [{"inlineData": {"mimeType": "image/png", "data": data}}, {"text": "Here or Rome?"}],
         [{"text": "Ask both.", "thought": True}, calls[0] | {"thoughtSignature": "Eq" * 99}, calls[1]],
         results,
-        [{"text": "Compare.", "thought": True}, {"text": "Rome."}],
+        [{"text": "Compare.", "thought": True}, {"text": "Rome."}, {"thoughtSignature": "Eq"}],
     ]
     return {
         "systemInstruction": {"parts": [{"text": "Be brief."}]},
@@ -198,3 +198,96 @@ def test_openais_preference_rows(processor):
         "No.<|im_end|>",
     ]
     assert "weather" in processor.decode(pair["rejected"]["input_ids"])
+
+
+ASKED, SAID = turns("Go.", "Cold.")
+WAITING = SAID | {"content": "", "tool_calls": [call("1")]}
+COLD = {"role": "tool", "tool_call_id": "1", "content": "cold"}
+ONE_CALL = {"tools": [TOOL], "messages": [ASKED, WAITING, COLD, SAID]}
+TEXT = {"type": "text", "text": "Cold."}
+USE = {"type": "tool_use", "id": "1", "name": "weather", "input": {"city": "Oslo"}}
+RESULT = {"type": "tool_result", "tool_use_id": "1", "content": [{"type": "text", "text": "cold"}]}
+MCP_TOOL = HEAD | {"inputSchema": SCHEMA}
+GEMINI_TURNS = [
+    {"role": "user", "parts": [{"text": "Go."}]},
+    {"role": "model", "parts": [{"functionCall": {"name": "weather", "args": {"city": "Oslo"}}}]},
+    {
+        "role": "function",
+        "parts": [{"functionResponse": {"name": "weather", "response": {"output": "cold"}}}],
+    },
+]
+OUTPUT = [
+    {"type": "mcp_list_tools", "id": "l", "server_label": "s", "tools": [HEAD | {"input_schema": SCHEMA}]},
+    {"type": "mcp_call", "id": "1", "name": "weather", "arguments": '{"city": "Oslo"}', "output": "cold"},
+    {"type": "message", "role": "assistant", "content": [{"type": "output_text", "text": "Cold."}]},
+]
+SAME_AS_ONE_CALL = {
+    "results inside the answer": ONE_CALL | {"messages": turns("Go.", [USE, RESULT, TEXT])},
+    "Anthropic's MCP blocks": ONE_CALL
+    | {
+        "messages": turns("Go.", [USE | {"type": "mcp_tool_use"}, RESULT | {"type": "mcp_tool_result"}, TEXT])
+    },
+    "an MCP server's own objects": {
+        "tools": {"tools": [MCP_TOOL]},
+        "messages": [
+            ASKED,
+            WAITING,
+            COLD | {"content": {"content": RESULT["content"], "isError": False}},
+            SAID,
+        ],
+    },
+    "a chat completion": {
+        "request": {"tools": [TOOL], "messages": [ASKED, WAITING, COLD]},
+        "response": {"id": "c1", "choices": [{"index": 0, "message": SAID, "finish_reason": "stop"}]},
+    },
+    "Gemini's client": {
+        "config": {"tools": [{"function_declarations": [HEAD | {"parameters": SCHEMA}]}], "temperature": 0},
+        "contents": GEMINI_TURNS,
+        "candidates": [{"content": {"role": "model", "parts": [{"text": "Cold."}]}, "finishReason": "STOP"}],
+    },
+    "Responses with MCP": {
+        "request": {"input": [ASKED], "tools": [{"type": "mcp", "server_label": "s"}]},
+        "response": {"object": "response", "output": OUTPUT, "usage": {"total_tokens": 9}},
+    },
+}
+
+
+@pytest.mark.parametrize("name", SAME_AS_ONE_CALL)
+def test_other_shapes_of_logs(name, agent):
+    expected, sample = (ChatDataset([row], agent)[0] for row in (ONE_CALL, SAME_AS_ONE_CALL[name]))
+    assert agent.decode(sample["input_ids"]) == agent.decode(expected["input_ids"])
+    assert_same(sample, expected)
+
+
+def test_a_thought_that_is_logged_alone_belongs_to_the_next_answer(agent):
+    thought = SAID | {"content": [{"type": "thinking", "thinking": "Hm."}]}
+    expected = agent([ASKED, SAID | {"reasoning_content": "Hm."}], train=True)
+    assert_same(agent([ASKED, thought, SAID | {"content": [TEXT]}], train=True), expected)
+
+
+def test_a_tool_that_takes_free_text(agent):
+    made = {"type": "custom_tool_call", "call_id": "1", "name": "patch", "input": "+ a line"}
+    done = {"type": "custom_tool_call_output", "call_id": "1", "output": "cold"}
+    in_chat = WAITING | {
+        "tool_calls": [{"id": "1", "type": "custom", "custom": {"name": "patch", "input": "+ a line"}}]
+    }
+    sample = agent([ASKED, made, done, SAID], tools=[{"type": "custom", "name": "patch"}], train=True)
+    tools = [{"type": "custom", "custom": {"name": "patch"}}]
+    assert_same(sample, agent([ASKED, in_chat, COLD, SAID], tools=tools, train=True))
+    assert "+ a line" in agent.decode(sample["labels"])
+
+
+def test_results_find_their_calls_wherever_they_lie(processor):
+    both, warm = (
+        WAITING | {"tool_calls": [call("1"), call("2")]},
+        COLD | {"tool_call_id": "2", "content": "warm"},
+    )
+
+    def results(*between):
+        messages = ChatDataset([[ASKED, both, *between, SAID]], processor).chat(0)["messages"]
+        return [said["content"] for said in messages if said["role"] == "tool"]
+
+    assert results(ASKED, warm, COLD) == ["cold", "warm"]
+    assert results(warm, {"role": "tool", "content": "cold"}) == ["cold", "warm"]
+    with pytest.raises(UsageError, match="'1' has several results"):
+        results(COLD, COLD)

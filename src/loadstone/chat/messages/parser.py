@@ -12,6 +12,7 @@ from functools import partial
 from typing import Any
 
 from loadstone.chat.errors import locate
+from loadstone.chat.messages.agent_logs import as_turns, mcp_content, usual_turn
 from loadstone.chat.messages.conversation import Message, Part, label_places, media_of
 from loadstone.chat.messages.errors import RowError
 from loadstone.chat.messages.marks import holds_mark, take_marks
@@ -144,15 +145,21 @@ class Parser:
             if not has_looked:
                 has_looked = True
                 self.null_filled |= _is_null_filled(items)
+            usual = None if self.null_filled or is_thought else usual_turn(item)
+            if usual and not (messages and messages[-1].role == usual.role == "assistant"):
+                messages.append(usual)
+                self.has_tools |= bool(usual.others)
+                continue
             try:
-                written = self._keys_of(item)
-                is_piece = is_thought or is_item(written) or _ROLES.get(_name_of(written)) == "tool_call"
-                was_thought, is_thought = is_thought, written.get("type") == "reasoning" and is_item(written)
-                for message in self._turn(written):
-                    if messages and _continues(messages[-1], message, is_piece, was_thought):
-                        self._join(messages[-1], message)
-                    else:
-                        messages.append(message)
+                for written in as_turns(self._keys_of(item)):
+                    is_piece = is_thought or is_item(written) or _ROLES.get(_name_of(written)) == "tool_call"
+                    was_thought, is_thought = is_thought, is_item(written) and written["type"] == "reasoning"
+                    for message in self._turn(written):
+                        if messages and _continues(messages[-1], message, is_piece, was_thought):
+                            self._join(messages[-1], message)
+                        else:
+                            messages.append(message)
+                    is_thought = is_thought or (bool(messages) and _only_thinks(messages[-1]))
             except UsageError as error:
                 locate(error, f"{column}[{at}]")
                 raise
@@ -253,6 +260,7 @@ class Parser:
 
     def _as_result(self, content: Any) -> Any:
         """A tool's result that is neither text nor parts becomes JSON text."""
+        content = mcp_content(content)
         items = content if isinstance(content, list) else [content]
         are_parts = any(map(_is_result_part, items)) and all(
             _is_result_part(i) or isinstance(i, str) for i in items
@@ -463,6 +471,11 @@ def _continues(last: Message, message: Message, is_piece: bool, after_thought: b
     if message.tool_calls and not any(message.parts) and (is_piece or not message.reasoning):
         return True
     return is_piece and bool(last.tool_calls or (after_thought and last.reasoning and not any(last.parts)))
+
+
+def _only_thinks(message: Message) -> bool:
+    """Some clients log each block of an answer as a turn of its own."""
+    return bool(message.reasoning) and not any(message.parts) and not message.tool_calls
 
 
 def _thought_in(value: Any, note: Any) -> str:

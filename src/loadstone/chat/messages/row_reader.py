@@ -7,6 +7,7 @@ from numbers import Number
 from typing import Any
 
 from loadstone.chat.families import all_spellings
+from loadstone.chat.messages.agent_logs import lift_declarations, unwrap_response
 from loadstone.chat.messages.conversation import Message, label_places
 from loadstone.chat.messages.errors import PlaceholderError, RowError, UnknownFormatError
 from loadstone.chat.messages.objects import has_tags_for
@@ -120,8 +121,13 @@ class RowReader:
 
     def _take_sides(self, row: Row) -> bool:
         """Whether they are plain text."""
+        may_be_log = len(row) > 1 or "messages" not in row
+        if may_be_log:
+            unwrap_response(row, self.origins)
         if type(row.get("messages")) is not list:
             unwrap_request(row, self.origins)
+        if may_be_log:
+            lift_declarations(row, self.origins)
         chosen = None
         if self.task != "sft":
             spell_out_sides(row, plain_text=self.plain_text)

@@ -1,6 +1,7 @@
 """Tools, their calls and their results, in the form of OpenAI's chats, which templates expect."""
 
 import re
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -28,6 +29,7 @@ _CLIENT_KEYS = frozenset(
 _RESULT_SCHEMA = re.compile("out|re(?:sponse|turn|sult)", re.IGNORECASE)
 _ARGUMENT_SCHEMA = re.compile("param|arg|input|schema", re.IGNORECASE)
 _SCHEMA_TYPES = frozenset({"OBJECT", "STRING", "NUMBER", "INTEGER", "BOOLEAN", "ARRAY", "NULL"})
+_FREE_TEXT = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
 _CALL_TEXT = re.compile(r"\s*(?:<think>(.*?)</think>)?(.*)", re.DOTALL)
 _TAGGED_CALL = re.compile(r"<tool_call>(.*?)</tool_call>", re.DOTALL)
 
@@ -74,10 +76,18 @@ def _with_arguments(function: Mapping[str, Any]) -> Mapping[str, Any]:
     return {k: v for k, v in function.items() if k not in named} | {"arguments": {}} if named else function
 
 
+def free_text_call(call: Mapping[str, Any]) -> Row:
+    """OpenAI's "custom" tools take one text. Templates know only functions, so it becomes an argument."""
+    return {"name": call.get("name"), "arguments": {"input": call.get("input", "")}}
+
+
 def read_call(written: Any, *, null_filled: bool, wraps: bool) -> Mapping[str, Any]:
     """Without `wraps`, a bare call stays bare, as it does in transformers."""
     call = pruned(written) if null_filled and not isinstance(written, str) else written
     call = _object(call, "a tool call")
+    if isinstance(custom := call.get("custom"), Mapping):
+        rest = {key: value for key, value in call.items() if key != "custom"}
+        call = rest | {"type": "function", "function": free_text_call(custom)}
     if not is_empty(call.get("function")) and call.get("name") is None:
         function = _with_arguments(_object(call["function"], "a call's function"))
         if function is not call["function"]:
@@ -142,6 +152,11 @@ def _respelled(function: Mapping[str, Any], *, is_foreign: bool) -> Mapping[str,
     return head | ({"parameters": schema} if keys or "parameters" in function else {}) | rest
 
 
+def _is_usual(tool: Mapping[str, Any]) -> bool:
+    function = tool.get("function")
+    return type(function) is dict and type(schema := function.get("parameters")) is dict and bool(schema)
+
+
 def read_tools(value: Any, *, null_filled: bool = False, wraps: bool = False) -> list[Mapping[str, Any]]:
     """Without `wraps`, a bare function that has "parameters" stays bare, as it does in transformers."""
     tools: list[Mapping[str, Any]] = []
@@ -149,25 +164,27 @@ def read_tools(value: Any, *, null_filled: bool = False, wraps: bool = False) ->
         tool = _object(written, "a tool")
         if wraps:
             tool = pruned(tool, keep_under=() if null_filled else _FREE_FORM)
-        if key := next((key for key in _DECLARATIONS if tool.get(key) is not None), None):
+        if _is_usual(tool):
+            tools.append(tool)
+        elif "name" not in tool and isinstance(tool.get("tools"), list):  # An MCP server's whole list.
+            tools += read_tools(tool["tools"], null_filled=null_filled, wraps=wraps)
+        elif key := next((key for key in _DECLARATIONS if tool.get(key) is not None), None):
             declared = (_object(each, "a tool") for each in listed(tool[key], f'"{key}"'))
             tools += [_wrapped(_respelled(each, is_foreign=True)) for each in declared]
             tools += [rest] if (rest := {name: tool[name] for name in tool if name != key}) else []
         elif not is_empty(tool.get("function")):
             function = _respelled(_object(tool["function"], "a tool's function"), is_foreign=False)
             tools.append(tool if function is tool["function"] else {**tool, "function": function})
-        elif "name" in tool and tool.get("type", "function") in ("function", "custom"):
+        elif tool.get("type") == "custom":
+            function = _respelled(_object(tool.get("custom", tool), "a tool"), is_foreign=True)
+            tools.append(_wrapped({**function, "parameters": function.get("parameters", _FREE_TEXT)}))
+        elif "name" in tool and tool.get("type", "function") == "function":
             function = _respelled(tool, is_foreign=False)
-            # OpenAI's Responses have a type and no wrapping. Their "custom" tools take no parameters.
-            is_function = function is not tool or tool.get("type", "function" * wraps) == "function"
-            tools.append(_wrapped(function) if is_function else tool)
-        elif (
-            len(named := [each for each in tool.values() if isinstance(each, Mapping) and "name" in each])
-            == 1
-            == len(tool)
-        ):
+            # OpenAI's Responses have a type and no wrapping.
+            tools.append(_wrapped(function) if function is not tool or wraps or "type" in tool else tool)
+        elif len(tool) == 1 and isinstance(inner := next(iter(tool.values())), Mapping) and "name" in inner:
             # Another service's wrapping, such as Bedrock's "toolSpec".
-            tools.append(_wrapped(_respelled(named[0], is_foreign=True)))
+            tools.append(_wrapped(_respelled(inner, is_foreign=True)))
         else:
             tools.append(tool)
     return tools
@@ -190,37 +207,49 @@ def _positions(calls: Sequence[Any], results: Sequence[Message], earlier: set[st
     ids = [str(call.get("id")) for call in calls]
     keys = [dict(result.others) for result in results]
     wanted = [str(each.get("tool_call_id", "")) for each in keys]
-    if len(set(ids)) == len(ids) and "None" not in ids and all(wanted):
-        if all(each in ids for each in wanted):
-            return list(map(ids.index, wanted))
-        if any(each in ids or each in earlier for each in wanted):
-            stray = next(each for each in wanted if each not in ids)
+    if wanted == ids:
+        return None
+    if len(set(ids)) == len(ids) and "None" not in ids and any(w in ids or w in earlier for w in wanted):
+        if stray := next((each for each in wanted if each and each not in ids), None):
             raise RowError(f"the result for {stray!r:.60} does not follow its call. Put it right after that.")
+        unanswered = iter([at for at, each in enumerate(ids) if each not in wanted])
+        return [ids.index(each) if each else next(unanswered, len(ids) - 1) for each in wanted]
     names = [str(function_of(call).get("name")) for call in calls]
-    if sorted(names) != sorted(str(each.get("name")) for each in keys):
+    given = [str(each.get("name")) for each in keys]
+    if not Counter(given) <= Counter(names):
         return None
     waiting = {name: iter([at for at, each in enumerate(names) if each == name]) for name in set(names)}
-    return [next(waiting[str(each.get("name"))]) for each in keys]
+    return [next(waiting[name]) for name in given]
+
+
+def _ordered(calls: Sequence[Any], results: list[Message], positions: list[int]) -> list[Message]:
+    if len(calls) > 1 and len(set(positions)) < len(positions):
+        [(twice, _)] = Counter(positions).most_common(1)
+        raise RowError(f"the call {_name_of(calls[twice])} has several results. Join them into one.")
+    if skipped := set(range(max(positions))) - set(positions):
+        raise RowError(
+            f"the call {_name_of(calls[min(skipped)])} has no result, and a later one has, "
+            "which would be taken for it. Add the result, or remove the call."
+        )
+    return [results[at] for at in sorted(range(len(results)), key=positions.__getitem__)]
+
+
+def _name_of(call: Any) -> str:
+    return f"{call.get('id') or function_of(call).get('name')!r:.60}"
 
 
 def order_results(messages: list[Message]) -> None:
     """Most templates write no ids, so a result belongs to the call that has its position."""
-    earlier: set[str] = set()
-    for start, message in enumerate(messages, 1):
-        if not (calls := message.tool_calls):
-            continue
-        end = start
-        while end < len(messages) and messages[end].role == "tool":
-            end += 1
-        results = messages[start:end]
-        positions = _positions(calls, results, earlier) if results else None
-        if positions and positions != list(range(len(positions))):
-            if skipped := set(range(max(positions))) - set(positions):
-                raise RowError(
-                    f"the call {calls[min(skipped)].get('id')!r:.60} has no result, and a later one has, "
-                    "which would be taken for it. Add the result, or remove the call."
-                )
-            messages[start:end] = [
-                results[at] for at in sorted(range(end - start), key=positions.__getitem__)
-            ]
-        earlier.update(str(call.get("id")) for call in calls)
+    answers = list[tuple[Sequence[Any], list[int]]]()
+    for at, message in enumerate(messages):
+        if message.role == "assistant":
+            answers.append((message.tool_calls, []))
+        elif message.role == "tool" and answers:
+            answers[-1][1].append(at)
+    earlier = set[str]()
+    for calls, places in answers:
+        results = [messages[at] for at in places]
+        if calls and results and (positions := _positions(calls, results, earlier)):
+            for at, result in zip(places, _ordered(calls, results, positions), strict=True):
+                messages[at] = result
+        earlier.update([str(call["id"]) for call in calls if "id" in call])

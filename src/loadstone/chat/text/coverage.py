@@ -15,6 +15,7 @@ from loadstone.chat.text.renderer import Renderer
 from loadstone.chat.text.sandbox import to_json
 from loadstone.chat.text.tokenizer import Span
 from loadstone.chat.text.tracing import Chat
+from loadstone.errors import UsageError
 
 _THINK_TAG = re.compile(f"{THINK}|{THINK_END}")
 _WORD = re.compile(r"\w+|[^\s\x00-\x7f]")
@@ -22,6 +23,8 @@ _GLIMPSE = 24
 _VALUES = ("default", "const", "enum", "example", "examples")
 """The keys of a JSON schema under which lies data, and no schema."""
 _SCHEMA_KEYS = ("properties", "$ref", "allOf", "anyOf", "oneOf")
+_DEFINITIONS = ("$defs", "definitions")
+_DEEPEST_REFERENCE = 6
 
 
 def are_written(messages: Sequence[Message], text: str) -> bool:
@@ -75,7 +78,51 @@ def _first_lost(texts: Sequence[str], written: str) -> str:
     return ""
 
 
-def check_tools(renderer: Renderer, chat: Chat, form: Form, text: str) -> bool:
+def rewritten_tools(renderer: Renderer, chat: Chat, form: Form, text: str) -> list[Mapping[str, Any]]:
+    """Tools to show in place of those of which `text` lacks a parameter. Empty where it has them all."""
+    try:
+        _check_tools(renderer, chat, form, text)
+    except UsageError:
+        schemas = ((tool, function_of(tool).get("parameters")) for tool in chat.tools)
+        tools = [
+            with_function(tool, parameters=_written_out(own, own)) if own else tool for tool, own in schemas
+        ]
+        chat = replace(chat, tools=tools)
+        _check_tools(renderer, chat, form, renderer.render(chat, form))
+        return tools
+    return []
+
+
+def _written_out(schema: Any, root: Any, within: tuple[str, ...] = ()) -> Any:
+    """An equal schema without references and unions of one type, which pydantic and MCP servers write."""
+    if isinstance(schema, list):
+        return [_written_out(item, root, within) for item in schema]
+    if not isinstance(schema, Mapping):
+        return schema
+    rest = {key: value for key, value in schema.items() if key not in _DEFINITIONS or schema is not root}
+    if isinstance(path := rest.get("$ref"), str):
+        group, _, name = path.removeprefix("#/").partition("/")
+        target = root[group].get(name) if isinstance(root.get(group), Mapping) else None
+        if not isinstance(target, Mapping) or path in within or len(within) >= _DEEPEST_REFERENCE:
+            raise UsageError(
+                f"The chat template does not follow references, and {path!r:.80} in a tool's schema cannot "
+                'be written out. List each parameter under "properties", or pass another chat_template.'
+            )
+        del rest["$ref"]
+        return _written_out({**target, **rest}, root, (*within, path))
+    for key in ("allOf", "anyOf", "oneOf"):
+        listed = rest[key] if isinstance(rest.get(key), list) else []
+        kinds = [kind for kind in listed if kind != {"type": "null"}]
+        if len(kinds) == 1 and isinstance(kinds[0], Mapping):
+            del rest[key]
+            nullable = {"nullable": True} if len(listed) > 1 else {}
+            return _written_out({**kinds[0], **rest, **nullable}, root, within)
+    return {
+        key: value if key in _VALUES else _written_out(value, root, within) for key, value in rest.items()
+    }
+
+
+def _check_tools(renderer: Renderer, chat: Chat, form: Form, text: str) -> None:
     """Raise unless `text`, which is `chat` rendered, declares every tool with every parameter."""
     name, text = renderer.template.name, marks.unescaped(text)
     functions = list(map(function_of, chat.tools))
@@ -84,7 +131,7 @@ def check_tools(renderer: Renderer, chat: Chat, form: Form, text: str) -> bool:
             raise dropped(name, f"the tool {function['name']!r}")
     schemas = [function.get("parameters") for function in functions]
     if all(not schema or _as_json(schema) in text for schema in schemas):
-        return True
+        return
     # Mark each parameter's name. That shows the places in a schema that the template does not visit.
     names: list[tuple[str, str]] = []
 
@@ -108,7 +155,6 @@ def check_tools(renderer: Renderer, chat: Chat, form: Form, text: str) -> bool:
                 'List each parameter under "properties", without references, nesting or a keyword as its name'
             )
             raise dropped(name, f"the parameter {parameter!r} of the tool {tool!r}", advice)
-    return True
 
 
 def _as_json(schema: Any) -> str:

@@ -4,7 +4,7 @@ import re
 from bisect import bisect_left, bisect_right
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import accumulate, chain, pairwise
 from typing import Any, NamedTuple
 
@@ -47,7 +47,7 @@ class Prompter:
     renderer: Renderer
     for_tools: "Prompter | None" = None
     """Where the model has a template of its own for conversations with tools."""
-    _checked_tools: dict[object, bool] = field(default_factory=dict)
+    _rewritten_tools: dict[object, list[Mapping[str, Any]]] = field(default_factory=dict)
     _condensed_layouts: dict[str, tuple[str, Array, Array]] = field(default_factory=dict)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -108,7 +108,10 @@ class Prompter:
         return prompt
 
     def _checked(self, outline: Outline, layouts: Layouts, **switches: bool) -> tuple[Form, Unmarked]:
-        """The text of the conversation in a form in which the template drops nothing, and that form."""
+        """The text of the conversation in a form in which the template drops nothing, and that form.
+
+        Tools that have to be rewritten for that are put into `outline`.
+        """
         chat, template, form = outline.chat, self.renderer.template, self._chooser.form_for(outline)
         text = self._compose(chat, form, layouts, **switches)
         is_whole = coverage.are_written(chat.messages, text.text)
@@ -116,12 +119,10 @@ class Prompter:
             form, text = other, self._compose(chat, other, layouts, **switches)
         if chat.tools:
             key = form, outline.setting, tools_key(chat.tools)
-            remembered(
-                self._checked_tools,
-                key,
-                lambda: coverage.check_tools(self.renderer, chat, form, text.text),
-                64,
-            )
+            rewrite = partial(coverage.rewritten_tools, self.renderer, chat, form, text.text)
+            if tools := remembered(self._rewritten_tools, key, rewrite, most=64):
+                outline.chat = chat = replace(chat, tools=tools)
+                text = self._compose(chat, form, layouts, **switches)
         for name in chat.variables or ():
             if name != NOW and not template.reads(name):
                 warn(
@@ -162,7 +163,8 @@ class Prompter:
         return renderer.tokenizer.unmark("".join(pieces) + text[done:])
 
     def _compose_open(self, outline: Outline, layouts: Layouts) -> Unmarked:
-        chat, (form, closed) = outline.chat, self._checked(outline, layouts)
+        form, closed = self._checked(outline, layouts)
+        chat = outline.chat
         *earlier, last = chat.messages
         *parts, final = last.parts
         if last.tool_calls or not isinstance(final, str):
