@@ -11,7 +11,7 @@ from torch.utils.data import IterableDataset
 
 from loadstone.chat.data import ChatDataset, ChatStream, View
 from loadstone.chat.messages.rows import SAMPLE
-from loadstone.errors import MismatchError, UsageError
+from loadstone.errors import MismatchError
 from loadstone.interop.trl.batches import with_float_pixels
 from loadstone.media.images import ImageInfo, decode_image
 from loadstone.media.pixels import transform
@@ -20,6 +20,9 @@ _REMEMBERED_ROWS = 64
 _PIXEL_TOLERANCE = (
     0.05  # the mean, after normalising. Another JPEG decoder stays below it, and a crop does not
 )
+
+RESIZED, BEYOND_TRL = "loadstone_sample", "loadstone_has_video_or_audio"
+"""Keys of a row that `MediaRollouts` takes out before TRL sees it."""
 
 Turn = dict[str, Any]
 
@@ -42,12 +45,14 @@ class PromptReader:
 
     def __call__(self, dataset: Any, index: int, name: str = "A row") -> dict[str, Any]:
         turns, plan = dataset.chat(index)["messages"], dataset.plan(index)
-        if other := next((medium.kind for medium in plan.media if medium.kind != "image"), None):
-            raise UsageError(f"{name} has {other}, and TRL's GRPOTrainer takes only images. Filter it out.")
         takes_images = hasattr(self.processing_class, "image_processor")
-        prompt = [_for_trl(turn, takes_images) for turn in turns]
+        beyond_trl = any(medium.kind != "image" for medium in plan.media)
+        prompt = [_for_trl(turn, takes_images or beyond_trl) for turn in turns]
         example, processor = dataset.example(index), dataset.processor
         row: dict[str, Any] = example.kept | {"prompt": prompt, "reference": example.reference}
+        row |= {RESIZED: example.sides[SAMPLE], BEYOND_TRL: beyond_trl}
+        if beyond_trl:
+            return row
         ours = with_float_pixels(processor, processor.collate([example.sides[SAMPLE]], framework="torch"))
         decoded = [decode_image(m._source) for m in plan.media if isinstance(m._source, ImageInfo)]
         # TRL's processor cannot crop or pad, or follow one image's own size. Those steps are then done here.

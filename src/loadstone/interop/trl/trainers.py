@@ -10,6 +10,7 @@ from loadstone.errors import UsageError
 from loadstone.interop.trl.base import Arguments, BatchTrainer, LoadstoneTrainer, replaced
 from loadstone.interop.trl.batches import TOKENS
 from loadstone.interop.trl.prompts import PromptReader, Prompts, StreamedPrompts
+from loadstone.interop.trl.rollouts import MediaRollouts
 
 _MASKED_ATTENTION = ("sdpa", "eager", "flex_attention")
 
@@ -113,7 +114,7 @@ class DPOTrainer(BatchTrainer, trl.DPOTrainer):  # type: ignore[misc]
         return {"prompt": "a", "chosen": " b", "rejected": " c", **self._images(given)}
 
 
-class GRPOTrainer(LoadstoneTrainer, trl.GRPOTrainer):  # type: ignore[misc]
+class GRPOTrainer(LoadstoneTrainer, MediaRollouts):
     """TRL's `GRPOTrainer`, on a dataset with task="prompt", with `arguments` and `options` as TRL's.
 
     Reward functions get `reference`, the answers that were held back, and each kept column. Raises
@@ -132,6 +133,7 @@ class GRPOTrainer(LoadstoneTrainer, trl.GRPOTrainer):  # type: ignore[misc]
                 "Give it only to the Processor."
             )
         given["args"].chat_template_kwargs = ours | theirs
+        self._allow_media(given)
         return {"prompt": [{"role": "user", "content": "a"}]}
 
     def _variables(self) -> dict[str, Any]:
