@@ -56,6 +56,20 @@ def with_sound(video, path, seconds, codec="aac"):
     return path
 
 
+def retimed(video, path, move):
+    """A copy in which `move(kind, seconds)` gives each packet's new time, or None to leave it out."""
+    with av.open(str(video)) as source, av.open(str(path), "w") as container:
+        streams = [container.add_stream_from_template(stream) for stream in source.streams]
+        for packet in source.demux():
+            seconds = float(packet.pts * packet.time_base) if packet.size else None
+            if packet.size and (moved := move(packet.stream.type, seconds)) is not None:
+                ticks = round((moved - seconds) / packet.time_base)
+                packet.pts, packet.dts = packet.pts + ticks, packet.dts + ticks
+                packet.stream = streams[packet.stream_index]
+                container.mux(packet)
+    return path
+
+
 def reference(source, rate=16_000):
     from torchcodec.decoders import AudioDecoder
 

@@ -13,7 +13,15 @@ from loadstone import Limits, LoadstoneError
 from loadstone.errors import FormatError, LimitError, MissingFileError, UsageError
 from loadstone.media import read_audio
 from loadstone.media.audio import probe_audio
-from tests.media.recordings import chirp, plain_decode, reference, with_sound, write_recording, write_wav
+from tests.media.recordings import (
+    chirp,
+    plain_decode,
+    reference,
+    retimed,
+    with_sound,
+    write_recording,
+    write_wav,
+)
 from tests.media.video.clips import write_clip
 from tests.support import shared
 
@@ -38,6 +46,7 @@ KINDS = {
     "opus.webm": ("libopus", 48_000, 1),
     "a.m4a": ("aac", 44_100, 2),
     "lossless.m4a": ("alac", 44_100, 2),
+    "lossless.caf": ("alac", 44_100, 2),
     "a.aac": ("aac", 24_000, 1),
     "a.aiff": ("pcm_s16be", 44_100, 2),
     "mp3.mka": ("libmp3lame", 44_100, 2),
@@ -110,7 +119,7 @@ def test_a_span_of_a_long_file_decodes_little_more_than_itself(tmp_path, monkeyp
     from loadstone.media.audio.track import Track
 
     path, packets, demux = write_recording(tmp_path / name, codec, 90, 16_000, 1), [], Track._demux
-    monkeypatch.setattr(Track, "_demux", lambda track: (packets.append(p) or p for p in demux(track)))
+    monkeypatch.setattr(Track, "_demux", lambda *given: (packets.append(p) or p for p in demux(*given)))
     read_audio(path)
     whole = len(packets)
     assert len(read_audio(path, start=70, end=71)) == 16_000
@@ -222,6 +231,8 @@ def test_files_as_programs_write_them(files, tmp_path):
         (wav[:4] + b"\xff" * 4 + wav[8 : at + 4] + b"\xff" * 4 + wav[at + 8 :], wav),  # written to a pipe
         (wav[:4] + bytes(4) + wav[8 : at + 4] + bytes(4) + wav[at + 8 :], wav),
         (wav[:at] + b"bext" + struct.pack("<I", 3) + b"abc\0" + wav[at:] + b"LIST\4\0\0\0INFO", wav),
+        (wav[: at + 4] + struct.pack("<I", len(wav)) + wav[at + 8 :], wav),
+        (tag + wav, wav),
         (tag + mp3, mp3),
         (mp3 + b"TAG" + bytes(125), mp3),
         (tag + (files / "a.flac").read_bytes(), (files / "a.flac").read_bytes()),
@@ -230,6 +241,40 @@ def test_files_as_programs_write_them(files, tmp_path):
     bare = write_recording(tmp_path / "bare.mp3", "libmp3lame", 3, muxer={"write_xing": "0"})
     assert np.abs(read_audio(bare) - plain_decode(bare)).max() < 1e-6
     assert len(read_audio(bare.read_bytes() * 2)) >= 2 * 3 * 16_000
+    assert 2.8 < len(read_audio(bare.read_bytes()[1001:])) / 16_000 < 3  # It begins within a frame.
+
+
+@pytest.mark.parametrize(("name", "codec"), [("vorbis.ogg", "vorbis"), ("a.opus", "libopus")])
+def test_the_second_of_two_joined_ogg_files_is_not_dropped(files, tmp_path, name, codec):
+    first, other = (
+        (files / name).read_bytes(),
+        write_recording(tmp_path / name, codec, 1, 48_000).read_bytes(),
+    )
+    for data, span in ((first * 2, {}), (first + other, {}), (first + other, {"start": 2, "end": 3})):
+        with pytest.raises(FormatError, match="files that were joined"):
+            read_audio(data, **span)
+
+
+@pytest.mark.parametrize("suffix", ["mp4", "mkv"])
+def test_a_videos_sound_keeps_the_time_of_its_frames(files, tmp_path, suffix):
+    def loudness(samples):
+        return np.sqrt(np.square(samples[: len(samples) // 4000 * 4000].reshape(-1, 4000)).mean(1))
+
+    whole = read_audio(files / "video.mp4")
+    paused = np.where((np.arange(len(whole)) // 16_000) == 1, 0, whole)
+    for at, (move, expected) in enumerate(
+        [
+            (lambda kind, time: time + 2 * (kind == "audio"), np.pad(whole, (32_000, 0))),
+            (lambda kind, time: time + 2 * (kind == "video"), whole[32_000:]),
+            (lambda kind, time: None if kind == "audio" and 1 < time < 2 else time, paused),
+        ]
+    ):
+        path = retimed(files / "video.mp4", tmp_path / f"{at}.{suffix}", move)
+        for start, end in ((0, None), (0.25, 1.5), (0.5, 2.25), (1.75, None), (2, 2.25)):
+            found = read_audio(path, start=start, end=end)
+            wanted = expected[round(start * 16_000) : end and round(end * 16_000)]
+            assert abs(len(found) - len(wanted)) < 500
+            assert loudness(found) == pytest.approx(loudness(wanted), abs=0.06), (at, start)
 
 
 def test_the_limit_is_on_the_span(files):

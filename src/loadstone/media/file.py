@@ -58,5 +58,11 @@ class MediaFile:
     def ends_early(self, size: int, part: str, part_end: int) -> FormatError:
         return self.cut_off(f"the file has {size:,} bytes, but {part} runs to byte {part_end:,}")
 
+    def joined(self, sign: str) -> FormatError:
+        target = "audio.flac" if self.content == "audio" else "video.mp4"
+        return FormatError(
+            f"{self.name}: {sign}, as in files that were joined. Convert it with `ffmpeg -i FILE {target}`."
+        )
+
     def changed(self) -> FormatError:
         return FormatError(f"{self.name}: the file changed while it was being read. Read it again.")

@@ -5,6 +5,7 @@ import re
 import struct
 from dataclasses import dataclass
 from functools import cache
+from typing import BinaryIO
 
 from loadstone.errors import FormatError
 from loadstone.io.sniff import HEAD_BYTES, explain_impostor, sniff
@@ -25,6 +26,8 @@ _DEMUXERS = {
 }
 _KILOBITS = 32, 40, 48, 56, 64, 80, 96, 112, 128, 160, 192, 224, 256, 320
 _KILOBITS_AT_LOW_RATES = 8, 16, 24, 32, 40, 48, 56, 64, 80, 96, 112, 128, 144, 160
+_OGG_SERIAL = re.compile(rb"OggS\0[\0-\7].{8}(....)", re.DOTALL)
+_LONGEST_OGG_PAGE = 65_307
 _PATTERNS = {name: re.compile(pattern, re.DOTALL) for name, pattern in _DEMUXERS.items()}
 
 
@@ -55,14 +58,42 @@ def identify(file: MediaFile) -> wav.Pcm | Format:
             raw.seek(start)
         name = next((name for name, pattern in _PATTERNS.items() if pattern.match(head)), None)
         if name == "wav":
-            return wav.read_header(file, raw, size) or Format(name)
+            return wav.read_header(file, raw, start, size) or Format(name)
+        if head.startswith(b"OggS") and _is_chained(raw, head, size):
+            raise file.joined("it ends with another stream than it begins with")
     if name == "mp3" or (start and not name):
         return _mp3(head, start, size)
     if name:
         return Format(name)
     if (name := demuxer_of(head)) and name != "gif":
         return Format(name, is_container=True)
+    if not sniff(head) and _has_mp3_frames(head):
+        return Format("mp3")
     raise FormatError(f"{file.name}: {_explain(head)}")
+
+
+def _is_chained(raw: BinaryIO, head: bytes, size: int) -> bool:
+    """Times start again in each link of an Ogg chain, so a span cannot be found in one."""
+    raw.seek(max(size - _LONGEST_OGG_PAGE, 0))
+    last = _OGG_SERIAL.findall(raw.read())[-1:]
+    return not set(last) <= set(_OGG_SERIAL.findall(head))
+
+
+def _has_mp3_frames(head: bytes) -> bool:
+    """Whether frames run to the end of `head`. A recording of a broadcast begins within a frame."""
+    for found in re.finditer(b"\xff", head[: len(head) // 2]):
+        at, frames = _walk_frames(head, found.start(), len(head) - 3)
+        if frames >= 3 and at >= len(head) - 3:
+            return True
+    return False
+
+
+def _walk_frames(data: bytes, at: int, end: int) -> tuple[int, int]:
+    """Where the run of MP3 frames from `at` ends, and how many they are."""
+    frames = 0
+    while at < end and data[at] == 0xFF and (size := _frame_bytes(data[at + 1 : at + 3])):
+        at, frames = at + size, frames + 1
+    return at, frames
 
 
 def _mp3(head: bytes, start: int, size: int) -> Format:
@@ -79,11 +110,9 @@ def _mp3(head: bytes, start: int, size: int) -> Format:
 def has_stated_frames(file: MediaFile, form: Format) -> bool:
     """Whether an MP3 is exactly the frames that its header counts. FFmpeg counts them far more slowly."""
     data = file.source.read()
-    at, frames, end = form.start, -1, min(form.end, len(data) - 3)
-    while at < end and data[at] == 0xFF and (size := _frame_bytes(data[at + 1 : at + 3])):
-        at, frames = at + size, frames + 1
+    at, frames = _walk_frames(data, form.start, min(form.end, len(data) - 3))
     is_all = at == len(data) or (at + 128 == len(data) and data[at : at + 3] == b"TAG")
-    return is_all and frames == form.stated_frames
+    return is_all and frames == 1 + form.stated_frames
 
 
 @cache

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -44,7 +44,7 @@ class Recording:
     """How many samples the source has, counted no further than a little past the span."""
     rate: int
     span: range
-    """Which samples of the whole, at `rate`."""
+    """Which samples of the whole, at `rate`. Those before 0 are the silence before a video's sound begins."""
     content: Array | tuple[EncodedMedia, Pcm | Format] = field(compare=False, repr=False)
     """An array has the shape (samples, channels)."""
 
@@ -96,6 +96,7 @@ def probe_audio(
         raise UsageError(f"end is {end:g}, which is not after the start at {start:g}. Change one.")
     source, sampling_rate = _unwrapped(source, sampling_rate)
     content: Array | tuple[EncodedMedia, Pcm | Format]
+    delay = 0.0
     if is_array(source):
         name, content = _checked_array(source, sampling_rate)
         own, channels, count = _rate(sampling_rate), content.shape[1], len(content)
@@ -108,14 +109,14 @@ def probe_audio(
             own, channels, count = form.rate, form.channels, form.count
         else:
             with open_track(file, form) as track:
-                own, channels = track.rate, track.channels
+                own, channels, delay = track.rate, track.channels, track.delay
                 # A second more, so that a span that ends inside the track is not taken for its end.
                 until = min(end or _NEVER, start + limits.max_audio_seconds) + 1
-                count = track.count(int(start * own), int(until * own))
+                count = track.count(*(int(max(at - delay, 0) * own) for at in (start, until)))
         if own not in _RATES:
             raise file.damaged(f"its rate is given as {own:,} samples a second")
-    total = resampled_length(count, own, rate)
-    span = range(round(start * rate), total if end is None else min(round(end * rate), total))
+    total, late = resampled_length(count, own, rate), round(delay * rate)
+    span = range(round(start * rate) - late, total if end is None else min(round(end * rate) - late, total))
     if not span:
         if start or end:
             raise UsageError(
@@ -135,6 +136,11 @@ def decode_audio(recording: Recording) -> Array:
     They may be the caller's own memory.
     """
     own, rate, span, content = recording.source_rate, recording.rate, recording.span, recording.content
+    if span.start < 0:
+        heard = (
+            decode_audio(replace(recording, span=range(span.stop))) if span.stop > 0 else np.empty(0, "f4")
+        )
+        return np.pad(heard, (len(span) - len(heard), 0))
     # With a margin, and from a sample that both rates share, a span equals that stretch of the whole.
     margin, step = 0 if own == rate else filter_length(own, rate), own // math.gcd(own, rate)
     first = max(span.start * own // rate - margin, 0) // step * step

@@ -2,7 +2,7 @@
 
 import io
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from itertools import accumulate, chain
 from typing import Any
@@ -17,6 +17,10 @@ _EQUAL_FRAMES = ("aac", "mp3", "mp2", "mp1", "ac3")
 _EXACT_TIMES = ("flac", "alac", "vorbis", "pcm_")
 _HEADERLESS = ("mpegts", "mpeg", "flv", "aac")
 _SEEKABLE = ("mov", "matroska", "ogg", "flac", "mp3", "aac", "mpegts", "flv", "avi")
+_KEEPS_GAPS = ("mov", "matroska", "flv")
+"""In these, a jump in the times of a video's sound is a pause. In a broadcast, it is a new clock."""
+_IN_SYNC = 0.1
+"""A smaller offset, in seconds, comes from the encoder's delay or from rounding, and is ignored."""
 _PREROLL = 0.5
 """The seconds that a decoder needs after a seek before its output is what it would have been."""
 # The samples in an Opus frame, by the top five bits of its packet: RFC 6716, section 3.1.
@@ -57,6 +61,8 @@ class Track:
         self._stream = max(
             container.streams.audio, key=lambda own: own.disposition.default in own.disposition
         )
+        early, first_frame = self._read_to_first_frame()
+        self._fills_gaps = first_frame is not None and form.demuxer in _KEEPS_GAPS
         for other in container.streams:
             if other is not self._stream:
                 other.discard = type(other.discard).all
@@ -68,7 +74,7 @@ class Track:
         if self._codec == "flac":
             self._decoder.options = {"err_detect": "crccheck+explode"}
         # Only a decoded frame has the true rate: HE-AAC doubles that of its header.
-        self._packets, self._head = self._demux(), list[Any]()
+        self._packets, self._head = self._demux(early), list[Any]()
         self._read: list[Any] = []
         for packet in self._packets:
             self._read.append(packet)
@@ -84,10 +90,26 @@ class Track:
         self._has_sizes = self._codec in (*_EQUAL_FRAMES, "opus") and len(self._head) > 1
         self._shift = 0
         """From the times after a seek to true positions."""
+        delay = 0.0 if first_frame is None else float(self._origin * self._stream.time_base) - first_frame
+        self.delay = delay if abs(delay) > _IN_SYNC else 0.0
+        """The seconds from a video's first frame to its first sample."""
+
+    def _read_to_first_frame(self) -> tuple[list[Any], float | None]:
+        """The packets of sound before a video's first frame, and that frame's time. A cover is no video."""
+        videos = [v for v in self._container.streams.video if v.disposition.attached_pic not in v.disposition]
+        early = []
+        for packet in self._container.demux(self._stream, videos[0]) if videos else ():
+            if packet.stream is self._stream:
+                early.append(packet)
+            elif packet.size:
+                # An edit list can hide the first packets.
+                return early, float(max(packet.pts or 0, videos[0].start_time or 0) * packet.time_base)
+        return early, None
 
     def count(self, first: int, stop: int) -> int:
         """The position of the track's end, or `stop` if that comes sooner. It reads on from `first`."""
         has_times = self._per_tick == 1 and self._codec.startswith(_EXACT_TIMES)
+        has_times &= (self._form.demuxer, self._codec) != ("caf", "alac")  # Its last packet claims too much.
         stated = round((self._stream.duration or 0) * self._per_tick)
         is_whole_mp3 = self._form.stated_frames and self._has_sizes and not first and stop > stated
         if is_whole_mp3 and has_stated_frames(self._file, self._form):
@@ -126,15 +148,20 @@ class Track:
         # FFmpeg passes over an Ogg page or a FLAC frame that is damaged. In other files, times may jump.
         is_gapless = self._form.demuxer in ("ogg", "flac")
         for frame in frames:
-            if is_gapless and frame.pts and self._position(frame.pts) - position > self.rate / 10:
-                raise self._file.damaged(f"samples are missing at {position / self.rate:.1f} s")
-            position += frame.samples
             if frame.sample_rate != self.rate or frame.layout.nb_channels != self.channels:
-                raise FormatError(
-                    f"{self._file.name}: its rate or its channels change midway, as in files that were "
-                    "joined. Convert it with `ffmpeg -i FILE audio.flac`."
-                )
+                raise self._file.joined("its rate or its channels change midway")
+            if (is_gapless or self._fills_gaps) and (gap := self._gap(frame.pts, position)):
+                if is_gapless:
+                    raise self._file.damaged(f"samples are missing at {position / self.rate:.1f} s")
+                yield from (_silence(frame, min(gap - at, self.rate)) for at in range(0, gap, self.rate))
+                position += gap
+            position += frame.samples
             yield frame
+
+    def _gap(self, ticks: int | None, position: int) -> int:
+        """The samples that are missing between `position` and what begins at `ticks`."""
+        gap = self._position(ticks) - position if ticks else 0
+        return gap if gap > _IN_SYNC * self.rate else 0
 
     def _ends_by_time(self, first: int) -> Iterator[int]:
         packets = self._packets if self._seek(first) else chain(self._read, self._packets)
@@ -157,6 +184,7 @@ class Track:
             size, skip = max(size - skip, 0), max(skip - size, 0)
             end = self._position(packet.pts) if end is None else end
             if not packet.is_discard:
+                end += self._gap(packet.pts, end) if self._fills_gaps else 0
                 end += size - padding if padding <= size else size
             yield end
 
@@ -203,8 +231,8 @@ class Track:
             raise FormatError(f"{self._file.name}: it has no times to find a span by. Convert it to FLAC.")
         return round((ticks - self._origin) * self._per_tick) + self._shift
 
-    def _demux(self) -> Iterator[Any]:
-        packets = (packet for packet in self._container.demux(self._stream) if packet.size)
+    def _demux(self, early: Iterable[Any] = ()) -> Iterator[Any]:
+        packets = (packet for packet in chain(early, self._container.demux(self._stream)) if packet.size)
         if self._form.demuxer != "mp3":
             for packet in packets:
                 # Raw samples come in blocks of one size, and FFmpeg marks the shorter last one.
@@ -232,6 +260,15 @@ class Track:
         stated = (self._stream.duration or 0) * self._per_tick
         if end < stated and (self._form.is_short or self._form.demuxer in ("flac", "aiff", "nistsphere")):
             raise self._file.cut_off(f"it has {end / self.rate:.2f} of its {stated / self.rate:.2f} seconds")
+
+
+def _silence(like: Any, samples: int) -> Any:
+    frame = type(like)(like.format.name, like.layout.name, samples)
+    frame.sample_rate, frame.time_base = like.sample_rate, like.time_base
+    level = b"\x80" if like.format.name.startswith("u8") else b"\0"
+    for plane in frame.planes:
+        plane.update(level * plane.buffer_size)
+    return frame
 
 
 def _adts_bytes(packet: memoryview) -> int:

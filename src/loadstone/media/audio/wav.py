@@ -40,10 +40,11 @@ class Pcm:
         return data.view(self.dtype).reshape(count, self.channels)
 
 
-def read_header(file: MediaFile, raw: BinaryIO, size: int) -> Pcm | None:
+def read_header(file: MediaFile, raw: BinaryIO, start: int, size: int) -> Pcm | None:
     """None for a whole file that is compressed, or whose channels FFmpeg has to tell apart."""
-    raw.seek(4)
-    is_finished, position, chunks = int.from_bytes(raw.read(4), "little") + 8 == size, 12, {}
+    raw.seek(start + 4)
+    is_finished = start + 8 + int.from_bytes(raw.read(4), "little") == size
+    position, chunks = start + 12, {}
     while True:
         raw.seek(position)
         if len(head := raw.read(8)) < 8:

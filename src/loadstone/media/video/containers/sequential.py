@@ -103,6 +103,8 @@ def check_ogg(file: MediaFile, raw: BinaryIO, size: int) -> None:
         # Ogg's CRC-32 is zlib's with the bits of every byte reversed.
         found = ~zlib.crc32((page[:22] + bytes(4) + page[26:]).translate(_REVERSED_BITS), 0xFFFFFFFF)
         found = int(f"{found & 0xFFFFFFFF:032b}"[::-1], 2)
+        if start and flags & 2 and not next_page and found == checksum:
+            raise file.joined(f"a new stream begins at byte {start:,}")
         if not head.startswith(b"OggS") or found != checksum or next_page.pop(stream, number) != number:
             raise file.damaged(f"the page at byte {start:,} is not the one that was written")
         if not flags & 4:
