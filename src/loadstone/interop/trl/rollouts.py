@@ -6,7 +6,6 @@ from itertools import islice
 from typing import Any
 
 import trl
-from transformers import Trainer
 
 from loadstone.chat.processor import Processor
 from loadstone.chat.resized import Resized
@@ -84,4 +83,4 @@ class MediaRollouts(trl.GRPOTrainer):  # type: ignore[misc]
             samples, framework="torch", padding_side="left", pad_to_multiple_of=multiple
         )
         del batch["input_ids"], batch["attention_mask"]
-        return with_float_pixels(self.processor, Trainer._prepare_inputs(self, batch), self.model.dtype)
+        return with_float_pixels(self.processor, self._prepare_input(batch), self.model.dtype)
