@@ -43,6 +43,7 @@ class S3Server:
             free.bind((LOOPBACK, 0))
             port = free.getsockname()[1]
         self.url = f"http://{LOOPBACK}:{port}"
+        os.makedirs(folder, exist_ok=True)
         settings = {
             "ROOT_USER": KEY,
             "ROOT_PASSWORD": SECRET,

@@ -1,8 +1,10 @@
 """Each kind of remote location, served on loopback."""
 
+import atexit
 import os
 import time
 from dataclasses import dataclass, replace
+from functools import cache
 from pathlib import Path
 from urllib.parse import quote
 
@@ -63,15 +65,20 @@ def web(tmp_path):
         yield server
 
 
+@cache
+def _minio(folder):
+    """One for the process. Each module that imports a session fixture would start its own."""
+    atexit.register((server := S3Server(folder / "minio")).__exit__)
+    return server
+
+
 @pytest.fixture(scope="session")
 def s3_endpoint(tmp_path_factory):
     """MinIO, or the server at LOADSTONE_TEST_S3, which must accept `s3_options`."""
     if endpoint := os.environ.get("LOADSTONE_TEST_S3"):
-        yield endpoint
-        return
+        return endpoint
     need(MINIO, "the minio program (conda-forge's minio-server)")
-    with S3Server(tmp_path_factory.mktemp("minio")) as server:
-        yield server.url
+    return _minio(tmp_path_factory.getbasetemp()).url
 
 
 def remote_of(kind, request):
