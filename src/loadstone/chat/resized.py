@@ -41,6 +41,8 @@ class Resized:
 
 def describe_media(media: Sequence[ResizedShape]) -> str:
     """Prepared shards hold this text. It has the lowest version that can say everything."""
+    if not media:
+        return '{"version":1,"media":[]}'
     rows: list[list[object]]
     if all(
         len(m.tiles) == 1

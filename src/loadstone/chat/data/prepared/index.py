@@ -13,7 +13,6 @@ from isal import isal_zlib
 from loadstone.chat.data.identity import Keys, RowKeys
 from loadstone.chat.data.prepared.manifest import Shard
 from loadstone.chat.resized import Resized
-from loadstone.tensors.frameworks import Array
 
 Read = Callable[[int, int], Any]
 """Gives the bytes at an offset of the shard."""
@@ -63,7 +62,7 @@ def shard_checksum(crcs: Sequence[int]) -> int:
 
 def build_index(rows: Sequence[RowSizes], footer: Any, start: int) -> bytes:
     """An entry for each row, then the notes, then the keys. `start` is where it will lie."""
-    offsets: list[Array] = []
+    offsets: list[list[int]] = []
     for number in range(footer.num_row_groups):
         group = footer.row_group(number)
         chunks = {
@@ -77,7 +76,7 @@ def build_index(rows: Sequence[RowSizes], footer: Any, start: int) -> bytes:
             [row.columns for row in rows[len(offsets) : len(offsets) + group.num_rows]], np.int64
         )
         # Plain, uncompressed values end their column chunk.
-        offsets += list(ends - sizes[::-1].cumsum(0)[::-1])
+        offsets += (ends - sizes[::-1].cumsum(0)[::-1]).tolist()
     seed, entries, notes_at = shard_checksum([row.crc for row in rows]), [], start + len(rows) * _ENTRY.size
     for number, (row, own) in enumerate(zip(rows, offsets, strict=True)):
         tokens, labels, text, pixels = row.columns

@@ -18,6 +18,7 @@ from loadstone.chat.data.problems import Problem, cause_of
 from loadstone.chat.data.records import Record, RecordReader, versions_of
 from loadstone.chat.examples import plans_of, resize_example
 from loadstone.chat.messages.errors import RowError
+from loadstone.chat.messages.rows import Conversation
 from loadstone.chat.processor import Processor
 from loadstone.errors import LimitError, LoadstoneError, MissingFileError
 from loadstone.io.locations import Location
@@ -50,18 +51,33 @@ class _Stop(Exception):
     """Ends a shard's writer at a bad row, so that it leaves no file."""
 
 
-def stamp_of(reader: RecordReader, batch: list[Record]) -> str:
+class _Stamp:
     """Changes with the rules, a row of the batch, how it is read, or the size or time of a file it names."""
-    digest = hashlib.sha256(b"%d" % RULES)
-    for record in batch:
+
+    def __init__(self, reader: RecordReader) -> None:
+        self._reader, self._digest = reader, hashlib.sha256(b"%d" % RULES)
+
+    def add(self, record: Record) -> Conversation | None:
+        """Gives the row as it is written, if it can be parsed."""
+        written = None
         try:
-            conversation, files = reader.with_media_files(record)
-            kept = as_json(conversation.kept) if conversation.kept else ""
-            read: object = text_key(conversation), kept, versions_of(files)
+            written, files = self._reader.with_media_files(record)
+            kept = as_json(written.kept) if written.kept else ""
+            read: object = text_key(written), kept, versions_of(files)
         except LoadstoneError as error:
             read = cause_of(error)
-        digest.update(reader.identity(record) + ascii((record.row, read)).encode())
-    return digest.hexdigest()[:32]
+        self._digest.update(self._reader.identity(record) + ascii((record.row, read)).encode())
+        return written
+
+    def __str__(self) -> str:
+        return self._digest.hexdigest()[:32]
+
+
+def stamp_of(reader: RecordReader, batch: list[Record]) -> str:
+    stamp = _Stamp(reader)
+    for record in batch:
+        stamp.add(record)
+    return str(stamp)
 
 
 @dataclass(frozen=True)
@@ -85,18 +101,15 @@ class ShardJob:
             self.results / SHARDS / shard_name(number),
             self.folder / UNFINISHED / receipt_name(number),
         )
-        receipt, earlier = (
-            Receipt(stamp_of(self.reader, batch), first_row=batch[0].row),
-            self._read(stored, shard),
-        )
-        if earlier and earlier.stamp == receipt.stamp and self._still_holds(earlier, batch):
+        receipt, earlier = Receipt("", first_row=batch[0].row), self._read(stored, shard)
+        if earlier and earlier.stamp == stamp_of(self.reader, batch) and self._still_holds(earlier, batch):
             return replace(earlier, reused=True, first_row=receipt.first_row)
         stored.remove()
         try:
             self._write(shard, batch, receipt)
         except _Stop:
             return receipt
-        stored.write(json.dumps(asdict(receipt)).encode())
+        stored.write(json.dumps(vars(receipt), default=asdict).encode())
         return replace(receipt, reused=bool(earlier and earlier.checksums == receipt.checksums))
 
     def _read(self, stored: Location, shard: Location) -> Receipt | None:
@@ -111,13 +124,14 @@ class ShardJob:
     def _still_holds(self, receipt: Receipt, batch: list[Record]) -> bool:
         """A reject may be good by now, as with a higher limit."""
         rejected = {problem.row for problem in receipt.problems}
-        outcomes = (self._process(record, Receipt("")) for record in batch if record.row in rejected)
+        outcomes = (self._process(record, None, Receipt("")) for record in batch if record.row in rejected)
         return all(self.skip_bad and isinstance(outcome, Problem) for outcome in outcomes)
 
-    def _process(self, record: Record, receipt: Receipt) -> StoredRow | Problem:
-        """A good row is entered in the receipt."""
+    def _process(self, record: Record, written: Conversation | None, receipt: Receipt) -> StoredRow | Problem:
+        """A good row is entered in the receipt. `written` spares parsing it again."""
         try:
-            conversation = self.reader.conversation(record)
+            schema = self.reader.origins[record.file].schema
+            conversation = schema.read(written or self.reader.row(record))
             plans = plans_of(conversation, self.processor)
             # Also where only the source is stored, so that damage is found now and not in training.
             example = resize_example(conversation, plans, self.processor)
@@ -142,13 +156,15 @@ class ShardJob:
         return stored
 
     def _rows(self, batch: list[Record], receipt: Receipt) -> Iterator[StoredRow]:
+        stamp = _Stamp(self.reader)
         for record in batch:
-            if isinstance(outcome := self._process(record, receipt), StoredRow):
+            if isinstance(outcome := self._process(record, stamp.add(record), receipt), StoredRow):
                 yield outcome
                 continue
             receipt.problems.append(outcome)
             if not self.skip_bad:
                 raise _Stop
+        receipt.stamp = str(stamp)
 
     def _write(self, shard: Location, batch: list[Record], receipt: Receipt) -> None:
         rows = self._rows(batch, receipt)

@@ -73,6 +73,8 @@ def parted(row: Resized) -> Example:
 
 def notes_on(plans: Mapping[str, Plan]) -> bytes:
     """What a plan says that its tokens do not. Most rows of text have nothing to say."""
+    if not any(p.media or p.cut_tokens or p.dropped_messages or p.shrunk for p in plans.values()):
+        return b""
     notes = [
         [
             [[getattr(m, name) for name in _MEDIUM_FIELDS] for m in plan.media],
@@ -80,7 +82,7 @@ def notes_on(plans: Mapping[str, Plan]) -> bytes:
         ]
         for plan in plans.values()
     ]
-    return as_json(notes).encode() if any(map(any, notes)) else b""
+    return as_json(notes).encode()
 
 
 @dataclass(frozen=True)
