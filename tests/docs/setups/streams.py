@@ -1,0 +1,3 @@
+from tests.docs.setups.chat_datasets import prepare
+
+__all__ = ["prepare"]
