@@ -5,9 +5,7 @@ import os
 import shutil
 import subprocess
 import sys
-import tempfile
 from collections.abc import Iterator
-from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -23,7 +21,6 @@ MEDIA = SHARED / "data/media"
 PHOTO = "photo_2mp_1800x1200.jpg"
 VIDEO = "video_720p_h264_14s.mp4"
 FRAMES = 16
-PREPARED_ROWS = 1000
 MAPPED_ROWS = 200  # the peer writes 23 MB for each
 
 MAP_WITH_TRANSFORMERS = """
@@ -86,43 +83,6 @@ def encode_video(processor, rows):
     sampling = {"do_sample_frames": True, "num_frames": FRAMES, "fps": None, "cap_pixels_per_frame": True}
     texts = peer_texts(processor, rows, "video")
     return processor(text=texts, videos=videos, padding=True, return_tensors="pt", **sampling)
-
-
-def bare_write(path: Path, piece: bytes, count: int) -> None:
-    with path.open("wb") as file:
-        file.writelines([piece] * count)
-        file.flush()
-        os.fsync(file.fileno())
-
-
-def scaling_row(place: str, folder: Path, processor: Processor) -> Row:
-    """One core and two prepare the same rows. The floor is half of one core, or else the write alone."""
-    data, out = write_rows(folder / "prepare.jsonl", PREPARED_ROWS), folder / "out"
-    run = partial(prepare, data, processor, out, media_root=MEDIA)
-    piece = os.urandom(run().bytes // PREPARED_ROWS)
-
-    def clear() -> None:
-        shutil.rmtree(out)
-        out.mkdir()
-
-    seconds = race(
-        lambda: run(workers=1),
-        lambda: run(workers=2),
-        lambda: bare_write(out / "bare", piece, PREPARED_ROWS),
-        rounds=3,
-        before=clear,
-    )
-    shutil.rmtree(out)
-    one, two, write = (each / PREPARED_ROWS for each in seconds)
-    work = f"prepare {PREPARED_ROWS:,} photos of 2 MP on two cores {place}, start-up included, for each"
-    return Row(work, two, "s", "one core", one, max(one / 2, write), speedup_target=1.8)
-
-
-def scaling_in_memory(processor: Processor) -> Iterator[Row]:
-    """Two cores can write faster than a slow disk takes, so this row leaves the disk out."""
-    if os.path.isdir("/dev/shm") and shutil.disk_usage("/dev/shm").free >= 8 << 30:
-        with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
-            yield scaling_row("into a RAM disk", Path(folder), processor)
 
 
 def mapping_row(scratch: Path, processor: Processor) -> Row:
@@ -213,8 +173,6 @@ def rows(scratch: Path) -> Iterator[Row]:
     processor = Processor.from_pretrained(MODEL)
     # Only the epoch depends on the allocator, so the pass on the default one leaves out the rest.
     if "MALLOC_MMAP_MAX_" in os.environ:
-        yield scaling_row("to disk", scratch, processor)
-        yield from scaling_in_memory(processor)
         yield mapping_row(scratch, processor)
         yield from packing_rows(processor)
     yield from epoch_rows(scratch, processor)

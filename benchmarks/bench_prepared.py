@@ -18,6 +18,7 @@ from benchmarks.harness import Row, race
 from loadstone import ChatDataset, PreparedDataset, Processor
 from loadstone.chat.data import mix, prepare
 from loadstone.chat.data.identity import Keys
+from loadstone.chat.data.index import Column, Lengths
 
 MILLION = 1_000_000
 
@@ -102,10 +103,15 @@ def resume_row(scratch: Path, processor: Processor) -> Row:
 def view_rows(scratch: Path, processor: Processor) -> Iterator[Row]:
     """Random lengths and keys stand for what planning would find. Two rows share an image, on average."""
     dataset, random = ChatDataset(scratch / "million.jsonl", processor), np.random.default_rng(0)
-    likeness, images = (random.integers(1, 2**63, size, np.uint64) for size in (MILLION, MILLION // 2))
+    hashes, images = (random.integers(1, 2**63, size, np.uint64) for size in (MILLION, MILLION // 2))
     media = images[random.integers(len(images), size=MILLION)]
-    dataset._survey.lengths[:] = random.integers(10, 4096, MILLION)
-    dataset._survey.add_keys(np.arange(MILLION), Keys(likeness, media, np.ones(MILLION, np.int64), media))
+    known = {
+        "lengths": Lengths(random.integers(10, 4096, MILLION)),
+        "keys": Keys(hashes, hashes, np.ones(MILLION, np.int64), media),
+    }
+    for name, values in known.items():
+        dataset._columns[name] = column = Column(type(values), MILLION)
+        column.add(range(MILLION), [0] * MILLION, values)
     views = {
         "select by length": lambda: dataset.select(dataset.lengths < 2048).lengths,
         "split": lambda: dataset.split(0.95),
