@@ -1,4 +1,4 @@
-"""These tests need a CUDA GPU and torch 2.11 or newer, and nothing else: `pytest tests/gpu`."""
+"""These tests need a CUDA GPU, torch 2.11 or newer and the chat extra: `pytest tests/gpu`."""
 
 import pytest
 
