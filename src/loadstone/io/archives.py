@@ -66,6 +66,12 @@ def tar_members(file: IO[bytes], name: object) -> Iterator[tarfile.TarInfo]:
         raise FormatError(f"{name}: the tar is damaged or cut off ({error}). Copy it again.") from error
     if file.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):
         raise FormatError(f"{name}: the tar is damaged or cut off (it has no end mark). Copy it again.")
+    while padding := file.read(MIB):
+        if padding.strip(b"\0"):
+            raise FormatError(
+                f"{name}: bytes follow the tar's end mark, so it is damaged, or it holds several tars. "
+                "Copy it again, or pack it as one plain tar."
+            )
 
 
 def _clean(name: str) -> str:

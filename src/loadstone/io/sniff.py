@@ -28,6 +28,12 @@ _MAGIC: dict[bytes, Kind] = {
 }
 
 
+def _has_tar_checksum(head: bytes) -> bool:
+    """The oldest form of tar has no signature. Its checksum counts its own field as spaces."""
+    field = re.fullmatch(rb" *([0-7]+)[ \0]+", head[148:156])
+    return bool(field and int(field[1], 8) == sum(head[:148] + b" " * 8 + head[156:512]) and 0 in head[:512])
+
+
 def sniff(head: bytes) -> Kind | None:
     """The format that `head` starts, or None. Pickles and text have no signature."""
     # First, because a safetensors file starts with a length, which can spell any short signature.
@@ -36,7 +42,7 @@ def sniff(head: bytes) -> Kind | None:
     for magic, kind in _MAGIC.items():
         if head.startswith(magic):
             return kind
-    if head[257:265] in (b"ustar\x0000", b"ustar  \x00"):
+    if head[257:265] in (b"ustar\x0000", b"ustar  \x00") or _has_tar_checksum(head):
         return "tar"
     if len(head) >= 4 and head[:2] == b"\0\0" and head[2] in b"\x08\x09\x0b\x0c\x0d\x0e":
         return "idx"

@@ -56,6 +56,9 @@ class Store(ABC):
     def list(self, path: str) -> Listing:
         """What a folder holds, by name. A missing folder holds nothing."""
 
+    def connect_as(self, other: "Store") -> None:  # noqa: B027
+        """Use the connections of an equal store, if it has the same settings."""
+
     def resolve(self, path: str) -> str:
         return path and posixpath.normpath(path)
 

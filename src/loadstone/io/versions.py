@@ -21,8 +21,7 @@ class Stat:
 
 def replaced(name: object) -> ReplacedError:
     return ReplacedError(
-        f"{name}: it has changed: it was replaced or removed while it was read. "
-        "Open it again after that write."
+        f"{name}: it was replaced or removed while it was read. Open it again to read what has changed."
     )
 
 

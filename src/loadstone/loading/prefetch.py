@@ -5,8 +5,9 @@ import os
 import threading
 import weakref
 from collections import deque
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future, wait
+from itertools import islice
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
@@ -47,6 +48,14 @@ def ordered_map(work: Callable[[A], B], inputs: Iterable[A], threads: int) -> Ge
             future.cancel()
         for _ in range(threads):
             tasks.put(None)
+
+
+def ahead(items: Iterator[B]) -> Iterator[B]:
+    """The same items, each of which is made on another thread while the one before is in use."""
+    coming = in_background(lambda: list(islice(items, 1)))
+    while made := coming.result():
+        coming = in_background(lambda: list(islice(items, 1)))
+        yield made[0]
 
 
 def in_background(work: Callable[[], B]) -> Future[B]:

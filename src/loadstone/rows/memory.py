@@ -128,11 +128,22 @@ class IterableRows(RowFile):
 
     decoder = Decoder(_as_given, _identify)
 
-    def __init__(self, data: Any, shard: int) -> None:
-        self._data, self.shard, self.name = data, shard, f"<shard {shard} of {type(data).__name__}>"
+    def __init__(self, data: Any, shard: int, shards: int) -> None:
+        self._data, self._shards = data, shards
+        self.shard, self.name = shard, f"<shard {shard} of {type(data).__name__}>"
+
+    @staticmethod
+    def shards_of(data: Any) -> list["IterableRows"]:
+        if getattr(data, "_distributed", None):
+            raise UsageError(
+                "The IterableDataset is split by node already, and the stream would split it again. "
+                "Leave out split_dataset_by_node."
+            )
+        shards = data.num_shards if _is_row_by_row(getattr(data, "_ex_iterable", None)) else 1
+        return [IterableRows(data, shard, shards) for shard in range(shards)]
 
     def spans(self) -> Iterator[Span]:
-        data = self._data.shard(self._data.num_shards, self.shard)
+        data = self._data.shard(self._shards, self.shard) if self._shards > 1 else self._data
         # In batches, because its own iterator would shard it again among a DataLoader's workers.
         batches = (data.decode(False) if data.features else data).iter(1)
         for line, batch in enumerate(batches, start=1):
@@ -143,6 +154,16 @@ class IterableRows(RowFile):
 
     def load(self, line: int, address: Address, spool: Spool) -> Any:
         raise _streamed(self._data)
+
+
+def _is_row_by_row(step: Any) -> bool:
+    """Whether the shards together give the rows of the whole. After `take` or `skip` they give others."""
+    kind = type(step).__name__.removesuffix("Iterable").removesuffix("Examples")
+    if kind in ("", "Arrow"):
+        return True
+    keeps_rows = "RebatchedArrow SelectColumns Formatted Mapped Filtered BufferShuffled InterleavedShards"
+    is_kept = kind in keeps_rows.split() and not getattr(step, "with_indices", False)
+    return is_kept and _is_row_by_row(getattr(step, "ex_iterable", None))
 
 
 def is_iterable_dataset(data: Any) -> bool:

@@ -162,6 +162,15 @@ def _numbered(text: str) -> Iterator[str]:
         yield from _numbered(text.replace(numbers[0], f"{number:0{len(numbers[1])}}", 1))
 
 
+def _in_range(text: str, storage_options: StorageOptions | None) -> Iterator[Location]:
+    """Files of one folder share its store, and so on the Hub come from one commit."""
+    if _DATA_FILE.search(text.partition("?")[0]) and not _RANGE.search(text.rpartition("/")[0]):
+        whole = Location.of(text, storage_options)
+        if _RANGE.findall(whole.base_name) == _RANGE.findall(text):
+            return map(whole.parent.__truediv__, _numbered(whole.base_name))
+    return (Location.of(name, storage_options) for name in _numbered(text))
+
+
 def find_files(
     given: StrPath | Location,
     storage_options: StorageOptions | None,
@@ -175,12 +184,9 @@ def find_files(
     """
     text = "" if isinstance(given, Location) else os.fspath(given)
     if _RANGE.search(text) and not os.path.exists(text):
-        is_shard = bool(_DATA_FILE.search(text))
-        return [
-            f
-            for name in _numbered(text)
-            for f in find_files(name, storage_options, limits, is_shard=is_shard)
-        ]
+        is_shard = bool(_DATA_FILE.search(text.partition("?")[0]))
+        shards = _in_range(text, storage_options)
+        return [f for shard in shards for f in find_files(shard, None, limits, is_shard=is_shard)]
     location = Location.of(given, storage_options)
     if _WILDCARD.search(location.path) and not (location.is_file() or location.is_folder()):
         return _glob(location, limits)

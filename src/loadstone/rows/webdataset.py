@@ -5,7 +5,7 @@ import posixpath
 import re
 import tarfile
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import closing, suppress
 from functools import partial
 from itertools import groupby, islice
 from operator import itemgetter
@@ -13,12 +13,13 @@ from typing import Any
 
 from loadstone.errors import FormatError
 from loadstone.io.archives import tar_members
+from loadstone.io.blob import Window
 from loadstone.io.locations import Location
 from loadstone.io.sniff import HEAD_BYTES
 from loadstone.io.text import decode_text
 from loadstone.limits import Limits
 from loadstone.rows.json_files import parse_json
-from loadstone.rows.row_file import ByteRows, Content, Decoder, Hints, RowError, Span
+from loadstone.rows.row_file import BLOCK, ByteRows, Content, Decoder, Hints, RowError, Span
 
 # As in "jpg", "0.jpg" and "image_1.png". Others, such as "mask.png", are columns of their own.
 _MEDIUM_FIELD = re.compile(r"(?:(?:image|img|video|audio)?[_-]?(\d{0,9})\.)?\w+")
@@ -184,22 +185,27 @@ class TarRows(ByteRows):
     def snap(self, place: float) -> float:
         return place if self.in_place else super().snap(place)
 
-    def _next_header(self, offset: int) -> int | None:
-        offset += -offset % tarfile.BLOCKSIZE
-        for chunk in self.content.growing_chunks(offset):
+    def _search(self, offset: int) -> tuple[int, list[bytes]]:
+        """The start of a sample soon after `offset`, which the shares on both sides find alike.
+
+        Also gives what it has read from `offset` on, which the share before need not fetch again.
+        """
+        read, start = list[bytes](), offset
+        if not offset:
+            return 0, read
+        for chunk in self.content.growing_chunks(start):
+            read += [chunk] if start - offset < BLOCK else []
             for found in _USTAR.finditer(chunk):
                 at = found.start() - _USTAR_AT
                 if at % tarfile.BLOCKSIZE == 0 and _is_header(chunk[at : at + tarfile.BLOCKSIZE]):
-                    return offset + at
-            offset += len(chunk)
-        return None
+                    return self._sample_after(start + at), read
+            start += len(chunk)
+        return self.content.size, read
 
-    def _border(self, offset: int) -> int:
-        """The start of a sample soon after `offset`, which the shares on both sides find alike."""
-        if not offset or (header := self._next_header(offset)) is None:
-            return offset and self.content.size
-        with self.location.open() as file:
-            file.seek(header)
+    def _sample_after(self, header: int) -> int:
+        # With a small buffer, since all that lies between the headers is passed over.
+        with closing(self.location.blob()) as blob:
+            (file := io.BufferedReader(Window(blob, 0, blob.size), HEAD_BYTES)).seek(header)
             # The first may have had its real name in a header before it.
             keys = ((_key_and_field(m)[0], m.offset) for m in islice(tar_members(file, self.name), 1, None))
             samples = groupby((pair for pair in keys if pair[0]), key=itemgetter(0))
@@ -210,15 +216,16 @@ class TarRows(ByteRows):
             yield from super().share(start, stop, first)
             return
         size = self.content.size
-        low, high = int(start * size), int(stop * size)
-        begin = first if first > low else self._border(low)
+        low, high = (min(at + -at % tarfile.BLOCKSIZE, size) for at in (int(start * size), int(stop * size)))
+        begin = first if first > low else self._search(low)[0]
 
         def chunks() -> Iterator[bytes]:
             yield from self.content.chunks(begin, high)
-            end = self._border(high)
-            yield from self.content.chunks(max(begin, high), end)
+            end, read = self._search(high)
+            yield (known := b"".join(read))[max(begin - high, 0) : end - high]
+            yield from self.content.chunks(max(begin, high + len(known)), end)
             if end < size:
                 yield bytes(2 * tarfile.BLOCKSIZE)
 
-        if begin < high or begin < self._border(high):
+        if begin < high or begin < self._search(high)[0]:
             yield from ((span, (span.id + 1) / size) for span in self._samples(chunks(), begin))

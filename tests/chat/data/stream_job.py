@@ -33,6 +33,8 @@ if __name__ == "__main__":
     processor = Processor.from_pretrained(model)
     found = {"whole": ids_of(in_step(loader_of(folder, processor, uneven="pad")))}
     found["dropped"] = ids_of(in_step(loader_of(folder, processor, uneven="drop")))
+    halves = {"rank": int(rank) // 2, "world_size": 2}  # as under tensor parallelism
+    found["shared"] = ids_of(in_step(loader_of(folder, processor, uneven="pad", **halves)))
     stopped, resumed = (loader_of(folder, processor, uneven="pad") for _ in range(2))
     found["first"] = ids_of(in_step(islice(stopped, 2)))
     found["state"] = stopped.state_dict()

@@ -3,6 +3,7 @@
 import copy
 import csv
 import gc
+import gzip
 import io
 import json
 import os
@@ -167,7 +168,8 @@ def test_an_outage_is_never_a_bad_row(web, tmp_path, processor, written, failing
 
 @pytest.mark.parametrize("copied", [copy.deepcopy, lambda dataset: pickle.loads(pickle.dumps(dataset))])
 def test_the_copy_of_the_rows_lasts_as_long_as_its_users(tmp_path, processor, monkeypatch, copied):
-    path = write_csv(tmp_path / "d.csv", [f"{n} " * 60 for n in range(20)])
+    plain = write_csv(tmp_path / "d.csv", [f"{n} " * 60 for n in range(20)])
+    (path := tmp_path / "d.csv.gz").write_bytes(gzip.compress(plain.read_bytes()))
     monkeypatch.setattr(spool, "_IN_MEMORY", 100)
     monkeypatch.setattr(tempfile, "tempdir", str(temporary := tmp_path / "tmp"))
     with pytest.raises(FileError, match="TMPDIR"):

@@ -6,11 +6,13 @@ import pickle
 import shutil
 import subprocess
 import sys
+import threading
 from collections import Counter
 from itertools import islice
 from pathlib import Path
 
 import datasets
+import datasets.distributed
 import numpy as np
 import pytest
 import torch
@@ -24,7 +26,7 @@ from loadstone.loading.streams import windows
 from tests.chat.data import stream_job
 from tests.chat.data.shards import FORMATS, flat, ids_of, picture, text_row, write_shards
 from tests.chat.data.support import assert_same
-from tests.io.stores import no_cloud, s3, s3_endpoint, slow_s3, web  # noqa: F401
+from tests.io.stores import no_cloud, remote_of, s3, s3_endpoint, slow_s3, web  # noqa: F401
 
 SAMPLES = Path(__file__).parent / "samples"
 COUNTS = [23, 1, 9, 40, 7]
@@ -167,6 +169,8 @@ def test_four_real_ranks(model, processor, tmp_path):
         assert rank["first"] + rank["rest"] == rank["whole"]
         assert rank["dropped"] == rank["whole"][: len(ranks[0]["dropped"])]
         assert rank["state"] == ranks[0]["state"]
+    assert ranks[0]["shared"] == ranks[1]["shared"] != ranks[2]["shared"] == ranks[3]["shared"]
+    assert set(flat(ranks[0]["shared"] + ranks[2]["shared"])) == wanted
     alone = stream_job.loader_of(folder, processor)
     alone.load_state_dict(ranks[0]["state"])
     assert sorted(flat(ids_of(alone))) == sorted(wanted - set(flat(flat(rank["first"] for rank in ranks))))
@@ -209,6 +213,74 @@ def test_torch_and_datasets(processor, workers):
     stream.set_epoch(1)
     assert sorted(first) == [n for n in range(31) if n != 5]
     assert flat(ids_of(loader)) != first
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        lambda rows: rows.take(13),
+        lambda rows: rows.skip(13).filter(bool),
+        lambda rows: rows.map(lambda _, at: {"id": at}, with_indices=True),
+        lambda rows: datasets.interleave_datasets([rows, rows.skip(9)], [0.7, 0.3], seed=0),
+        lambda rows: rows.shuffle(seed=1, buffer_size=7),
+    ],
+)
+def test_an_iterable_dataset_gives_the_rows_of_its_own_loop(processor, step):
+    rows = step(datasets.Dataset.from_list([text_row(n) for n in range(40)]).to_iterable_dataset(4))
+    each = loaders(ChatStream(rows, processor, keep=["id"]), 3)
+    assert sorted(flat(flat(map(ids_of, each)))) == sorted(row["id"] for row in rows)
+    with pytest.raises(UsageError, match="split by node already"):
+        ChatStream(datasets.distributed.split_dataset_by_node(rows, 0, 2), processor)
+
+
+@pytest.mark.parametrize("suffix", ["tar", "parquet", "jsonl.gz"])
+def test_a_mix_without_weights_spreads_small_rows_among_large_ones(tmp_path, processor, suffix):
+    row = text_row if suffix == "jsonl.gz" else photo_row
+    others = ChatStream(write_shards(tmp_path / "a", [70, 50], suffix, row=row), processor, keep=["id"])
+    texts = ChatStream(write_shards(tmp_path / "b", [120], first=1000), processor, keep=["id"])
+    ids = [sample["id"] for sample in islice(mix([others, texts]), 80)]
+    assert 25 < sum(number < 1000 for number in ids) < 55
+
+
+def test_rows_with_remote_media_are_planned_side_by_side(web, processor):  # noqa: F811
+    write_shards(web.root, [17], row=lambda n: text_row(n) | {"image": f"{n}.png"})
+    for number in range(17):
+        (web.root / f"{number}.png").write_bytes(picture(number))
+    stream = ChatStream(f"{web.url}/part-000.jsonl", processor, keep=["id"], skip_bad=True).pack(300)
+    both = threading.Barrier(2, timeout=30)
+    web.intercept = lambda handler: handler.path in ("/3.png", "/4.png") and both.wait() < 0
+    assert sorted(flat(ids_of(Loader(stream, batch_size=1, threads=1)))) == list(range(17))
+    assert not both.broken
+
+
+@pytest.mark.parametrize("kind", ["http", "hf", "gs", "s3 reads"])
+def test_many_shards_share_their_connections(request, web, processor, kind):  # noqa: F811
+    remote, ports = remote_of(kind, request), set()
+    write_shards(remote.folder, [1] * 40)
+    web.intercept = lambda handler: ports.add(handler.client_address[1])
+    for data in (remote.uri("part-{000..039}.jsonl"), [remote.uri(f"part-{n:03}.jsonl") for n in range(40)]):
+        stream = pickle.loads(pickle.dumps(ChatStream(data, processor, storage_options=remote.options)))
+        ports.clear()
+        assert len(list(stream)) == 40
+        assert len(ports) < 5
+
+
+def test_a_stop_iteration_in_a_filter_is_no_end_of_the_data(processor):
+    with pytest.raises(RuntimeError, match="StopIteration"):
+        list(ChatStream([text_row(0)], processor).filter(lambda _: next(iter(()))))
+
+
+@pytest.mark.parametrize("made", [ChatDataset, ChatStream])
+def test_a_tar_is_read_to_its_end_in_any_form(tmp_path, processor, made):
+    whole, path = FORMATS["tar"]([text_row(n) for n in range(6)]), tmp_path / "d.tar"
+    for content in (whole + whole, whole[:2048] + bytes(512) + whole[2560:]):
+        path.write_bytes(content)
+        with pytest.raises(FormatError, match="bytes follow"):
+            list(made(path, processor))
+    unsigned = bytearray(whole[:148] + b" " * 8 + whole[156:257] + bytes(8) + whole[265:])
+    unsigned[148:155] = b"%06o\0" % sum(unsigned[:512])
+    path.write_bytes(unsigned)
+    assert len(list(made(path, processor))) == 6
 
 
 @pytest.mark.parametrize("suffix", FORMATS)

@@ -30,6 +30,7 @@ from loadstone.errors import FormatError, LoadstoneError, MismatchError, Missing
 from loadstone.io.archives import Member
 from loadstone.io.atomic import StrPath
 from loadstone.io.locations import Location
+from loadstone.io.store import Store
 from loadstone.io.threads import each
 from loadstone.limits import MIB
 from loadstone.rows.formats import open_file
@@ -141,10 +142,12 @@ class DataFiles:
 
         self.sources: list[Location | RowFile] = []
         self._schemas: list[Schema] = []
-        infos = DatasetInfos()
+        infos, stores = DatasetInfos(), dict[Store, Store]()
         for item in _items(data):
             if _is_name(item):
                 locations = find_files(item, storage, limits)
+                for store in (location.store for location in locations):
+                    store.connect_as(stores.setdefault(store, store))
                 self.sources += locations
                 self._schemas += (schema_at(*infos.find(location)) for location in locations)
                 continue
@@ -153,9 +156,7 @@ class DataFiles:
                 self._schemas.append(schema_at(Columns(), Location.of("")))
                 continue
             is_sharded = is_streamed and is_iterable_dataset(item)
-            files = (
-                [IterableRows(item, at) for at in range(item.num_shards)] if is_sharded else [open_rows(item)]
-            )
+            files = IterableRows.shards_of(item) if is_sharded else [open_rows(item)]
             self.sources += files
             self._schemas += [schema_at(Columns(), Location.of(""))] * len(files)
         if not self.sources:

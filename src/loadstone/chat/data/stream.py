@@ -32,6 +32,7 @@ from loadstone.tensors.frameworks import Array, Framework, check_framework
 Predicate = tuple[Callable[..., object], bool]
 ItemFunction = Callable[[BaseChatDataset, int], Any]
 
+_FETCHED_AT_ONCE = 16
 _filters_made = Counter[str]()
 
 
@@ -55,7 +56,7 @@ class _Part:
     skip_bad: bool | str
     predicates: tuple[Predicate, ...] = ()
     names: tuple[str, ...] = ()
-    """What the other ranks know its filters by."""
+    """What the other ranks know its transform and filters by."""
     problems: dict[tuple[int, int], Problem] = field(default_factory=dict)
 
 
@@ -110,6 +111,10 @@ class _Items:
         )
 
 
+def _name_of(function: object) -> str:
+    return getattr(function, "__qualname__", type(function).__name__)
+
+
 def _sample(dataset: BaseChatDataset, index: int) -> Sample:
     return dataset[index]
 
@@ -121,7 +126,8 @@ class ChatStream(Stream):
     `DataLoader`. Every row comes once an epoch over all ranks and workers. `data` may also be a
     `datasets.IterableDataset`. `data`, `processor`, `task`, `train`, `columns`, `keep`, `skip_bad`,
     `transform`, `plain_text`, `media_root`, `confine_media` and `storage_options` are as for `ChatDataset`.
-    `shuffle`, `seed`, `rank`, `world_size` and `uneven` are as for a `Loader`, whose own come first.
+    `shuffle`, `seed`, `rank`, `world_size` and `uneven` are as for a `Loader`, which takes
+    each from the stream where it has its own default.
 
     Raises:
         LoadstoneError: When it reaches a bad row, or a shard that is missing, cut off or replaced.
@@ -166,9 +172,9 @@ class ChatStream(Stream):
         )
         self.processor, self.task, self.train = processor, files.task, files.train
         self.dummy_image = False
-        self._parts = [
-            _Part(StreamedFiles(files), None if transform is None else Transform(transform), skip_bad)
-        ]
+        streamed = StreamedFiles(files, decide_now=bool(skip_bad))
+        changing = None if transform is None else Transform(transform)
+        self._parts = [_Part(streamed, changing, skip_bad, names=(_name_of(transform),))]
         self._item: ItemFunction = _sample
 
     @property
@@ -202,10 +208,7 @@ class ChatStream(Stream):
         `UsageError` on a packed stream.
         """
         self._refuse_packed("Filter")
-        checked, name = (
-            checked_predicate(predicate),
-            getattr(predicate, "__qualname__", type(predicate).__name__),
-        )
+        checked, name = checked_predicate(predicate), _name_of(predicate)
         _filters_made[name] += 1
         name = f"{name} {_filters_made[name]}"
         parts = [replace(p, predicates=(*p.predicates, checked), names=(*p.names, name)) for p in self._parts]
@@ -278,12 +281,17 @@ class ChatStream(Stream):
                 part.problems[record.file, record.id] = reader.problem(record, error)
                 return None
 
+    def admitted_at_once(self, source: int) -> int:
+        return _FETCHED_AT_ONCE if self._parts[source].files.fetches_media else 1
+
     def _examined(self, part: _Part, row: _Row) -> Admitted | None:
         def planned() -> tuple[Conversation, Plans]:
             nonlocal row
             if row.planned is None:
                 conversation = row.conversation()
                 row = row._replace(planned=(conversation, plans_of(conversation, self.processor)))
+                if conversation.media and row.reader.origins[row.record.file].schema.root.folder.has_latency:
+                    part.files.fetches_media = True
             return cast(tuple[Conversation, Plans], row.planned)
 
         for predicate, wants_plan in part.predicates:

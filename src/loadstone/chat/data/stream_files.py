@@ -18,9 +18,11 @@ from loadstone.loading.streams.windows import Row
 from loadstone.rows.memory import IterableRows
 from loadstone.rows.row_file import RowFile, Span, StoredRows
 from loadstone.rows.tables import size_of
+from loadstone.rows.webdataset import TarRows
 
 _MOST_ASKED = 32  # shards whose size no listing gave. More are taken to be as large as these
 _ROW_BYTES = 1024  # a guess, for rows in memory
+_TEXT_SHRINKS = 4  # a guess, for compressed files
 _ROWS_HASHED = 64
 _FEWEST_SURVEYED = 16
 
@@ -72,8 +74,14 @@ class _Shard:
 
 
 class StreamedFiles:
-    def __init__(self, data: DataFiles) -> None:
+    def __init__(self, data: DataFiles, *, decide_now: bool) -> None:
+        """With `decide_now`, the first shard decides the schema, so that all ranks refuse the same rows.
+
+        Otherwise that is left to whichever remote shard is read first, which saves a request.
+        """
         self.data = data
+        self.fetches_media = False
+        """Whether planning a row has been seen to need its media from a remote store."""
         sources = data.sources
         unknown = [at for at, source in enumerate(sources) if isinstance(source, Location) and not source.pin]
         asked = [at for n, at in enumerate(unknown) if n < _MOST_ASKED or not data.has_latency]
@@ -83,10 +91,29 @@ class StreamedFiles:
         usual = sum(sizes[at] or 0 for at in asked) // len(asked) if asked else 64 * MIB
         self.sizes = [usual if size is None else size for size in sizes]
         self.fingerprint = digest_of(list(map(_described, sources)), data.choices)
-        if not data.has_latency and not any(
+        if (decide_now or not data.has_latency) and not any(
             next(self.open(at).rows(0, WHOLE, 0), None) for at in range(len(sizes))
         ):
             raise data.no_rows()
+
+    @cached_property
+    def expected_rows(self) -> int:
+        """From the first rows of the first shard that has any."""
+        for at, size in enumerate(self.sizes):
+            shard = self.open(at)
+            rows = shard.rows(0, WHOLE, 0)
+            if not (first := list(first_rows(rows, lambda row: row.value[1].content))):
+                continue
+            if next(rows, None) is None:
+                covered = float(size)
+            elif first[-1].place:
+                covered = size * first[-1].place / WHOLE
+            else:
+                is_packed = isinstance(shard.file, StoredRows) and shard.file.content.compression
+                is_text = is_packed and not isinstance(shard.file, TarRows)
+                covered = sum(row.size for row in first) / (_TEXT_SHRINKS if is_text else 1)
+            return max(round(len(first) * sum(self.sizes) / max(covered, 1)), 1)
+        return 1
 
     def open(self, shard: int, *, whole: bool = False) -> _Shard:
         file = self.data.open(shard, whole=whole)

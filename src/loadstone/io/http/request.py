@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 
     import httpx
 
+_SHORT_BODY = 4096
 _MAX_REDIRECTS = 10
 _CA_VARIABLES = ("SSL_CERT_FILE", "SSL_CERT_DIR", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE")
 
@@ -124,7 +125,9 @@ def _follow(client: "httpx.Client", request: "httpx.Request", private: Mapping[s
         if response.next_request is None:
             response.history = history
             return response
-        response.close()
+        with closing(response):
+            if (length := declared_length(response)) is not None and length <= _SHORT_BODY:
+                list(response.iter_raw())  # a body that is read to its end keeps the connection open
         history.append(response)
         request = response.next_request
     raise TransferError(f"it redirects more than {_MAX_REDIRECTS} times")

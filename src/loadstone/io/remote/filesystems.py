@@ -13,7 +13,7 @@ from loadstone.extras import require
 from loadstone.io.atomic import staging_path
 from loadstone.io.remote.store import Answer, RemoteStore, byte_range
 from loadstone.io.retries import refusal, retrying
-from loadstone.io.store import ABSENT, ANY, FOLDER, Listing
+from loadstone.io.store import ABSENT, ANY, FOLDER, Listing, Store
 from loadstone.io.threads import each
 from loadstone.io.urls import without_secrets
 from loadstone.io.versions import Stat, replaced
@@ -52,6 +52,9 @@ class FsspecStore(RemoteStore):
                 "Give a local path, or a URI such as s3://bucket/folder."
             ) from None
         return require("fsspec.implementations.arrow", f"Using {name}").ArrowFSWrapper(driver, **_UNCACHED)
+
+    def connect_as(self, other: Store) -> None:
+        """Its client follows from the whole URI, which may hold settings."""
 
     def given_path(self) -> str:
         return str(self.client and self._path).rstrip("/")
@@ -122,6 +125,8 @@ class GcsStore(FsspecStore):
     def _connect(self) -> Any:
         # The class at the package's top level also asks a second service, over gRPC, about each bucket.
         return require("gcsfs.core", "Using gs://").GCSFileSystem(**self._options | _UNCACHED)
+
+    connect_as = RemoteStore.connect_as
 
     def given_path(self) -> str:
         return self._uri.partition("://")[2].rstrip("/")

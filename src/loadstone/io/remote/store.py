@@ -6,7 +6,7 @@ import re
 import shutil
 import threading
 from abc import abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, closing, contextmanager, suppress
 from dataclasses import replace
 from functools import partial
@@ -53,6 +53,23 @@ class Answer(NamedTuple):
     chunks: Iterator[bytes]
 
 
+class Clients:
+    """One for each process. A forked worker keeps its parent's unused, since closing it would close both."""
+
+    def __init__(self) -> None:
+        self._clients: dict[int, Any] = {}
+        self._locks: dict[int, Any] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Clients, ()
+
+    def own(self, connect: Callable[[], Any]) -> Any:
+        with self._locks.setdefault(process := os.getpid(), threading.Lock()):
+            if process not in self._clients:
+                self._clients[process] = connect()
+        return self._clients[process]
+
+
 class RemoteStore(Store):
     """One service, with the caller's settings. Each process connects for itself."""
 
@@ -65,22 +82,22 @@ class RemoteStore(Store):
         self._scratch: Scratch | None = None
         self._copies: DiskCache | None = None
         """Whole files from a server without ranges."""
-        self._clients: dict[int, Any] = {}
+        self._clients = Clients()
         self._locks: dict[tuple[int, str], Any] = {}
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "_clients": {}, "_locks": {}, "_copies": None}
+        return {**self.__dict__, "_locks": {}, "_copies": None}
 
     def _lock(self, purpose: str) -> Any:
         return self._locks.setdefault((os.getpid(), purpose), threading.Lock())
 
     @property
     def client(self) -> Any:
-        # A forked worker keeps its parent's client, unused: closing it would close the parent's connections.
-        with self._lock("connect"):
-            if os.getpid() not in self._clients:
-                self._clients[os.getpid()] = self._connect()
-        return self._clients[os.getpid()]
+        return self._clients.own(self._connect)
+
+    def connect_as(self, other: Store) -> None:
+        if type(other) is type(self) and isinstance(other, RemoteStore) and other._options == self._options:
+            self._clients = other._clients
 
     @abstractmethod
     def _connect(self) -> Any: ...

@@ -71,7 +71,7 @@ class WebStore(RemoteStore):
     def _connect(self) -> Any:
         client = new_client(float(self._options.get("timeout", _TIMEOUT)))
         process = os.getpid()
-        weakref.finalize(self, lambda: client.close() if os.getpid() == process else None)
+        weakref.finalize(self._clients, lambda: client.close() if os.getpid() == process else None)
         return client
 
     def given_path(self) -> str:

@@ -12,7 +12,7 @@ from xxhash import xxh3_128_hexdigest
 from loadstone.distributed import Ranks, current_ranks
 from loadstone.errors import MismatchError, UsageError, warn
 from loadstone.loading.epochs import Epochs
-from loadstone.loading.prefetch import ordered_map
+from loadstone.loading.prefetch import ahead, ordered_map
 from loadstone.loading.streams.passes import Epoch, Unit
 from loadstone.loading.streams.peers import Board, GroupBoard, Peers
 from loadstone.loading.streams.state import Progress, Stage, State, parse_state
@@ -40,7 +40,8 @@ class StreamCursor(Epochs[list[Stage]]):
         return str(self.dataset.fingerprint)
 
     def _board(self, ranks: Ranks) -> Board:
-        is_group = ranks.world_size > 1 and ranks == current_ranks(connected=True)
+        # The group is larger where several of its processes share a rank, as under tensor parallelism.
+        is_group = 1 < ranks.world_size <= current_ranks(connected=True).world_size
         return GroupBoard() if is_group else self.dataset.board
 
     def _meet(self, ranks: Ranks, workers: int) -> Peers:
@@ -82,6 +83,7 @@ class StreamCursor(Epochs[list[Stage]]):
     ) -> Generator[T, None, None]:
         step, start = 0, peers.starts[own]
         batches = peers.epoch.batches(own, start)
+        batches = ahead(batches) if threads else batches
         with closing(ordered_map(lambda pair: (build(pair[0]), pair[1]), batches, threads)) as built:
             for step, (batch, progress) in enumerate(built, 1):
                 peers.post(own, step, progress)

@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from xxhash import xxh3_64_intdigest
 
 from loadstone.errors import UsageError
+from loadstone.io.threads import each
 from loadstone.loading.order import permutation
 from loadstone.loading.streams.shares import Shares
 from loadstone.loading.streams.state import Position, Progress, Stage
@@ -42,6 +43,9 @@ class Rows(Protocol):
 
     def admit(self, source: int, value: Any, seed: int, epoch: int) -> Admitted | None:
         """None leaves the row out."""
+
+    def admitted_at_once(self, source: int) -> int:
+        """How many rows to admit side by side, which is worth it where that waits for requests."""
 
 
 @dataclass(eq=False, slots=True)
@@ -137,7 +141,7 @@ class Epoch:
             yield from (item for _, item in lanes[0].items(repeat=False))
             return
         given = self.stream.weights
-        weights = given or [max(sum(source.sizes), 1) for source in self.stream.sources]
+        weights = given or [source.expected_rows for source in self.stream.sources]
 
         def due(source: int, number: int) -> float:
             return (number + self.hash_of(source, number) / 2**64) / weights[source]
@@ -187,28 +191,30 @@ class _Lane:
             if not (is_first and (shard, row.id) in shares.taken):
                 yield window, key, shard, row
 
+    def _admitted(self, start: Position) -> Iterator[Item]:
+        epoch, rows = self.epoch, self._windows(start)
+
+        def admit(found: tuple[Window, int | None, int, Row]) -> Item | None:
+            window, key, shard, row = found
+            if (name := (start.cycle, shard, row.id)) in self._ahead:
+                return Item(None, 0, row.size, name, window, key, is_done=True)
+            if admitted := epoch.stream.admit(self.source, row.value, epoch.seed, epoch.number):
+                return Item(admitted.value, admitted.length, max(admitted.size, row.size), name, window, key)
+            return None
+
+        while found := list(islice(rows, epoch.stream.admitted_at_once(self.source))):
+            yield from filter(None, each(admit, found) if len(found) > 1 else [admit(found[0])])
+
     def items(self, *, repeat: bool) -> Iterator[tuple[int, Item]]:
         """Each row with its number. Those that were done ahead of their turn still take that turn."""
         epoch, number, start = self.epoch, self.start.rows, self.start
-        admit = epoch.stream.admit
         with_rows = start.cycle
         for cycle in count(start.cycle):
-            for window, key, shard, row in self._windows(start):
-                name = cycle, shard, row.id
-                is_done = name in self._ahead
-                admitted = (
-                    Admitted(None, 0, 0)
-                    if is_done
-                    else admit(self.source, row.value, epoch.seed, epoch.number)
-                )
-                if admitted is not None:
-                    self._ahead.discard(name)
-                    value, length, size = admitted
-                    self._pending.append(
-                        item := Item(value, length, max(size, row.size), name, window, key, is_done)
-                    )
-                    yield number, item
-                    number, with_rows = number + 1, cycle
+            for item in self._admitted(start):
+                self._ahead.discard(item.name)
+                self._pending.append(item)
+                yield number, item
+                number, with_rows = number + 1, cycle
             if not cycle:
                 self.share_rows = number
             if not repeat or cycle - with_rows >= epoch.world_size:

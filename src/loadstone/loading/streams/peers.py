@@ -88,6 +88,8 @@ class Peers:
     _counts: dict[int, tuple[int, bool]] = field(default_factory=dict)
     """The steps that a rank is known to have, and whether those are all."""
     _latest: dict[int, tuple[int, Progress]] = field(default_factory=dict)
+    _silent: set[int] = field(default_factory=set)
+    """The ranks that were waited for and have posted nothing. They are not waited for again."""
 
     def post(self, rank: int, step: int, progress: Progress) -> None:
         self._counts[rank], self._latest[rank] = (step, False), (step, progress)
@@ -121,18 +123,25 @@ class Peers:
         if not self.board.is_shared:
             self.post_end(rank, done)
 
+    def _posts(self, rank: int) -> bool:
+        if rank in self._silent and self.board.get(f"{self.name}/{rank}"):
+            self._silent.remove(rank)
+        return self.board.is_shared and rank not in self._silent
+
     def _learn(self, rank: int, step: int, known: Callable[[], T | None]) -> T:
         replay, began = self._replay(rank, step), time.monotonic()
         while (answer := known()) is None:
             waited = time.monotonic() - began
-            if self.board.is_shared and waited < _PATIENCE and self._has(rank, step) is None:
+            if waited > _PATIENCE and not self.board.get(f"{self.name}/{rank}"):
+                self._silent.add(rank)
+            if self._posts(rank) and waited < _PATIENCE and self._has(rank, step) is None:
                 time.sleep(min(waited / 10, 0.05))
             else:
                 next(replay, None)
         return answer
 
     def has_step(self, rank: int, step: int) -> bool:
-        if not self.board.is_shared and self._has(rank, step) is None:
+        if not self._posts(rank) and self._has(rank, step) is None:
             # To its end, since it would be asked again at every step.
             for _ in self._replay(rank, step):
                 pass

@@ -53,6 +53,9 @@ class Stream(ABC):
     def admit(self, source: int, value: Any, seed: int, epoch: int) -> Admitted | None: ...
 
     @abstractmethod
+    def admitted_at_once(self, source: int) -> int: ...
+
+    @abstractmethod
     def nothing_admitted(self) -> None:
         """Raises if a whole epoch without a row shows that something is wrong."""
 

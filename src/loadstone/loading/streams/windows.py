@@ -52,6 +52,10 @@ class Source(Protocol):
     def sizes(self) -> Sequence[int]:
         """The bytes of each shard, or a guess that is the same on every rank."""
 
+    @property
+    def expected_rows(self) -> int:
+        """A guess of at least 1, which is the same on every rank."""
+
     def open(self, shard: int, *, whole: bool) -> Shard:
         """`whole` says that all of it will be read."""
 
