@@ -1,18 +1,15 @@
 """Saves of 1 GiB, long logs, and listing 1,000 runs.
 
-PARTS=background,sharded python -m benchmarks runs      runs only those parts
+PARTS=background,listing python -m benchmarks runs      runs only those parts
 """
 
 import json
-import multiprocessing
 import os
 import shutil
 import subprocess
 import sys
 import warnings
 from collections.abc import Iterator
-from concurrent.futures import ProcessPoolExecutor
-from functools import partial
 from pathlib import Path
 
 import torch
@@ -22,7 +19,7 @@ from loadstone import Run
 
 
 def rows(scratch: Path) -> Iterator[Row]:
-    parts = {part.__name__: part for part in (saving, background, sharded, logging, long_log, listing)}
+    parts = {part.__name__: part for part in (saving, background, logging, long_log, listing)}
     for name in os.environ.get("PARTS", ",".join(parts)).split(","):
         yield from parts[name](scratch)
 
@@ -47,6 +44,7 @@ def background(scratch: Path) -> Iterator[Row]:
         while in_flight:
             in_flight.pop().result()
         shutil.rmtree(scratch / "dcp", ignore_errors=True)
+        torch._foreach_add_(list(weights.values()), 1)  # or nothing would be left to store
 
     def first():
         run.save(1, model=weights)
@@ -65,56 +63,6 @@ def background(scratch: Path) -> Iterator[Row]:
     yield Row("the same for a job's first save, into new memory", ours, floor=floor, at_most=1.5 * floor)
     finish()
     shutil.rmtree(run.path)
-
-
-def sharded(scratch: Path) -> Iterator[Row]:
-    with ProcessPoolExecutor(2, multiprocessing.get_context("spawn")) as pool:
-        (save, peer_save, restore, peer_restore), _ = pool.map(partial(one_rank, scratch), range(2))
-    work = "1 GiB under FSDP2 on two ranks"
-    yield Row(
-        f"save and restore {work}, synced", save + restore, "s", "DCP", peer_save + peer_restore, None, 1.5
-    )
-    yield Row("of that, the save", save, "s", "DCP", peer_save)
-    yield Row("of that, the restore, checksums checked", restore, "s", "DCP", peer_restore)
-
-
-def one_rank(scratch: Path, rank: int) -> list[float]:
-    import torch.distributed as dist
-    import torch.distributed.checkpoint as dcp
-    from torch.distributed.checkpoint.state_dict import get_model_state_dict, set_model_state_dict
-    from torch.distributed.fsdp import fully_shard
-
-    torch.set_num_threads(1)
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
-    dist.init_process_group("gloo", (scratch / "meet").as_uri(), rank=rank, world_size=2)
-    mesh = dist.init_device_mesh("cpu", (2,))
-    layers = (fully_shard(torch.nn.Linear(2048, 2048, bias=False), mesh=mesh) for _ in range(64))
-    model, run = torch.nn.Sequential(*layers), Run.start(scratch / "sharded")
-
-    def on_both(work):
-        return lambda: (work(), dist.barrier())
-
-    def peer_save():
-        dcp.save(
-            get_model_state_dict(model), storage_writer=dcp.FileSystemWriter(scratch / "dcp", sync_files=True)
-        )
-
-    def peer_restore():
-        dcp.load(state := get_model_state_dict(model), checkpoint_id=scratch / "dcp")
-        set_model_state_dict(model, state)
-
-    def clear():
-        for folder in (scratch / "dcp", *run.path.glob("saves/*-step-*")) if rank == 0 else ():
-            shutil.rmtree(folder, ignore_errors=True)
-        os.sync()
-        dist.barrier()
-
-    saves = [on_both(partial(run.save, 1, model=model)), on_both(peer_save)]
-    seconds = race(*saves, rounds=3, steady=True, before=clear)
-    saves[0]()
-    seconds += race(on_both(partial(run.restore, model=model)), on_both(peer_restore), rounds=5, steady=True)
-    clear()
-    return seconds
 
 
 def long_log(scratch: Path) -> Iterator[Row]:

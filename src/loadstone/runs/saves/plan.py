@@ -8,7 +8,10 @@ import math
 import os
 from collections.abc import Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Any, NamedTuple
+
+import xxhash
 
 from loadstone.checkpoints.saves.manifest import RANDOM_STATE
 from loadstone.errors import FormatError, UsageError
@@ -35,7 +38,8 @@ Probe = tuple[str, str, tuple[int, ...], int]
 class _Offered(NamedTuple):
     shape: tuple[int, ...]
     dtype: str
-    group: tuple[int, ...]
+    group: bytes
+    """A hash of the ranks that make up the tensor, or empty. Their list would grow with the job."""
     parts: list[tuple[Box, str]]
     """Each part's box, and its hash if another rank or the last save may have the same."""
 
@@ -99,13 +103,18 @@ def offer(
             probes.add(probe := (name, key, part.offsets, probe_of(part.values, tensor.dtype)))
             may_repeat = (compare and tensor.has_copies) or earlier is None or probe in earlier
             parts.append((part.box, hash_of(part.values, tensor.dtype) if may_repeat else ""))
-        return _Offered(tensor.shape, tensor.dtype.name, tensor.group, parts)
+        return _Offered(tensor.shape, tensor.dtype.name, _group_hash(tensor.group), parts)
 
     size = sum(part.values.nbytes for tensor in packed.tensors.values() for part in tensor.parts)
     described = each(describe, packed.tensors.items(), at_once=min(size // _BYTES_A_THREAD + 1, _THREADS))
     return Offer(
         packed.tree, dict(zip(packed.tensors, described, strict=True)), packed.weights, packed.frozen
     )
+
+
+@lru_cache(maxsize=64)
+def _group_hash(group: tuple[int, ...]) -> bytes:
+    return xxhash.xxh3_128_digest(repr(group).encode()) if group else b""
 
 
 def make_plan(offers: Sequence[Mapping[str, Offer]]) -> Plan:
