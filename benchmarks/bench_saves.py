@@ -5,6 +5,7 @@ MIB=128 python -m benchmarks saves                with a smaller model than 1 Gi
 """
 
 import itertools
+import json
 import multiprocessing
 import os
 import pickle
@@ -21,6 +22,7 @@ import torch
 
 from benchmarks.harness import Row, race
 from loadstone import Run
+from loadstone.checkpoints.saves.manifest import json_checksum
 from loadstone.io.locations import Location
 from loadstone.runs.objects.state_tree import pack
 from loadstone.runs.saves.plan import make_plan, offer, share_out
@@ -92,8 +94,9 @@ def layers() -> torch.nn.Module:
 
 
 def lora(scratch: Path) -> Iterator[Row]:
+    """Two of every seven matrices have an adapter, as with PEFT's default for Llama."""
     base = layers().requires_grad_(False)
-    adapters = torch.nn.ParameterList(torch.rand(8, 1024) for _ in range(2 * len(base)))
+    adapters = torch.nn.ParameterList(torch.rand(8, 1024) for _ in range(4 * len(base) // 7))
     model, optimizer = torch.nn.ModuleList([base, adapters]), torch.optim.AdamW(adapters.parameters())
     run, steps = Run.start(scratch / "lora", keep_last=1), itertools.count(1)
 
@@ -163,19 +166,34 @@ def bucket(scratch: Path) -> Iterator[Row]:
     yield Row("of that, the restore, checksums checked", back, "s", peer, their_back)
 
 
+def copy_first_save(run: Path, count: int) -> None:
+    """As if the job had gone on to `count` saves, which would take minutes."""
+    first = run / "saves/000001-step-1"
+    manifest = json.loads((first / "manifest.json").read_text())
+    with open(run / "metrics.jsonl", "a") as metrics:
+        for step in range(2, count + 1):
+            (folder := run / f"saves/{step:06d}-step-{step}").mkdir()
+            for name in manifest["files"]:
+                os.link(first / name, folder / name)
+            manifest |= {"step": step, "crc32": ""}
+            (folder / "manifest.json").write_text(json.dumps(manifest | {"crc32": json_checksum(manifest)}))
+            metrics.write(f'{{"split":"validation","step":{step},"metrics":{{"loss":{1 / step}}}}}\n')
+            metrics.write(f'{{"saved":{step},"step":{step}}}\n')
+    os.sync()
+
+
 def many_saves(scratch: Path) -> Iterator[Row]:
     def keeping(count, **options):
-        run, steps = Run.create(scratch / "many", keep_last=count, **options), itertools.count(1)
+        run, steps = Run.create(scratch / "many", keep_last=count, **options), itertools.count(count + 1)
+        run.save(1, state={"step": 1})
+        run.close()
+        copy_first_save(run.path, count)
+        (run := Run.start(run.path)).resume(state={})
 
         def save():
             run.log("validation", step := next(steps), loss=1 / step)
             run.save(step, state={"step": step})
 
-        real_fsync, os.fsync = os.fsync, lambda _: None  # only while the run is filled
-        for _ in range(count + 1):
-            save()
-        os.fsync = real_fsync
-        os.sync()
         return save
 
     for label, options in [("", {}), (" and `keep_best`", {"keep_best": "loss"})]:

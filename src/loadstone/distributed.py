@@ -105,6 +105,13 @@ class Ranks:
             messages = exchange(torch.frombuffer(message.ljust(longest), dtype=torch.uint8))
         return [pickle.loads(each.numpy()) for each in messages]
 
+    def add_to(self, counter: str, amount: int) -> int:
+        """The new value of a counter that all ranks share, or 0 once the job is ending. No rank waits."""
+        with suppress(RuntimeError):  # the store ends with rank 0
+            store = sys.modules["torch.distributed"].distributed_c10d._get_default_store()
+            return int(store.add(f"loadstone-count-{counter}", amount))
+        return 0
+
     def job_id(self) -> str:
         """Random, and the same on every rank of this job. No rank waits for another to ask."""
         store = sys.modules["torch.distributed"].distributed_c10d._get_default_store()

@@ -21,7 +21,7 @@ class _Risk(IntEnum):
 
     NONE = 0
     KEY = 1  # `wandb_key`, and also `text_key`, which names a column
-    TOKEN = 2  # `hub_token`, and also `image_token`, which is in a vocabulary
+    TOKEN = 2  # `hub_token`, and also `think_token`, which is in a vocabulary
     SECRET = 3
 
 
@@ -33,7 +33,7 @@ _SECRET_NAME = re.compile(
 )
 _TOKEN_NAME = re.compile(r"token$|\b(pat|jwt|sas)$")
 _KEY_NAME = re.compile(r"(key|token)s?\b|\b(sig|signature|session|auth|oauth)\b")
-_TOKENIZER_ROLE = re.compile(r"\b(bos|eos|pad|unk|sep|cls|mask) token$")
+_TOKENIZER_ROLE = re.compile(r"\b(bos|eos|pad|unk|sep|cls|mask|stop|image|video|audio|special) tokens?$")
 
 _PATH = re.compile(r"(~|\.{1,2}|[A-Za-z]:)?[/\\][\w./\\-]*|[\w./\\-]+\.[a-z]{2,5}")
 _VOCABULARY = re.compile(r"[<\[].*[>\]]|^\W*$|^.{0,3}$|[^\x20-\x7e]", re.DOTALL)
@@ -47,8 +47,10 @@ def _risk_of(name: str) -> _Risk:
     words = " ".join(_WORD.findall(name[-200:])).lower()
     if _SECRET_NAME.search(words):
         return _Risk.SECRET
+    if _TOKENIZER_ROLE.search(words):
+        return _Risk.NONE
     if _TOKEN_NAME.search(words):
-        return _Risk.NONE if _TOKENIZER_ROLE.search(words) else _Risk.TOKEN
+        return _Risk.TOKEN
     return _Risk.KEY if _KEY_NAME.search(words) else _Risk.NONE
 
 

@@ -10,6 +10,7 @@ import os
 import random
 import signal
 import sys
+import time
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
@@ -38,6 +39,7 @@ from loadstone import LoadstoneWarning, Run
 from loadstone.distributed import Ranks
 from loadstone.errors import FileError, LoadstoneError, MismatchError, UsageError
 from loadstone.io.locations import Location
+from loadstone.runs.metrics import ranks as rank_logs
 from loadstone.runs.reports.comparison import compare
 from tests.io.s3_server import s3_options
 from tests.runs.ranks import on_ranks
@@ -369,7 +371,7 @@ def ddp_ranks_share_the_writing_and_the_copy(rank):
 
 
 def predictions_of_all_ranks_are_joined(rank):
-    run = Run.start(ROOT / "predictions", keep_best="accuracy")
+    run, rank_logs.PATIENCE_SECONDS = Run.start(ROOT / "predictions", keep_best="accuracy"), 0
     for step, right in [(1, [2, 0]), (2, [1, 3]), (3, [2, 1])]:
         for batch in range(2 + rank):
             run.log_predictions("validation", step, [1, 1], [int(batch < right[rank])] * 2)
@@ -383,6 +385,15 @@ def predictions_of_all_ranks_are_joined(rank):
         len(run.predictions(split).true) for split in ("validation", "gathered", "one empty", "first only")
     ]
     assert counts == [10, 2, 1, 2] and compare(Location.of(run.path)).entries[0].score == 0.6
+
+
+def a_rank_that_reads_at_once_waits_for_a_slower_one(rank):
+    run, rank_logs.PATIENCE_SECONDS = Run.start(ROOT / "slower"), 300
+    for step, slower in enumerate([0, 1]):
+        time.sleep(0.3 * (rank == slower))
+        run.log_predictions("validation", step, [1] * 5, [rank] * 5)
+        assert run.predictions("validation", step=step).accuracy == 0.5
+    run.save(1)
 
 
 def a_lost_ranks_state_is_not_passed_over(rank):
@@ -443,6 +454,7 @@ def cases(world):
         a_failure_on_one_rank_is_raised_on_all,
         ddp_ranks_share_the_writing_and_the_copy,
         predictions_of_all_ranks_are_joined,
+        a_rank_that_reads_at_once_waits_for_a_slower_one,
         a_lost_ranks_state_is_not_passed_over,
         *[a_bucket_takes_saves_from_all_ranks] * ("RUNS_BUCKET" in os.environ),
         a_signal_to_one_rank_stops_all_at_one_step,

@@ -63,7 +63,7 @@ def test_a_second_job_is_refused_until_the_first_lets_go(tmp_path):
     assert second("start(sys.argv[1]).save(500)").returncode == 0
     with pytest.raises(FileError, match="another job has saved step 500"):
         run.save(20)
-    assert run.steps == [500]
+    assert run.steps == [10, 500]
     run.save(run.resume() + 1)
     del run
     assert second("start(sys.argv[1]).save(502)").returncode == 0

@@ -278,3 +278,136 @@ def test_the_end_of_a_history_that_was_left_stays(tmp_path):
         run = Run.open(tmp_path)
         run.resume()
     assert run.steps == [1000, 920, 1100]
+
+
+def test_a_job_that_forgets_to_resume_and_saves_a_later_step_is_another_history(tmp_path):
+    Run.start(tmp_path, keep_last=1).save(1000)
+    again = Run.start(tmp_path)
+    again.save(2000)
+    again.save(4000)
+    assert again.steps == [1000, 4000]
+
+
+def test_the_rows_of_a_job_that_forgot_to_resume_change_no_curve_and_no_score(tmp_path):
+    run = Run.start(tmp_path, keep_best="loss")
+    for step, loss in [(1, 3), (2, 1)]:
+        run.log("validation", step, loss=loss)
+        run.save(step)
+    run = Run.start(tmp_path)
+    for step in (1, 2):
+        run.log("validation", step, loss=9)
+    (run := Run.start(tmp_path)).resume()
+    run.log("validation", 3, loss=2)
+    run.save(3)
+    assert (run.steps, run.best_step, run.history("validation")["loss"]) == ([2, 3], 2, [3, 1, 2])
+
+
+def test_the_best_save_stays_when_its_step_is_done_again_with_a_worse_score(tmp_path):
+    run = Run.start(tmp_path, keep_best="loss", keep_last=3)
+    for losses in ([3, 0.1, 2], [2.5, 2.4, 2.3, 2.2]):
+        for step, loss in enumerate(losses, run.restore(1) + 1 if run.steps else 1):
+            run.log("validation", step, loss=loss)
+            run.save(step)
+    assert (tmp_path / "saves/000002-step-2").is_dir() and not (tmp_path / "saves/000004-step-2").exists()
+
+
+@pytest.mark.parametrize("name", ["drop_in_accuracy", "reduction_in_loss", "std_accuracy", "delta_loss"])
+def test_a_number_derived_from_a_standard_metric_needs_a_mode(tmp_path, name):
+    with pytest.raises(UsageError, match="mode"):
+        Run.start(tmp_path, keep_best=name)
+
+
+def test_a_dict_of_a_models_own_tensors_reaches_the_model(run):
+    def head(model):
+        return {"epoch": 0, "weights": {k: v for k, v in model.state_dict().items() if k.startswith("b.")}}
+
+    saved, model = layers("a", "b"), layers("a", "b")
+    run.save(1, head=head(saved))
+    run.resume(head=(kept := head(model)))
+    assert_same(model["b"].state_dict(), saved["b"].state_dict())
+    nn.init.zeros_(model["b"].weight)
+    assert not kept["weights"]["b.weight"].any()
+    with pytest.raises(UsageError, match="Pass the optimizer"):
+        run.restore(head=torch.optim.Adam(model.parameters()).state_dict())
+
+
+def test_a_dict_that_starts_as_the_models_state_does_not_overwrite_it(run):
+    saved, best, model = layers("a"), layers("a"), layers("a")
+    run.save(1, model=saved, progress={"best": best.state_dict()})
+    run.resume(model=model, progress=(progress := {"best": model.state_dict()}))
+    assert_same([model.state_dict(), progress["best"]], [saved.state_dict(), best.state_dict()])
+
+
+def test_a_switch_of_the_method_is_refused_and_one_of_the_implementation_stays(run):
+    def build(**options):
+        model = layers("a", "b")
+        return {"model": model, "optimizer": torch.optim.Adam(model.parameters(), **options)}
+
+    train(**(first := build(fused=False)))
+    run.save(3, **first)
+    with pytest.raises(MismatchError, match="amsgrad: False -> True"):
+        Run.open(run.path).resume(**build(amsgrad=True))
+    Run.open(run.path).resume(**(second := build(fused=True)))
+    train(**second)
+    assert second["optimizer"].param_groups[0]["fused"] is True
+
+
+def test_an_optimizer_of_another_method_is_refused_and_a_renamed_one_is_not(run):
+    class Lion(torch.optim.Optimizer):
+        pass
+
+    class Renamed(torch.optim.Adam):
+        pass
+
+    model = layers("a")
+    run.save(1, optimizer=torch.optim.Adam(model.parameters()))
+    with pytest.raises(MismatchError, match="state of Lion, found that of Adam"):
+        run.resume(optimizer=Lion(model.parameters(), {"lr": 1e-3, "betas": (0.9, 0.999)}))
+    assert run.resume(optimizer=Renamed(model.parameters())) == 1
+
+
+def test_the_advice_for_a_meta_model_names_the_buffers_that_no_save_has(run):
+    run.save(1, model=(model := layers("a")))
+    model.register_buffer("inv_freq", torch.ones(2), persistent=False)
+    with pytest.raises(MismatchError, match=r"to_empty.*compute model\.inv_freq again"):
+        run.restore(model=model.to("meta"))
+
+
+@pytest.mark.parametrize("has_cache", [True, False])
+def test_a_score_that_comes_after_the_next_save_is_that_of_its_own(tmp_path, has_cache):
+    run, losses = Run.start(tmp_path, keep_best="loss"), {100: 3, 200: 2, 300: 0.1, 400: 5, 500: 4}
+    for step in range(100, 800, 100):
+        if not has_cache:
+            (tmp_path / ".scores.json").unlink(missing_ok=True)
+        run.save(step)
+        if step - 200 in losses:
+            run.log("validation", step - 200, loss=losses[step - 200])
+    assert (run.steps, run.best_step) == ([300, 500, 600, 700], 300)
+
+
+def test_other_milestones_are_refused(run):
+    def build(milestones):
+        optimizer = torch.optim.SGD(layers("a").parameters())
+        return {"optimizer": optimizer, "plan": torch.optim.lr_scheduler.MultiStepLR(optimizer, milestones)}
+
+    run.save(1, **build([30, 60]))
+    with pytest.raises(MismatchError, match=r"milestones: \[30, 60\] -> \[30, 90\]"):
+        Run.open(run.path).resume(**build([30, 90]))
+
+
+def test_moments_have_the_layout_of_their_parameter(run):
+    def build():
+        model = nn.Conv2d(4, 4, 3).to(memory_format=torch.channels_last)
+        return {"model": model, "optimizer": torch.optim.Adam(model.parameters(), 0.1, fused=True)}
+
+    def step(model, optimizer):
+        optimizer.zero_grad()
+        model(torch.randn(1, 4, 5, 5)).square().sum().backward()
+        optimizer.step()
+        return model.weight.tolist()
+
+    step(**(first := build()))
+    run.save(1, **first)
+    expected = step(**first)
+    run.resume(**(second := build()))
+    assert step(**second) == expected

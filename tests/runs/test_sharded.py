@@ -33,7 +33,7 @@ def jobs(tmp_path_factory, s3_endpoint):
 def test_every_case_passes_on_every_rank(jobs):
     *cases, kills = jobs[1]
     counts = {world: sum(f" of {world}: " in line for line in cases) for world in (1, 2, 3, 4)}
-    assert counts == {1: 11, 2: 2 * 22, 3: 3 * 5, 4: 4 * 5}
+    assert counts == {1: 11, 2: 2 * 23, 3: 3 * 5, 4: 4 * 5}
     assert int(kills.split()[0]) >= 12
 
 

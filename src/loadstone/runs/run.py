@@ -268,9 +268,8 @@ class Run:
         """Store the `state_dict()` of `objects` and the random states as `step`: all, durably, or nothing.
 
         An object may also be a dict or a random generator, and None is passed over. Under torch.distributed
-        every rank calls this, and writes its own share. Unchanged tensors are not stored again.
-        In the background, this first waits for the save
-        before and raises its error, and then returns once the state is copied.
+        every rank calls this, and writes its own share. Unchanged tensors are not stored again. In the
+        background, this waits for the save before, raises its error, and returns once the state is copied.
 
         Raises `UsageError` for a state that cannot be stored, or for a step before the run's newest unless
         the job has restored a save. Raises `FileError` if the write fails or another job is writing to the
@@ -380,6 +379,7 @@ class Run:
     def _series(self, split: str, *, labels: bool) -> Series:
         if self._writer is None:
             return self._folder.series(check_split(split), labels=labels)
+        self._writer.rank_progress.wait(self._ranks(), check_split(split))
         self._writer.folder.log.refresh()
         return self._writer.folder.series(check_split(split), labels=labels, restored=self._writer.restored)
 

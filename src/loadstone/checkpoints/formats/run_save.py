@@ -10,7 +10,6 @@ from loadstone.checkpoints.formats.opener import Folder, Opener
 from loadstone.checkpoints.saves.contents import Contents
 from loadstone.checkpoints.saves.files import open_file, saves_in
 from loadstone.checkpoints.saves.manifest import (
-    FILES,
     MANIFEST,
     RANDOM_STATE,
     RUN_FORMAT,
@@ -58,9 +57,6 @@ class RunSave(Container):
         self._contents = Contents(
             folder.location, manifest, partial(open_file, folder.location, manifest), verify=True
         )
-        saves = folder.location.parent
-        self.side_files = saves.parent / FILES if saves.base_name == SAVES else None
-        """The folder in which the run keeps the model's config and processor, if it has any."""
         self._trees: dict[str, Any] = {}
         self.metadata = {"step": manifest.step}
         try:

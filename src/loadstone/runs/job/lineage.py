@@ -36,6 +36,8 @@ class Lineage:
         self._newest_seen: int | None = None
         """The number of the run's newest save when this job last restored or began one."""
         self._has_restored = False
+        self.may_be_new = False
+        """Whether a job that restores nothing may have begun afresh, and is not just adding to the run."""
         self._own: deque[_OwnSave] = deque(maxlen=1000)
 
     def restart_from(self, parent: Save | None, newest: Save | None) -> None:
@@ -74,7 +76,7 @@ class Lineage:
                 "from it. Call resume() before training, or restore() to go back. "
                 "To begin afresh, use a new run."
             )
-        return newest
+        return None if self.may_be_new and not is_own else newest
 
     def began(self, save: Save) -> None:
         self._own.append(_OwnSave(save, _thread_id()))

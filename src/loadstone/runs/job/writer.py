@@ -21,7 +21,9 @@ from loadstone.runs.job.settings import JobSettings
 from loadstone.runs.job.signals import handlers_postponed
 from loadstone.runs.metrics import journal
 from loadstone.runs.metrics.journal import Record
+from loadstone.runs.metrics.ranks import RankProgress
 from loadstone.runs.metrics.records import check_step
+from loadstone.runs.metrics.scanning import lines_with
 from loadstone.runs.objects.given import Objects, check_names
 from loadstone.runs.objects.options import Options, defaults_of
 from loadstone.runs.objects.state_tree import Packed
@@ -73,7 +75,12 @@ class Writer:
         self.restored: Record | None = None
         """The mark of a restore, until the next save writes it."""
         self._restored_step: int | None = None
+        self._is_started = False
+        """Whether this job came from `Run.start`."""
+        self._may_start_over = True
+        """Until it has logged, saved or restored."""
         self._predicted: set[tuple[str, int]] = set()
+        self.rank_progress = RankProgress()
         self._job = ""
         """The name of this job's files of predictions, once it has any."""
         self._lineage, self._catalog, self._sharing = Lineage(), Catalog(folder.location), Sharing()
@@ -90,6 +97,7 @@ class Writer:
 
     def begin_job(self) -> None:
         self._claim = claim(self.folder, as_new_job=True)
+        self._is_started = self._lineage.may_be_new = True
 
     def claim(self) -> Claim:
         if self._claim is None or not self._claim.is_held:
@@ -100,6 +108,11 @@ class Writer:
         held = self.claim()
         with _turns.appending:
             lines = journal.to_line(row)
+            if self._may_start_over and self._starts_over(row):
+                self._lineage.may_be_new = True
+                if self._is_started:  # its rows must not add to the curves and scores of the saves
+                    self.restored = {"restored": 0, "step": 0, "except": []}
+            self._may_start_over = False
             self.settings.store(self.folder, self._restored_step)
             # Only this split goes back, so scoring an old save on "test" leaves the training curves whole.
             if (pending := self.restored) and journal.concerns(pending, row["split"]):
@@ -107,6 +120,13 @@ class Writer:
                 self.folder.log.append(journal.to_line(mark), claim=held)
                 pending["except"].append(row["split"])
             self.folder.log.append(lines, claim=held)
+
+    def _starts_over(self, row: Record) -> bool:
+        """Whether a split begins again in a run that has later saves, as when a job forgets to resume."""
+        lines = (line for _, line in lines_with(self.folder.metrics, journal.quoted(row["split"])))
+        steps = (each["step"] for each in journal.records_in(lines) if each.get("split") == row["split"])
+        first, step = next(steps, None), row["step"]
+        return first is not None and step <= first and step < max(self.folder.steps(), default=0)
 
     def append_predictions(self, row: Record, ranks: Ranks) -> None:
         if not row["count"] and (ranks.rank or ranks.world_size == 1):
@@ -123,6 +143,10 @@ class Writer:
         else:
             self.append(row | {"labels": labels})
         self._predicted.add(at)
+        if ranks.world_size > 1:
+            if ranks.rank == 0:
+                self.folder.log.send()
+            self.rank_progress.count(ranks, f"{self._job}/{self.folder.manifest.id}", *at)
 
     def replace_files(self, files: Mapping[str, bytes]) -> None:
         self.claim()
@@ -135,6 +159,7 @@ class Writer:
         saves = list_saves(self.folder.location)
         self._lineage.restart_from(save if is_whole else None, saves[-1] if saves else None)
         self._predicted.clear()
+        self._may_start_over = False
         self._probes = None
         if save:
             self._sharing.trust(save)
@@ -203,9 +228,11 @@ class Writer:
         saves = self._catalog.saves
         place, self._earlier = self._lineage.place(saves, step), None
         with suppress(FormatError, MissingFileError):
-            self._earlier = place.parent if place.parent and place.parent.manifest else None
+            if (earlier := place.parent or next(reversed(saves), None)) and earlier.manifest:
+                self._earlier = earlier
         save, id = self._catalog.begin(step, place.number)
         self._lineage.began(save)
+        self._may_start_over = False
         with _turns.appending:
             self.settings.store(self.folder, self._restored_step)
             for mark in filter(None, [self.restored, {"saved": save.number, "step": step}]):

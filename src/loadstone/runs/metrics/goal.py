@@ -9,26 +9,22 @@ from loadstone.errors import UsageError
 
 Mode = Literal["min", "max"]
 
-_LOWER = re.compile(r"[a-z]*(loss|error)|err|perplexity|ppl|nll|r?mse|mae|mape|wer|cer|fid")
-_HIGHER = re.compile(r"accuracy|acc|f1|auc|auroc|precision|recall|m?iou|bleu|rouge[l12]?|psnr|ssim")
+_LOWER = re.compile(r"([a-z]*(loss|error)|err|perplexity|ppl|nll|r?mse|mae|mape|wer|cer|fid)\d*")
+_HIGHER = re.compile(r"(accuracy|acc|auc|auroc|precision|recall|m?iou|bleu|rougel?|psnr|ssim)\d*|f1")
 _QUALIFIER = re.compile(r"\d+|top\d*|at|macro|micro|weighted|mean|avg|rate|epoch|step|val|eval|test|train")
 _TURNED_ROUND = re.compile(r"\b(neg\w*|inv\w*|minus|reciprocal|no[nt]?)\b|^\W|^1 ")
+# "drop_in_accuracy" and "std_loss" end in a standard metric, and measure something else.
+_DERIVED = re.compile(r"\w (in|of|to|from|per|over|vs|until) |\b(delta|diff|gap|change|drop|gain|std|var)\b")
 
 
 def direction_of(metric: str) -> Mode | None:
     """Known only where the name ends in a standard metric: "val_loss" is a loss, and "loss_scale" is not."""
     words = re.findall(r"^-|[a-z][a-z0-9]*|\d+", metric.lower())
-    if _TURNED_ROUND.search(" ".join(words)):
+    if any(pattern.search(" ".join(words)) for pattern in (_TURNED_ROUND, _DERIVED)):
         return None
     words = [word for word in words if not _QUALIFIER.fullmatch(word)]
     patterns: dict[Mode, re.Pattern[str]] = {"min": _LOWER, "max": _HIGHER}
-    found = [
-        next(
-            (mode for mode, p in patterns.items() if p.fullmatch(w) or p.fullmatch(w.rstrip("0123456789"))),
-            None,
-        )
-        for w in words
-    ]
+    found = [next((mode for mode, p in patterns.items() if p.fullmatch(w)), None) for w in words]
     return found[-1] if len(set(found) - {None}) == 1 else None
 
 

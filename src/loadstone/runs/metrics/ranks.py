@@ -1,12 +1,14 @@
 """The predictions of all ranks and jobs, as one set for each step.
 
-Ranks may have different numbers of batches, and a script may log on rank 0 alone, so none can wait for the
-others. Each later rank has a file of its own, and rank 0's rows name the job whose files they are.
+Ranks may have different numbers of batches, and a script may log on rank 0 alone, so logging waits for no
+rank. Each later rank has a file of its own, and rank 0's rows name the job whose files they are.
 """
 
 import re
+import time
 from collections.abc import Iterator
 
+from loadstone.distributed import Ranks
 from loadstone.io.locations import Location
 from loadstone.io.threads import each
 from loadstone.runs.layout import RANK_PREDICTIONS
@@ -17,6 +19,39 @@ from loadstone.runs.metrics.scanning import lines_with
 
 _FILE = re.compile(r"(\w+)-rank([0-9]+)\.jsonl")
 _STEPS_TO_SEARCH_FOR = 4
+PATIENCE_SECONDS = 10.0
+"""How long a reader waits for the next call of another rank."""
+
+
+class RankProgress:
+    """Lets a rank that reads what it has just logged wait for the ranks that are still logging it."""
+
+    def __init__(self) -> None:
+        self._unread: dict[str, tuple[str, int]] = {}
+        """For each split, the counter of its last step, and this rank's calls at that step."""
+        self._logged_alone: set[str] = set()
+
+    def count(self, ranks: Ranks, job: str, split: str, step: int) -> None:
+        counter = f"{job}/{split}/{step}"
+        last, calls = self._unread.get(split, ("", 0))
+        self._unread[split] = counter, calls * (last == counter) + 1
+        ranks.add_to(counter, 1)
+
+    def wait(self, ranks: Ranks, split: str) -> None:
+        if split not in self._unread or ranks.world_size == 1:
+            return
+        counter, own = self._unread.pop(split)
+        seen, since = own, time.monotonic()
+        while (total := ranks.add_to(counter, 0)) < own * ranks.world_size:
+            if total > seen:
+                seen, since = total, time.monotonic()
+            may_be_all = total > max(own, (own - 1) * ranks.world_size)  # a shard may have one batch less
+            if total <= own and split in self._logged_alone:
+                return
+            if time.monotonic() - since > (PATIENCE_SECONDS / 10 if may_be_all else PATIENCE_SECONDS):
+                self._logged_alone |= {split} if total <= own else set()
+                return
+            time.sleep(0.01)
 
 
 class RankLogs:

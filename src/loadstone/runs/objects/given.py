@@ -116,7 +116,7 @@ class Objects:
             for key, tensor in each.tensors.items():
                 path = plain_key(f"{name}.{key}")
                 # What lies under a frozen weight's key, such as its scales, is frozen too.
-                if any(path.rsplit(".", depth)[0] in frozen for depth in range(4)):
+                if frozen and any(path.rsplit(".", depth)[0] in frozen for depth in range(4)):
                     each.frozen.add(key)
                 is_weight = (
                     is_module(obj) or is_optimizer(obj) or (tensor.shape and "float" in tensor.dtype.name)
@@ -143,10 +143,10 @@ class Objects:
             return obj.bit_generator.state
         if is_generator(obj):
             return obj.getstate() if isinstance(obj, random.Random) else obj.get_state()
-        raise UsageError(
-            f"{name}: a value of type {describe_type(obj)} has no state_dict(). "
-            f"Put plain values in a dict, as in progress={{{name!r}: ...}}."
-        )
+        advice = f"Put plain values in a dict, as in progress={{{name!r}: ...}}."
+        if is_instance(obj, "torch.utils.data", "DataLoader"):
+            advice = "Give it a loadstone.loading.Sampler and save that, or use a loadstone.Loader."
+        raise UsageError(f"{name}: a value of type {describe_type(obj)} has no state_dict(). {advice}")
 
     def set_state(self, obj: Any, name: str, state: Any) -> None:
         if is_optimizer(obj):
@@ -190,6 +190,10 @@ def check_loadable(obj: object, name: str) -> None:
     if isinstance(obj, dict) and hasattr(obj, "_metadata") and not hasattr(obj, "load_state_dict"):
         raise UsageError(
             f"{name}: filling a model's state_dict() would not change the model. Pass the model."
+        )
+    if type(obj) is dict and obj.keys() == {"state", "param_groups"} and not obj["state"]:
+        raise UsageError(
+            f"{name}: filling an optimizer's state_dict() would not change the optimizer. Pass the optimizer."
         )
     if not (hasattr(obj, "load_state_dict") or isinstance(obj, dict) or is_generator(obj)):
         raise UsageError(

@@ -12,7 +12,7 @@ from loadstone.runs.objects.given import Objects, Pair, is_module, is_optimizer
 from loadstone.runs.objects.matching import check_ties, mismatch
 from loadstone.runs.objects.memory import arrays_in, is_dense, same_values
 from loadstone.runs.objects.modules import loads_plainly
-from loadstone.runs.objects.nested import live_objects_in, with_defaults_of, with_value
+from loadstone.runs.objects.nested import live_objects_in, value_at, views_in, with_defaults_of, with_value
 from loadstone.runs.objects.options import OptionCheck
 from loadstone.runs.objects.subclasses import rebuilt
 from loadstone.runs.sharding.shards import dtensor_like, is_dtensor
@@ -31,7 +31,9 @@ def load_states(
     certain: list[Pair] = []
 
     def load_uncertain() -> None:
+        views = _views(objects, states)  # first, since taking a model's state makes more of them
         pairs = [p for name, obj in objects.by_name.items() for p in objects.pairs(name, obj, states[name])]
+        pairs += views
         check_ties(pairs, where)
         for pair in sorted(pairs, key=lambda pair: is_module(pair.live)):  # they cost most to put back
             if is_torch_tensor(pair.live) or (is_module(pair.live) and loads_plainly(pair.live)):
@@ -51,6 +53,25 @@ def load_states(
         for pair in certain:
             _load(objects, pair, where)
         undo.pop_all()
+
+
+def _views(objects: Objects, states: Mapping[str, Any]) -> list[Pair]:
+    """A dict such as an adapter's weights is only a view of its model, which a new tensor would not reach.
+
+    Those of a model that the run knows are replaced: `{"best": model.state_dict()}` is not the model's state.
+    """
+    dicts = {name: obj for name, obj in objects.by_name.items() if isinstance(obj, dict)}
+    found = [(name, keys, view) for name, obj in dicts.items() for keys, view in views_in(obj)]
+    known = [[*m.parameters(), *m.buffers()] for m in objects.models.values()] if found else []
+    taken = {array.untyped_storage()._cdata for array in arrays_in(known) if is_dense(array)}
+    pairs = []
+    for name, keys, view in found:
+        saved = value_at(states[name], keys)
+        fits = type(saved) is type(view) and (saved.shape, saved.dtype) == (view.shape, view.dtype)
+        if fits and is_dense(saved) and next(arrays_in(view)).untyped_storage()._cdata not in taken:
+            pairs.append(Pair(".".join(map(str, (name, *keys))), view, view, saved))
+            with_value(states[name], keys, view)
+    return pairs
 
 
 def _load(objects: Objects, pair: Pair, where: object) -> None:

@@ -13,6 +13,7 @@ from loadstone.errors import MismatchError, lines
 from loadstone.runs.objects.given import Objects, Pair, check_loadable, is_module, is_optimizer
 from loadstone.runs.objects.memory import arrays_in, conflicting_ties
 from loadstone.runs.objects.modules import plain_key, take_live_keys
+from loadstone.runs.objects.nested import value_at
 from loadstone.runs.objects.parameter_order import take_live_order
 from loadstone.runs.settings.encoding import describe_type
 from loadstone.runs.sharding.fsdp import has_flat_parameters
@@ -40,6 +41,9 @@ def fit(objects: Objects, states: Mapping[str, Any], classes: Mapping[str, str],
     places = {plain_key(f"{pair.path}.{key}"): at for pair in models for at, key in enumerate(pair.saved)}
     if empty := [path for pair in pairs for path in _without_memory(objects, pair)]:
         advice = "Call to_empty(device=...) on the model, and build its optimizer after that."
+        if unsaved := [name for pair in models for name in _unsaved_buffers(pair)]:
+            more = f" and {len(unsaved) - 1} more" * (len(unsaved) > 1)
+            advice += f" Then compute {unsaved[0]}{more} again, since no save holds non-persistent buffers."
         raise mismatch(where, "these are on the meta device, and can hold no values", empty, advice)
     for name, of_name in by_name.items():
         if problems := [p for pair in of_name for p in _problems(objects, pair, classes, places)]:
@@ -81,6 +85,11 @@ def _without_memory(objects: Objects, pair: Pair) -> Iterator[str]:
         yield from (f"{pair.path}.{key}" for key, value in pair.current.items() if is_meta(value))
 
 
+def _unsaved_buffers(pair: Pair) -> list[str]:
+    keys = set(map(plain_key, pair.current))
+    return [f"{pair.path}.{key}" for key, _ in pair.live.named_buffers() if plain_key(key) not in keys]
+
+
 def _is_wrapped(state: Mapping[Any, Any]) -> bool:
     return all(str(key).startswith("module.") for key in state)
 
@@ -89,10 +98,11 @@ def _problems(
     objects: Objects, pair: Pair, classes: Mapping[str, str], places: Mapping[str, int]
 ) -> Iterator[str]:
     name, obj, current, saved = pair
-    # The caller's own classes may be renamed freely. Two of torch's take each other's states in silence.
+    # The caller's own classes may be renamed, but two optimizers take each other's states in silence.
     both = (objects.class_name(obj), classes.get(name, ""))
     expected, found = (full.rpartition(".")[2] for full in both)
-    if expected != found and all(full.startswith("torch.optim.") for full in both):
+    are_torchs = all(full.startswith("torch.optim.") for full in both)
+    if expected != found and (are_torchs or (found and _has_other_options(pair))):
         yield f"{name}: expected the state of {expected}, found that of {found}"
     elif saved is None and name not in objects.by_name:
         yield f"{name}: expected {_describe(obj)}, found no such key"
@@ -119,6 +129,13 @@ def _problems(
         yield from _weight_problems(name, current, saved, None)
     elif current and saved and current.keys().isdisjoint(saved):
         yield from _key_problems(name, current, saved)
+
+
+def _has_other_options(pair: Pair) -> bool:
+    def options(state: Any) -> set[Any]:
+        return set(value_at(state, ("param_groups", 0)) or ()) - {"param_names", "initial_lr"}
+
+    return is_optimizer(pair.live) and bool(saved := options(pair.saved)) and saved != options(pair.current)
 
 
 def _is_array(value: object) -> bool:

@@ -27,7 +27,8 @@ def arrays_in(state: Any) -> Iterator[Any]:
 
 
 def is_dense(array: Any) -> bool:
-    return is_torch_tensor(array) and array.layout == import_torch().strided and not array.is_quantized
+    is_tensor = is_torch_tensor(array) and not is_sharded_tensor(array)
+    return is_tensor and array.layout == import_torch().strided and not array.is_quantized
 
 
 def _bytes(array: Any) -> Any:

@@ -7,8 +7,10 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from loadstone.runs.objects.memory import is_dense
 from loadstone.runs.settings.encoding import check_depth
-from loadstone.tensors.frameworks import is_torch_tensor
+from loadstone.runs.sharding.shards import is_dtensor
+from loadstone.tensors.frameworks import import_torch, is_torch_tensor
 
 Keys = tuple[Any, ...]
 
@@ -26,6 +28,18 @@ def live_objects_in(state: Any, name: str, keys: Keys = ()) -> Iterator[tuple[Ke
             yield from live_objects_in(value, name, (*keys, key))
     elif keys and (state.requires_grad and state.is_leaf if is_torch_tensor(state) else is_stateful(state)):
         yield keys, state
+
+
+def views_in(state: Any, keys: Keys = ()) -> Iterator[tuple[Keys, Any]]:
+    """Each tensor that shows the memory of another, as those of a model's `state_dict()` do."""
+    if isinstance(state, Mapping | list | tuple):
+        for key, value in state.items() if isinstance(state, Mapping) else enumerate(state):
+            yield from views_in(value, (*keys, key))
+    elif is_dense(state) and not (state.requires_grad or state.is_meta or state.is_inference()):
+        storage = (state._local_tensor if is_dtensor(state) else state).untyped_storage()
+        users = import_torch()._C._storage_Use_Count(storage._cdata) - 1  # `storage` counts too
+        if users > 1 and 0 not in state.stride():
+            yield keys, state
 
 
 def with_defaults_of(live: Any, saved: Any) -> Any:

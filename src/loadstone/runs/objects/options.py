@@ -1,6 +1,7 @@
 """The numbers that objects were built with, such as a learning rate, and the changes a restore undoes."""
 
 import math
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import islice
@@ -82,9 +83,24 @@ class OptionCheck:
             _has_stepped(self.objects, obj) for obj in by_path.values() if is_optimizer(obj)
         ) and all(self.before.get(key, 0) <= self.built.get(key, 0) for key in epochs)
         """Whether the objects are still as they were built."""
+        self._choices = self._scheduler_choices()
+
+    def _scheduler_choices(self) -> dict[str, Any]:
+        """Those that are not single numbers and never change, such as a mode or a set of milestones."""
+        return {
+            f"{path}.{key}": value if isinstance(value, str) else sorted(value.elements())
+            for path, obj in self.objects.by_path.items()
+            if _is_scheduler(obj)
+            for key, value in obj.state_dict().items()
+            if isinstance(value, str | Counter) and type(obj).__module__.startswith("torch.")
+        }
 
     def undone(self) -> list[str]:
-        problems = []
+        problems = [
+            f"{path}: {saved} -> {self._choices[path]}"
+            for path, saved in self._scheduler_choices().items()
+            if self.is_resuming and self._choices.get(path, saved) != saved
+        ]
         for path, saved in options_of(self.objects).items():
             if (given := self.before.get(path, saved)) == saved:
                 continue
@@ -92,7 +108,8 @@ class OptionCheck:
             if first is None:  # a counter starts at 0 or 1, whatever the settings say
                 is_undone = is_tuned and given not in (0, 1) and self._is_setting(saved, given)
             else:
-                is_option = is_tuned and self.is_resuming and self.are_new and type(given) is not bool
+                is_switch = type(given) is bool and ".param_groups." not in path  # a scheduler's own flag
+                is_option = is_tuned and self.is_resuming and self.are_new and not is_switch
                 is_undone = first != given and (is_option or self._is_setting(first, given))
             if is_undone:
                 problems.append(f"{path}: {saved if first is None else first} -> {given}")

@@ -6,6 +6,7 @@ What JSON lacks is an object with one key that starts with "$", such as {"$tuple
 import base64
 import json
 import math
+import sys
 from collections import Counter, OrderedDict, deque
 from collections.abc import Callable, Container, Mapping
 from dataclasses import dataclass, field
@@ -64,6 +65,10 @@ def _refuse(path: str, what: str, advice: str) -> UsageError:
 
 def _pack(value: Any, path: str, packing: _Packing, depth: int) -> Any:
     check_depth(path, depth)
+    if value is None or type(value) in (str, bool, int, float):
+        return _pack_leaf(value, path)
+    if type(value) is getattr(sys.modules.get("torch"), "Tensor", None):
+        return _pack_tensor(value, path, packing)
 
     def inner(item: object, key: object) -> Any:
         return _pack(item, f"{path}.{key}", packing, depth + 1)

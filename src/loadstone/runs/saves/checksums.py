@@ -1,11 +1,13 @@
 """Reading a save and comparing its checksums in the same pass, so that no byte is fetched twice."""
 
+import mmap
 import re
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 
 import numpy as np
+from isal.isal_zlib import crc32
 
 from loadstone.checkpoints.saves.contents import Contents
 from loadstone.checkpoints.saves.manifest import CHUNK_BYTES, Checksum, check_content, check_size, object_of
@@ -14,7 +16,7 @@ from loadstone.io.blob import Blob
 from loadstone.io.threads import each
 from loadstone.limits import MIB
 from loadstone.runs.saves.save import Save
-from loadstone.tensors.storage import Storage
+from loadstone.tensors.storage import Storage, bad_checksum
 
 _REQUEST_BYTES = 8 * MIB
 
@@ -58,8 +60,20 @@ class _SummedFile(Blob):
         self.name, self.size, self.read_gap, self._file = file.name, file.size, file.read_gap, file
         self._whole = Storage(file.size, lambda: (file, 0), checksum, "the file")
         self._chunk = _REQUEST_BYTES if file.prefers_order else CHUNK_BYTES
+        self._checksum = checksum
+        self._map: mmap.mmap | None = None
         self.is_read = False
-        self.verify = self._whole.verify
+
+    def private_map(self) -> mmap.mmap | None:
+        self._map = self._file.private_map()
+        self.is_read |= self._map is not None
+        return self._map
+
+    def verify(self) -> None:
+        if self._map is None:
+            self._whole.verify()
+        elif (found := crc32(self._map)) != self._checksum:
+            raise bad_checksum(self.name, "the file", self._checksum, found)
 
     def read(self, offset: int, count: int) -> bytes:
         return self._file.read(offset, count)

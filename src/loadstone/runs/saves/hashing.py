@@ -19,12 +19,15 @@ def flat(values: Any, dtype: DType) -> Array:
     return np.ascontiguousarray(array, dtype.numpy).reshape(-1)
 
 
+def _new_hash(values: Any, dtype: DType) -> xxhash.xxh3_128:
+    return xxhash.xxh3_128(f"{dtype.name} {tuple(values.shape)}".encode())
+
+
 class Hasher:
     """A 128-bit hash of a piece's dtype, shape and bytes."""
 
     def __init__(self, values: Any, dtype: DType) -> None:
-        self._values, self._dtype = values, dtype
-        self._state = xxhash.xxh3_128(f"{dtype.name} {tuple(values.shape)}".encode())
+        self._values, self._dtype, self._state = values, dtype, _new_hash(values, dtype)
 
     def chunks(self) -> Iterator[Array]:
         """The values, each chunk hashed while it is in the processor's cache."""
@@ -38,10 +41,8 @@ class Hasher:
 
 
 def hash_of(values: Any, dtype: DType) -> str:
-    hasher = Hasher(values, dtype)
-    for _ in hasher.chunks():
-        pass
-    return hasher.result()
+    (state := _new_hash(values, dtype)).update(flat(values, dtype).view(np.uint8).data)
+    return state.hexdigest()
 
 
 def probe_of(values: Any, dtype: DType) -> int:

@@ -20,16 +20,16 @@ from loadstone.limits import MIB
 from loadstone.runs.objects.state_tree import Packed, unused_key
 from loadstone.runs.saves.hashing import hash_of, probe_of
 from loadstone.runs.settings.encoding import mapping_node
-from loadstone.runs.sharding.shards import Shards
+from loadstone.runs.sharding.shards import Part
 from loadstone.tensors.boxes import Box, box_text, shape_of
 from loadstone.tensors.dtypes import BY_NAME
+from loadstone.tensors.frameworks import to_numpy
 from loadstone.tensors.pieces import Piece, assemble
 from loadstone.tensors.tensor import Tensor, computed
 
 _SMALL_BYTES = MIB
 """Up to this much of an object may differ between ranks, and one rank's state still stand for all."""
 
-_BYTES_A_THREAD = 64 * MIB
 _THREADS = min(os.cpu_count() or 1, 4)
 
 Probe = tuple[str, str, tuple[int, ...], int]
@@ -95,21 +95,35 @@ def offer(
 
     `earlier` has those of the last save, and is None if they are not known.
     """
-
-    def describe(item: tuple[str, Shards]) -> _Offered:
-        key, tensor = item
-        parts = []
-        for part in tensor.parts:
+    hashes: dict[tuple[str, int], str] = {}
+    large = []
+    for key, tensor in packed.tensors.items():
+        tensor.parts = list(map(_without_torch, tensor.parts))
+        for index, part in enumerate(tensor.parts):
             probes.add(probe := (name, key, part.offsets, probe_of(part.values, tensor.dtype)))
-            may_repeat = (compare and tensor.has_copies) or earlier is None or probe in earlier
-            parts.append((part.box, hash_of(part.values, tensor.dtype) if may_repeat else ""))
-        return _Offered(tensor.shape, tensor.dtype.name, _group_hash(tensor.group), parts)
+            if not ((compare and tensor.has_copies) or earlier is None or probe in earlier):
+                hashes[key, index] = ""
+            elif part.values.nbytes < _SMALL_BYTES:
+                hashes[key, index] = hash_of(part.values, tensor.dtype)
+            else:
+                large.append(((key, index), part.values, tensor.dtype))
+    hashes.update(each(lambda item: (item[0], hash_of(*item[1:])), large, at_once=_THREADS))
+    tensors = {
+        key: _Offered(
+            tensor.shape,
+            tensor.dtype.name,
+            _group_hash(tensor.group),
+            [(part.box, hashes[key, index]) for index, part in enumerate(tensor.parts)],
+        )
+        for key, tensor in packed.tensors.items()
+    }
+    return Offer(packed.tree, tensors, packed.weights, packed.frozen)
 
-    size = sum(part.values.nbytes for tensor in packed.tensors.values() for part in tensor.parts)
-    described = each(describe, packed.tensors.items(), at_once=min(size // _BYTES_A_THREAD + 1, _THREADS))
-    return Offer(
-        packed.tree, dict(zip(packed.tensors, described, strict=True)), packed.weights, packed.frozen
-    )
+
+def _without_torch(part: Part) -> Part:
+    """A small tensor is looked at three times, which costs far less through NumPy. The memory is the same."""
+    is_small = getattr(part.values, "is_cpu", False) and part.values.nbytes < _SMALL_BYTES
+    return Part(part.offsets, to_numpy(part.values)) if is_small else part
 
 
 @lru_cache(maxsize=64)

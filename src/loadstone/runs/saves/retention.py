@@ -53,7 +53,9 @@ class Retention:
                 return scores.check_spelling()
             if not best.exists():  # somebody has deleted it, so another is the best now
                 return catalog.forget()
-            kept.add(best.id)
+            kept |= {best.id, *scores.awaited}
+            if len({step for _, step in scores.by_save}) < len(scores.by_save):
+                kept.add(scores.best_ever(scores.by_save.keys() - {save.id for save in damaged}) or best.id)
         catalog.remove(
             [save for save in saves[: max(count, 0)] if save.id not in kept and save.step != kept_step]
         )

@@ -11,6 +11,7 @@ from loadstone.distributed import ALONE, Ranks
 from loadstone.errors import FileError, FormatError, MismatchError, OutageError, UsageError, warn
 from loadstone.runs.objects.given import Objects, is_generator, is_module, is_optimizer
 from loadstone.runs.objects.matching import fit
+from loadstone.runs.objects.modules import loads_plainly
 from loadstone.runs.objects.nested import is_stateful
 from loadstone.runs.saves.checksums import checked_contents, contents_of
 from loadstone.runs.saves.save import Save
@@ -128,7 +129,10 @@ def fitted(
     """The values of the states that this rank needs, once they are known to fit the objects."""
     fit(objects, states, classes, where)
     shares = {name: _share(objects, objects.by_name.get(name), state) for name, state in states.items()}
-    return _read(shares)  # type: ignore[no-any-return]
+    # A plain model copies its values, so they need no memory of their own meanwhile.
+    copied = {name for name, obj in objects.by_name.items() if is_module(obj) and loads_plainly(obj)}
+    kept = _read({name: share for name, share in shares.items() if name not in copied})
+    return dict(kept | _read({name: shares[name] for name in copied}, mmap=True))
 
 
 def check_nothing_left(objects: Objects, save: Save, ranks: Ranks, taken: Collection[str]) -> None:
@@ -206,10 +210,10 @@ def _place(storage: Storage) -> tuple[str, int]:
     return source.name, offset
 
 
-def _read(state: Any) -> Any:
+def _read(state: Any, *, mmap: bool = False) -> Any:
     wanted = [leaf.tensor for leaf in leaves(state) if isinstance(leaf, Unread)]
     wanted += [tensor for leaf in leaves(state) if isinstance(leaf, _UnreadShare) for tensor in leaf.tensors]
-    memory = Memory(readers=_READERS)
+    memory = Memory(mmap=mmap, readers=_READERS)
     memory.preload(sorted(map(storage_of, wanted), key=_place))
     array_of = NumpyFactory(memory).array
     made: dict[object, Any] = {}  # tied weights come back as one object

@@ -15,6 +15,7 @@ from typing import Any, TypeVar
 import msgspec
 
 from loadstone.errors import MismatchError, UsageError, warn
+from loadstone.masking import MASK
 from loadstone.tensors.frameworks import import_torch
 
 T = TypeVar("T")
@@ -60,6 +61,8 @@ def _convert(value: Any, hint: Any, path: str) -> Any:
     kind, inner = typing.get_origin(hint) or hint, typing.get_args(hint)
     if value is None:
         return None
+    if isinstance(value, str) and MASK in value:
+        warn(f"{path} was taken for a secret, so the run has only {value!r:.80}. Set it yourself.")
     if isinstance(value, str) and value.startswith("~") and os.path.exists(os.path.expanduser(value)):
         value = os.path.expanduser(value)  # a home folder is stored as "~"
     if kind in (typing.Union, types.UnionType):

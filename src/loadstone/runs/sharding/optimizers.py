@@ -10,6 +10,9 @@ from loadstone.runs.sharding.fsdp import FlatSlice, copy_parts
 from loadstone.runs.sharding.shards import Share, Spread, is_dtensor, is_instance, ranks_of, share_like
 from loadstone.tensors.frameworks import import_torch, is_torch_tensor
 
+_IMPLEMENTATION = ("foreach", "fused", "capturable")
+"""How torch computes a step depends on the machine, so these stay as the job has built them."""
+
 
 @dataclass(eq=False)
 class Slot:
@@ -99,6 +102,9 @@ class OptimizerView:
         return share_like(live if is_torch_tensor(live) else slot.parameter, shape)
 
     def load(self, saved: Any) -> None:
+        saved_groups = saved.get("param_groups", ()) if isinstance(saved, Mapping) else ()
+        for group, live in zip(saved_groups, self.inner.param_groups, strict=False):
+            group.update({key: live[key] for key in _IMPLEMENTATION if key in live and key in group})
         if not self._is_rearranged:
             has_slots = "state" in saved and "param_groups" in saved
             entries = (
@@ -126,7 +132,9 @@ class OptimizerView:
         """torch casts state to its parameter's dtype, which rounds float32 masters and counters."""
         for parameter, saved in entries:
             if parameter in self.inner.state:
-                self.inner.state[parameter] = _uncast(self.inner.state[parameter], saved)
+                entry = self.inner.state[parameter] = _uncast(self.inner.state[parameter], saved)
+                if isinstance(entry, dict):
+                    entry.update({key: _laid_out_as(parameter, value) for key, value in entry.items()})
 
     def _join(self, slot: Slot, saved: Mapping[Any, Any], entry: dict[Any, Any]) -> None:
         torch = import_torch()
@@ -155,6 +163,15 @@ def _uncast(loaded: Any, saved: Any) -> Any:
         items: Any = map(_uncast, loaded, saved)
         return deque(items, saved.maxlen) if isinstance(saved, deque) else type(saved)(items)
     return saved if isinstance(saved, str) else loaded  # torch takes text for a sequence, and garbles it
+
+
+def _laid_out_as(parameter: Any, moment: Any) -> Any:
+    """Fused kernels pair the two by their places in memory, which differ under `channels_last`."""
+    torch = import_torch()
+    are_plain = type(moment) is torch.Tensor and moment.layout == parameter.layout == torch.strided
+    if not are_plain or moment.shape != parameter.shape or parameter.is_contiguous():
+        return moment
+    return torch.empty_like(parameter, dtype=moment.dtype, device=moment.device).copy_(moment)
 
 
 def _options(group: Mapping[str, Any]) -> dict[str, Any]:
