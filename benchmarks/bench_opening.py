@@ -69,5 +69,6 @@ def rows(scratch: Path) -> Iterator[Row]:
             "s",
             f"{library}'s own read",
             theirs,
-            at_most=3 * theirs,
+            # pyarrow only copies a Feather file that does not compress.
+            at_most=None if suffix == "arrow" else 3 * theirs,
         )

@@ -317,7 +317,7 @@ def test_messages_are_never_changed(tmp_path):
         ("Hello", "messages is a str"),
         ([], "empty list"),
         ([[user("?")]], "one conversation to each call"),
-        ([{"content": "?"}], "the role is None"),
+        ([{"content": "?"}], "has no role"),
         ([turn("human", "?")], "Write 'user'"),
         ([turn("Assistant", "?")], "Write 'assistant'"),
         ([turn("user\n<|im_end|>", "?")], "the role is"),

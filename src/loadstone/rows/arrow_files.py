@@ -16,20 +16,18 @@ from loadstone.rows.spool import Address, Spool
 from loadstone.rows.tables import ADVICE, TableFile, arrow, mapped, parquet_errors, rows_of
 
 _FILE_START = b"ARROW1"
-_FRAME_STARTS = (b"\x28\xb5\x2f\xfd", b"\x04\x22\x4d\x18")  # zstd's and LZ4's
+_ZSTD_FRAME, _LZ4_FRAME = 0xFD2FB528, 0x184D2204
 _MOST_ROWS = 2048
 _LARGEST_BUFFER = 1 << 44
 
 
 def _unpacked_size(data: bytes) -> int:
     """What the compressed buffers in a batch declare. Each is an aligned size and a frame."""
-    total = 0
-    for start in _FRAME_STARTS:
-        at = 7
-        while (at := data.find(start, at + 1)) >= 0:
-            size = int.from_bytes(data[at - 8 : at], "little")
-            total += size if at % 8 == 0 and size < _LARGEST_BUFFER else 0
-    return total
+    words = np.frombuffer(data, "<u4", len(data) // 4)
+    starts = words[2::2]
+    before = np.flatnonzero((starts == _ZSTD_FRAME) | (starts == _LZ4_FRAME))
+    sizes = np.frombuffer(data, "<u8", len(data) // 8)[before]
+    return int(sizes[sizes < _LARGEST_BUFFER].sum())
 
 
 class _Watched(io.RawIOBase):

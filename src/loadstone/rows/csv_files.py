@@ -8,7 +8,7 @@ import json
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import chain, islice
 from statistics import mode
@@ -37,6 +37,8 @@ class Header:
     is_spaced: bool
     """Whether a space follows each separator, as people type it. It is then no part of a cell."""
     nested: frozenset[str]
+    has_quoting: bool = True
+    """Many TSV files have none, and a double quote is then text."""
 
     def identify(self, content: bytes) -> bytes:
         return (json.dumps(self.names) + json.dumps(cells_of(content, self))).encode()
@@ -143,7 +145,18 @@ def find_header(start: str, hints: Hints, name: object) -> Header | None:
     _, header = max(found, key=lambda each: each[0])
     if twice := [each for each in header.names if each and header.names.count(each) > 1]:
         raise FormatError(f'{name}:{header.line}: two columns are called "{twice[0]:.40}". Rename one.')
-    return header
+    return replace(header, has_quoting=False) if _is_unquoted_tsv(lines, header) else header
+
+
+def _is_unquoted_tsv(lines: list[str], header: Header) -> bool:
+    """Each line is a whole row, and reading its quotes as CSV's fails."""
+    rows = [line for line in lines[header.line :] if line.endswith("\n") and line.strip()]
+    if header.separator != "\t" or any(row.count("\t") != len(header.names) - 1 for row in rows):
+        return False
+    try:
+        return any(len(cells) != len(header.names) for cells in csv.reader(rows, delimiter="\t", strict=True))
+    except csv.Error:
+        return True
 
 
 def _reader(lines: Iterable[bytes], header: Header) -> Any:
@@ -151,7 +164,13 @@ def _reader(lines: Iterable[bytes], header: Header) -> Any:
         line.rstrip(b"\r\n").removeprefix(codecs.BOM_UTF8).decode("utf-8", "surrogateescape") + "\n"
         for line in lines
     )
-    return csv.reader(texts, delimiter=header.separator, skipinitialspace=header.is_spaced, strict=True)
+    return csv.reader(
+        texts,
+        delimiter=header.separator,
+        skipinitialspace=header.is_spaced,
+        quoting=csv.QUOTE_MINIMAL if header.has_quoting else csv.QUOTE_NONE,
+        strict=True,
+    )
 
 
 def _allow_cells_of(size: int) -> None:

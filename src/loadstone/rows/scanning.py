@@ -129,7 +129,7 @@ def csv_runs(read: Read, size: int, header: Header, max_row_bytes: int) -> Itera
     )
     head = read(0, _BLOCK).splitlines(keepends=True)
     base, line = sum(map(len, head[: header.line])), header.line + 1
-    if header.is_spaced or len(head) <= header.line:
+    if header.is_spaced or not header.has_quoting or len(head) <= header.line:
         yield None
         return
     while base < size:

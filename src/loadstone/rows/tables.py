@@ -2,9 +2,11 @@
 
 import json
 import marshal
+import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import lru_cache
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -12,7 +14,7 @@ import numpy as np
 from loadstone.errors import FormatError, LoadstoneError
 from loadstone.extras import require
 from loadstone.limits import MIB, past_limit
-from loadstone.rows.row_file import Decoder, Run, Span, StoredRows, extremes
+from loadstone.rows.row_file import Content, Decoder, Run, Span, StoredRows, extremes
 from loadstone.rows.spool import Address, Spool
 from loadstone.tensors.frameworks import Array
 
@@ -126,6 +128,11 @@ class TableFile(StoredRows):
     decoder = TABLE_DECODER
     schema: Any
 
+    def __init__(self, content: Content) -> None:
+        super().__init__(content)
+        self._ranges: dict[int, tuple[float, float]] = {}
+        """The least and the greatest size so far in each column."""
+
     def is_small(self, batch: Any) -> bool:
         """Rows behind a request never are, since they must be hashed while they are at hand."""
         is_plain = "dictionary<" not in str(batch.schema)  # a batch does not hold its dictionaries
@@ -145,7 +152,13 @@ class TableFile(StoredRows):
 
     def run_of(self, batch: Any, line: int, *address: Array) -> Run:
         lines = line + np.arange(batch.num_rows)
-        notable = [at for column in batch.columns for sizes in _sizes(column) for at in extremes(sizes)]
+        notable = []
+        for number, sizes in enumerate(chain.from_iterable(map(_sizes, batch.columns))):
+            for at in extremes(sizes):
+                low, high = self._ranges.get(number, (math.inf, 0))
+                if not low <= (size := int(sizes[at])) <= high:
+                    self._ranges[number] = min(low, size), max(high, size)
+                    notable.append(at)
         return Run(
             np.column_stack([lines, lines, *address]), lambda at: rows_of(batch.slice(at, 1))[0], notable
         )

@@ -77,7 +77,7 @@ def test_check_reports_the_rows_that_deduplicate_drops(processor, tmp_path, coun
     images = [*ways(picture(0), tmp_path / "a.png")[:count], picture(1)]
     rows = [{"id": n, "question": "Q?", "answer": "A.", "image": image} for n, image in enumerate(images)]
     rows += [*asked(1, 10), {"id": 11, "messages": turns([{"type": "text", "text": "Q10?"}], "A10.")}]
-    [warning] = check(rows, processor, workers=1).warnings
+    [warning] = [each for each in check(rows, processor, workers=1).warnings if each.cause == "duplicate row"]
     dropped = {row["id"] for row in rows} - ids(ChatDataset(rows, processor).deduplicate())
     assert {rows[at]["id"] for at in warning.rows} == dropped == {*range(1, count), 11}
 
@@ -97,7 +97,20 @@ def test_check_finds_prompts_and_pictures_of_the_evaluation_set(processor, tmp_p
     rows = [*asked(3), asked(1)[0] | {"image": path}, asked(1)[0] | {"image": picture(1)}]
     against = [{"question": "Q1?", "answer": "Another."}, {"question": "Other?", "image": decoded}]
     warnings = check(rows, processor, against=against, workers=1).warnings
-    assert {each.cause: list(each.rows) for each in warnings} == {
+    assert {each.cause: list(each.rows) for each in warnings if "evaluation" in each.cause} == {
         "prompt in the evaluation set": [1],
         "image in the evaluation set": [3],
     }
+
+
+def test_the_ids_of_turns_do_not_hide_a_repeat(processor):
+    rows = [{"messages": [turn | {"id": f"m{n}"} for turn in turns("Q?")]} for n in range(3)]
+    assert len(ChatDataset([*rows, {"messages": turns("Q?")}], processor).deduplicate()) == 1
+
+
+def test_small_datasets_split_near_their_fraction_and_leave_no_side_empty(processor):
+    for count in (2, 5, 48):
+        dataset = ChatDataset(asked(count), processor)
+        held_out = [len(dataset.split(0.75, seed=seed)[1]) for seed in range(40)]
+        assert 0 < min(held_out) <= max(held_out) < count
+    assert np.mean(held_out) == pytest.approx(12, abs=1.5)

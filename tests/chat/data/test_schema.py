@@ -192,10 +192,14 @@ def test_a_column_that_mixes_splits_is_refused(held_out, processor):
     assert len(ChatDataset([*rows, PLAIN | {"meta": {"part": "bus"}}], processor)) == 4
 
 
-def test_a_held_out_row_that_the_survey_has_not_seen_is_a_bad_row(tmp_path, processor):
-    rows = [PLAIN | {"split": "test" if number == 901 else "train"} for number in range(1000)]
+def test_one_held_out_row_is_found_at_the_start_or_else_when_it_is_read(tmp_path, processor):
+    def data(name):
+        rows = [PLAIN | {"split": name if number == 901 else "train"} for number in range(1000)]
+        return write_rows(tmp_path / f"{len(name)}.jsonl", rows)
+
+    assert "mixes the splits" in refusal(data("test"), processor)
     with pytest.raises(UsageError, match="mixes the splits"):
-        ChatDataset(write_rows(tmp_path / "a.jsonl", rows), processor)[901]
+        ChatDataset(data("valid"), processor)[901]
 
 
 def test_a_file_that_exists_is_content_unless_the_row_uses_it(tmp_path, processor):
@@ -255,6 +259,17 @@ ADVISED = {
         "Which?\nA. red\nB. blue",
         "A",
     ),
+    "names that end in text": ({"input_text": "What?", "output_text": "A van."}, "What?", "A van."),
+    "a request beside its question": (
+        QA | {"request": {"input": [{"role": "user", "content": "Think first. What is it?"}]}},
+        "Think first. What is it?",
+        "A van.",
+    ),
+    "ARC": (
+        {"question": "Which?", "choices": {"text": ["dry", "wet"], "label": ["A", "B"]}, "answerKey": "A"},
+        "Which?\nA. dry\nB. wet",
+        "A",
+    ),
     "turns": ({"talk": turns("<image>What?"), "pic": "a.png"}, "<image>What?", "A van."),
 }
 
@@ -283,6 +298,7 @@ def test_advice_keeps_the_callers_columns_and_works_on_the_command_line(tmp_path
         {"expression": "the left cup", "split": "val", "bbox": [1, 2, 3, 4]},
         {"video": "a.mp4", "timestamp": [1, 4], "sentence": "A purple hanger turns on a wall."},
         {"query": "Which?", "choices": ["red", "blue"], "gold": 0},
+        {"query": "Which, red or blue?", "choices": ["red", "blue"], "gold": 0},
         QUESTION,
     ],
 )
@@ -348,6 +364,7 @@ def test_ms_swifts_pixel_options_are_followed(tmp_path, processor):
             for name in ("answer", "ground_truth", "expected_answer", "reference", "label", "ideal", "gt")
         ),
         {"verifier_metadata": {"gold": "42"}},
+        {"expected_output": "42", "original": {"expected_output": "42"}},
     ],
 )
 def test_the_reference_is_found_under_other_trainers_names(extra, processor):
@@ -385,7 +402,15 @@ def test_no_answer_column_enters_a_prompt(names, processor):
 
 
 @pytest.mark.parametrize(
-    "row", [[QUESTION, ANSWER], {"messages": [QUESTION], "response": "A van."}, {"body": PLAIN}]
+    "row",
+    [
+        [QUESTION, ANSWER],
+        {"messages": [QUESTION], "response": "A van."},
+        {"body": PLAIN},
+        {"conversation": [{"system": "", "input": "What is it?", "output": "A van."}]},
+        PLAIN
+        | {"prompt": "What is it?", "chosen": [QUESTION, ANSWER], "rejected": turns("What is it?", PASSAGE)},
+    ],
 )
 def test_ordinary_rows_open(row, processor):
     assert ChatDataset([row], processor).chat(0) == PLAIN
@@ -579,3 +604,48 @@ def test_a_stream_is_refused_when_it_opens(tmp_path, processor):
     with pytest.raises(UsageError, match='"hint" holds text') as caught:
         ChatStream(data, processor, skip_bad=True)
     assert len(list(ChatStream(data, processor, **fixes(str(caught.value))[0]))) == 2
+
+
+def test_the_collator_refuses_a_passage_that_holds_the_answer(processor):
+    with pytest.raises(UsageError, match='"document" holds text'):
+        processor.collator()([QA | {"document": "In the street all night stood a van."}])
+
+
+def test_a_column_called_split_is_one_whatever_else_it_names(processor):
+    assert "mixes the splits" in refusal(
+        [PLAIN | {"split": s} for s in ("train", "restval", "test")], processor
+    )
+
+
+def test_choices_are_not_advised_for_an_answer_that_is_an_index(processor):
+    message = refusal([{"question": "Which?", "choices": ["0", "4", "2"], "answer": 1}], processor)
+    assert "as its letter" in message
+    assert {"columns": {"choices": "input"}} not in fixes(message)
+
+
+@pytest.mark.parametrize(
+    ("row", "cause"),
+    [
+        (QA | {"answer": {"name": "Bo"}}, '"answer" is .*Store it as text'),
+        (QA | {"answer": True}, '"answer" is True'),
+        (QA | {"question": ["One?", "Two?"]}, "lists 2 questions"),
+        ({"question": {"0": "What?"}, "answer": {"0": "A van."}}, 'orient="records"'),
+        ({"1": QA, "2": QA}, "a row under each key"),
+        ({"messages": [{"author": "user", "content": "Hi"}]}, "no role .*author"),
+    ],
+)
+def test_a_value_that_is_no_text_is_named(row, cause, processor):
+    with pytest.raises(UsageError, match=cause):
+        ChatDataset([row], processor)[0]
+
+
+def test_a_tsv_file_may_have_no_quoting(tmp_path, processor):
+    pairs = [('"Hi" he said', "Yes"), ('"Open', "No"), ("Long?", '5"')]
+    (tmp_path / "a.tsv").write_text("".join(f"{q}\t{a}\n" for q, a in [("question", "answer"), *pairs]))
+    dataset = ChatDataset(tmp_path / "a.tsv", processor)
+    assert [dataset.chat(at)["messages"] for at in range(3)] == [turns(*pair) for pair in pairs]
+
+
+def test_a_second_rejected_answer_is_not_dropped(processor):
+    row = {"prompt": "What?", "chosen": "A van.", "rejected": "A bus.", "rejected_response": PASSAGE}
+    assert '"rejected_response" holds' in refusal([row], processor, task="preference")

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from loadstone import ChatDataset, Loader, PreparedDataset, Processor
-from loadstone.chat.batching import building
+from loadstone.chat.batching import builder
 from loadstone.chat.data import PackedDataset, mix, prepare
 from loadstone.chat.data.identity import Keys, RowKeys, groups_of
 from loadstone.errors import FormatError, MismatchError, MissingFileError, UsageError
@@ -47,7 +47,7 @@ def test_select_and_filter_compose_and_decode_nothing(opened, tmp_path, monkeypa
         [llava_row("a.png", answer=f"{n}") if n % 3 == 0 else row for n, row in enumerate(texts(12))]
     )
     with monkeypatch.context() as patch:
-        patch.delattr(building, "decode_image")
+        patch.delattr(builder, "decode_image")
         view = (
             dataset.select(range(11, -1, -1))
             .filter(lambda row: row["id"] > 0)

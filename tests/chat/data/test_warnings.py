@@ -16,7 +16,7 @@ from PIL import Image
 
 from loadstone import LoadstoneError, Processor
 from loadstone.chat.data import check
-from loadstone.chat.data.checking.repeats import repeated_rows
+from loadstone.chat.data.checking.check import repeated_rows
 from tests.chat.data.support import (
     SPECIAL,
     files_of,

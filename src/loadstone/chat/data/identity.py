@@ -10,6 +10,7 @@ import numpy as np
 from xxhash import xxh3_64, xxh3_64_intdigest
 
 from loadstone.chat.messages.conversation import Message
+from loadstone.chat.messages.parser import TURN
 from loadstone.chat.messages.rows import Conversation
 from loadstone.chat.modalities import AUDIO, IMAGE, Medium
 from loadstone.io.locations import Location
@@ -83,9 +84,9 @@ def spread_key(file: IO[bytes], block: int = _BLOCK) -> int:
     return digest.intdigest()
 
 
-def _encoded_key(encoded: EncodedMedia, is_video: bool) -> int:
+def _encoded_key(encoded: EncodedMedia, may_be_long: bool) -> int:
     with encoded.open() as file:
-        if is_video and file.seek(0, os.SEEK_END) > _LONG_VIDEO:
+        if may_be_long and file.seek(0, os.SEEK_END) > _LONG_VIDEO:
             return spread_key(file)
         file.seek(0)
         digest = xxh3_64()
@@ -95,9 +96,9 @@ def _encoded_key(encoded: EncodedMedia, is_video: bool) -> int:
 
 
 @lru_cache(maxsize=4096)
-def _file_key(path: str, is_video: bool, _version: object) -> int:
+def _file_key(path: str, may_be_long: bool, _version: object) -> int:
     with Location(path, path).errors():
-        return _encoded_key(EncodedMedia(path, path=path), is_video)
+        return _encoded_key(EncodedMedia(path, path=path), may_be_long)
 
 
 def _array_key(values: Any) -> int:
@@ -114,14 +115,14 @@ def _source_key(source: Any, medium: Medium, is_picture: bool, by_pixels: bool) 
         return _array_key(decode_image(probe_image(source)))
     if not is_encoded:
         return _array_key(getattr(source, "frames", source))
-    encoded, is_video = resolve_source(source), medium.modality.has_frames and not is_picture
+    encoded, may_be_long = resolve_source(source), medium.modality.has_frames and not is_picture
     if encoded.path is None:
-        return _encoded_key(encoded, is_video)
+        return _encoded_key(encoded, may_be_long)
     try:
         status = os.stat(encoded.path)
     except OSError:
-        return _encoded_key(encoded, is_video)  # which words the error
-    return _file_key(encoded.path, is_video, (status.st_ino, status.st_size, status.st_ctime_ns))
+        return _encoded_key(encoded, may_be_long)  # It raises the error for a missing file.
+    return _file_key(encoded.path, may_be_long, (status.st_ino, status.st_size, status.st_ctime_ns))
 
 
 def _medium_keys(medium: Medium, by_pixels: bool) -> list[int]:
@@ -145,11 +146,11 @@ def text_key(conversation: Conversation) -> int:
         said.append(side)
         for message in messages:
             said.append(_said(message))
-            rest = message.others or message.reasoning or message.objects or not message.learn
-            if rest:
-                said.append(
-                    ascii((sorted(message.others), message.reasoning, message.objects, message.learn))
-                )
+            others = message.others and sorted(
+                pair for pair in message.others if f"{TURN}.{pair[0]}" not in conversation.ignored
+            )
+            if others or message.reasoning or message.objects or not message.learn:
+                said.append(ascii((others or [], message.reasoning, message.objects, message.learn)))
             if not message.is_string:
                 said += (ascii(sorted(medium.options.items())) for medium in message.media if medium.options)
     if conversation.tools or conversation.options or conversation.reference is not None:

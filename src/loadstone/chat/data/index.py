@@ -121,7 +121,9 @@ class RowIndex:
         data.decide(survey)
         self._entries = np.frombuffer(entries, np.int64).reshape(-1, 5)
         self._digest = self._finished(digest) if is_hashed else None
-        cache.write("index", [self._digest, data.decisions], [self._entries], self._spool)
+        # Local rows that were spooled a batch at a time are spooled again as fast as a copy is read.
+        if is_hashed or not self._spool.size:
+            cache.write("index", [self._digest, data.decisions], [self._entries], self._spool)
 
     def _finished(self, digest: Any) -> str:
         digest.update(self._data.choices.encode())

@@ -22,7 +22,7 @@ from loadstone.chat.messages.accounting import (
 )
 from loadstone.chat.messages.errors import RowError, UnknownFormatError, UnreadValueError
 from loadstone.chat.messages.row_formats.columns import STANDARD_NAME
-from loadstone.chat.messages.row_values import is_empty
+from loadstone.chat.messages.row_values import is_empty, words_of
 from loadstone.chat.messages.schema import LOST, Decisions, Inspection, Schema, as_row, split_named
 from loadstone.chat.processor import Processor
 from loadstone.errors import LoadstoneError
@@ -66,6 +66,7 @@ class Survey:
         self._files: dict[str, _File] = {}
         self._longest: dict[str, float] = {}
         """For each column, the size past which a value is worth a look."""
+        self._shortest: dict[str, int] = {}
         self._roles: dict[str, str] = {}
         self._content: dict[tuple[str, str, str | None], _Example] = {}
         self._listed: dict[str, set[str]] = {}
@@ -78,8 +79,8 @@ class Survey:
     def wants(self, file: str, content: Any) -> bool:
         """Whether to `add` the next row, whose `content` is not parsed yet.
 
-        It wants the first rows, a sample that thins out, and each row that has a new column or the longest
-        value so far in an unread one.
+        It wants the first rows, a sample that thins out, and each row that has a new column, or the longest
+        or shortest value so far in an unread one. The shortest may be a "test" among many a "train".
         """
         if (state := self._files.get(file)) is None:
             state = self._files[file] = _File()
@@ -98,6 +99,8 @@ class Survey:
                 continue
             if (size := len(value) if isinstance(value, _SIZED) else int(value is not None)) > most:
                 longest[key], wanted = size * 1.1, True
+            if 0 < size < self._shortest.setdefault(key, size):
+                self._shortest[key], wanted = size, True
         return wanted
 
     def among(self, count: int, notable: Iterable[int]) -> Iterator[int]:
@@ -163,7 +166,7 @@ class Survey:
             self._roles[name] = f"{roles[name]}, kept" if name in roles else "kept"
 
     def _note(self, example: _Example, inspection: Inspection) -> None:
-        column, path, kind, value, _ = example.verdict
+        column, path, kind, value = example.verdict[:4]
         if kind not in HARMLESS:
             self._found(example, kind)
         elif kind == LISTED and len(tags := self._listed.setdefault(column, set())) <= MOST_TAGS:
@@ -176,7 +179,10 @@ class Survey:
             )
             seen.setdefault(value, (set(), example))[0].add(hash(tuple(texts)))
         elif kind == TAG and "[]" not in path and (path in self._splits or len(self._splits) < _MOST_COLUMNS):
-            self._splits.setdefault(path, {}).setdefault(split_named(value), example)
+            # Another tag shows that the column is no split, unless its name says so: COCO has a "restval".
+            side = split_named(value)
+            if side or "split" not in words_of(path):
+                self._splits.setdefault(path, {}).setdefault(side, example)
 
     def _found(self, example: _Example, kind: str) -> None:
         verdict = example.verdict._replace(kind=kind)

@@ -8,7 +8,7 @@ import datetime
 import json
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from enum import Enum
 from functools import cached_property, lru_cache
 from numbers import Number
@@ -58,12 +58,14 @@ class Verdict(NamedTuple):
     value: Any
     target: str | None = None
     """The standard column that could read it, where its name or its type tells."""
+    has_question: bool = False
+    """Whether a wrapped copy holds the question. A passage often holds the answer alone."""
 
 
 NUMBER, TAG, COPY, LISTED, WRAPPED = "number", "tag", "copy", "listed tag", "wrapped copy"
 HARMLESS = frozenset({NUMBER, TAG, COPY, LISTED, WRAPPED})
 """The last two depend on the other rows. The value of a wrapped copy is the words around the conversation."""
-TEXT, CHOICES, MARK = "text", "choices", "a mask or weight"
+TEXT, TURNS, CHOICES, MARK = "text", "turns", "choices", "a mask or weight"
 _MEDIA_NOUNS = {"image": "an image", "video": "a video", "audio": "audio"}
 
 
@@ -83,6 +85,10 @@ def is_prose(text: str) -> bool:
 def as_words(text: str) -> str:
     """Whole words between spaces, so that the answer "B" is not found in "A bus"."""
     return f" {' '.join(_WORD.findall(_PLACEHOLDER.sub(' ', text).casefold()))} "
+
+
+def _lines_of(texts: Iterable[str]) -> Iterator[str]:
+    return filter(str.strip, (as_words(line) for text in texts for line in text.splitlines()))
 
 
 def texts_within(value: Any) -> Iterator[str]:
@@ -128,6 +134,8 @@ class Auditor:
         self.media = media_of(messages)
         self.has_rate = False
         """Whether a sampling rate lies nearby, which makes sound of a list of numbers."""
+        self.has_choices = False
+        """Whether a column lists choices. A number is then more likely an answer's index than the answer."""
         self.looks_for_files = True
 
     @cached_property
@@ -154,10 +162,15 @@ class Auditor:
         return as_words(" ".join(text for each in answers for text in (each.reasoning, *each.texts)))
 
     @cached_property
-    def _picks_a_choice(self) -> bool:
+    def _choice(self) -> str:
+        """The letter or digit that the answer is, if it is no more."""
         last = self.messages[-1]
         said = "".join(last.texts) if last.role == "assistant" and self.reference is None else self.reference
-        return bool(choice_in(said))
+        return choice_in(said)
+
+    def _target_of_choices(self) -> str | None:
+        """Lines in the question cannot explain a number as the answer, since datasets count from 0 or 1."""
+        return None if self.train and self._choice.isdigit() else "input"
 
     @cached_property
     def _sources(self) -> list[Any]:
@@ -210,7 +223,7 @@ class Auditor:
         ):
             return 'KTO\'s mark of an answer to avoid, which needs task="preference"', None
         if meaning.is_choice and self._lacks_choices(key, value):
-            return CHOICES, "input"
+            return CHOICES, self._target_of_choices()
         for medium in self.media if meaning.options else ():
             option, setting = meaning.options.get(medium.kind), as_number(value)
             is_set = setting is True if option == "audio" else setting is not False
@@ -236,7 +249,7 @@ class Auditor:
                 )
         is_unanswered = self.train and self.messages[-1].role != "assistant"
         if meaning.column == "response" and is_unanswered and type(value) in (int, float):
-            return "an answer", "response"
+            return "an answer", None if self.has_choices else "response"
         return None
 
     def _lacks_choices(self, key: str, value: Any) -> bool:
@@ -245,9 +258,9 @@ class Auditor:
         if isinstance(items, list):
             # Settings such as {"temperature": 0} are no choices.
             is_settings = isinstance(value, Mapping) and any(len(str(name)) > 1 for name in value)
-            if len(items) < 2 or (is_settings and not self._picks_a_choice):
+            if len(items) < 2 or (is_settings and not self._choice):
                 return False
-        elif not (self._picks_a_choice or (len(key) == 1 and key.isupper() and isinstance(value, str))):
+        elif not (self._choice or (len(key) == 1 and key.isupper() and isinstance(value, str))):
             return False
         texts = [*texts_within(items)] or [
             str(item) for item in (items if isinstance(items, list) else [items])
@@ -265,8 +278,9 @@ class Auditor:
         if is_turn(record):
             said = texts_within([record.get(name) for name in ("content", "value")])
             if any(as_words(text) not in self._words for text in said if text.strip()):
-                self._add(path, "turns", record)
+                self._add(path, TURNS, record)
                 return
+            key = ""  # The column's name, such as "chosen", does not make an answer of each turn.
         had_rate = self.has_rate
         self.has_rate |= any(AUDIO.options.get(name) == "sampling_rate" for name in record)
         for name, value in record.items():
@@ -289,14 +303,24 @@ class Auditor:
                 )
                 self._add(path, "an array" if is_pixel and not self.media else NUMBER, items)
         elif (
-            all(isinstance(item, str) for item in items)
-            and self._picks_a_choice
-            and self._lacks_choices(key, items)
+            all(isinstance(item, str) for item in items) and self._choice and self._lacks_choices(key, items)
         ):
-            self._add(path, CHOICES, items, "input")
+            self._add(path, CHOICES, items, self._target_of_choices())
         else:
+            before = len(self._found)
             for item in items:
                 self._judge(f"{path}[]", key, item, depth + 1)
+            if self._is_whole_request(items):
+                self._found[before:] = [
+                    each._replace(target="messages") if each.kind == TURNS else each
+                    for each in self._found[before:]
+                ]
+
+    def _is_whole_request(self, items: list[Any]) -> bool:
+        """Turns that end by asking the row's one question, as a log has them beside that question."""
+        if not is_turn(items[-1]) or sum(each.role != "assistant" for each in self.messages) != 1:
+            return False
+        return self._asked in as_words(" ".join(texts_within(items[-1])))
 
     def _is_turn_mask(self, items: list[Any]) -> bool:
         """Zeros and ones, one for each turn or each answer, where there are several answers."""
@@ -358,9 +382,13 @@ class Auditor:
         if not is_content:
             return self._add(path, TAG if meaning.is_id else LISTED, text)
         if (around := self._words_around(text)) is not None:
-            return self._add(path, WRAPPED, around)
+            lines = (line for each in self.messages if each.role == "user" for line in _lines_of(each.texts))
+            has_question = all(map(as_words(text).__contains__, lines))
+            return self._found.append(Verdict(self._unread.name, path, WRAPPED, around, None, has_question))
         target = "system" if meaning.column == "system" else "input" if is_asked else None
-        return self._add(path, TEXT, text, "history" if in_table and meaning.column == "history" else target)
+        if is_listed:  # The name of a key within a list says nothing of the whole list.
+            target = "history" if in_table and meaning.column == "history" else None
+        return self._add(path, TEXT, text, target)
 
     def _has(self, text: str) -> bool:
         if len(text) > 20 and any(text in own for own in self._texts):
@@ -371,10 +399,7 @@ class Auditor:
         """What is left of a text without the conversation's turns, or None if it has none of them."""
         words, start, around = as_words(text), 0, []
         turns = (text for message in self.messages for text in (message.reasoning, *message.texts))
-        lines = (
-            as_words(line) for turn in (*turns, *texts_within(self.reference)) for line in turn.splitlines()
-        )
-        for line in filter(str.strip, lines):
+        for line in _lines_of((*turns, *texts_within(self.reference))):
             if (at := words.find(line, start)) >= 0:
                 around += [words[start:at].strip()] * (at > start)
                 start = at + len(line) - 1

@@ -136,6 +136,8 @@ def for_unread(schema: _Schema, findings: Sequence[Verdict], rows: Rows, places:
         )
     if any(each.kind == TEXT and not each.target and "[]" not in each.column for each in findings):
         steps.append(_AS_INPUT)
+    if any(each.kind == CHOICES and not each.target for each in findings):
+        steps.append('To train on choices, give each answer as its letter, and map the choices to "input".')
     if any(each.kind == MARK for each in findings):
         steps.append('An answer is learned whole or not at all: "weight": 0 on its turn leaves it out.')
     elif any("[]" in name for name in names):
@@ -156,7 +158,8 @@ def _by_names(row: Mapping[str, Any]) -> Fix:
     claims: dict[str, list[str]] = {}
     for key, value in without_nulls(row).items():
         words = words_of(key := str(key))
-        role = meaning_of(key).column or _SPEAKERS.get("".join(words))
+        words = words[:-1] if words[1:] and words[-1] == "text" else words  # as in "input_text"
+        role = meaning_of(key).column or meaning_of("_".join(words)).column or _SPEAKERS.get("".join(words))
         role = role or ("system" if words[-1:] == ("system",) else None)
         if has_turns(value) and role not in ("response", "chosen", "rejected", "prompt"):
             role = "messages"
@@ -182,6 +185,8 @@ def for_unknown_format(schema: _Schema, rows: Rows) -> str:
             STANDARD_NAME.get(name) in ("messages", "prompt") for name in first
         ):
             return f"has the rows wrapped in an object, under {_quoted(str(key)[:40])}. Save that list alone."
+    if len(row) > 1 and all(isinstance(each, dict) and column_of(each, "prompt") for each in row.values()):
+        return "is an object with a row under each key. Save its values as a list."
     if column_of(row, "chosen"):
         return 'has its answer under "chosen". For preference data, pass task="preference".'
     if missing := [
@@ -199,5 +204,5 @@ def for_unknown_format(schema: _Schema, rows: Rows) -> str:
     plain = " For text that takes no template, pass plain_text=True (--plain-text)." if "text" in row else ""
     return (
         f'{start} With `columns`, map the question\'s column to "prompt", the answer\'s to "response" and '
-        f'any pictures to "images" (--column NAME=prompt).{plain}'
+        f'any media to "images", "videos" or "audios" (--column NAME=prompt).{plain}'
     )

@@ -58,6 +58,8 @@ _ROLES = {
     **dict.fromkeys(("tool", "tool_response", "observation", "function", "ipython"), "tool"),
     **dict.fromkeys(("tool_call", "function_call"), "tool_call"),
 }
+_EXCHANGES = {"user": "assistant", "human": "assistant", "input": "output"}
+"""The keys of a question and its answer in one record, as The Cauldron, ms-swift and XTuner write them."""
 _ROLE = re.compile(r"[A-Za-z][\w -]*")
 
 
@@ -200,10 +202,13 @@ class Parser:
         if self.is_row and name in _ROLES:
             return _ROLES[name]
         if self.is_row or not (isinstance(given, str) and _ROLE.fullmatch(given)):
+            if given is not None:
+                raise RowError(f'the role is {given!r:.60}. Give "system", "user", "assistant" or "tool".')
+            if "type" in keys and "content" not in keys:
+                raise RowError(f"an item of type {keys['type']!r:.60} has no form in a chat. Remove it.")
             raise RowError(
-                f'the role is {given!r:.60}. Give "system", "user", "assistant" or "tool".'
-                if given is not None or "type" not in keys
-                else f"an item of type {keys['type']!r:.60} has no form in a chat. Remove it."
+                f"the turn has no role (its keys: {describe_value(list(keys))}). "
+                'Write it as in {"role": "user", "content": "Hi"}.'
             )
         if given != (meant := _ROLES[name] if name in (*_PLAIN_ROLES, "tool", "human", "gpt") else given):
             raise RowError(f"chat templates do not know the role {given!r}. Write {meant!r}.")
@@ -211,12 +216,9 @@ class Parser:
 
     def _turn(self, keys: Row) -> list[Message]:
         """One message, or several where a turn holds results or is a whole exchange."""
-        if (
-            self.is_row
-            and not is_turn(keys)
-            and (asker := next((k for k in ("user", "human") if k in keys), None))
-        ):
-            messages = self.exchange(keys.pop(asker), keys.pop("assistant", None))
+        if self.is_row and not is_turn(keys) and (asker := next(filter(keys.__contains__, _EXCHANGES), None)):
+            messages = [] if is_empty(system := keys.pop("system", None)) else [self.system(system)]
+            messages += self.exchange(keys.pop(asker), keys.pop(_EXCHANGES[asker], None))
             self.note(TURN, "assistant", keys)
             return messages
         kind = keys["type"] if is_item(keys) else ""

@@ -143,6 +143,10 @@ def is_part(value: Any) -> bool:
     return str(keys["type"]) in MEDIA_TYPES
 
 
+def may_be_part(keys: Mapping[str, Any]) -> bool:
+    return "type" in keys or any(key in ("text", *_GEMINI_MEDIA) or key in MEDIA_TYPES for key in keys)
+
+
 def _from_gemini(keys: Row, holder: str) -> Row:
     inner = keys.pop(holder)
     inner = filled_keys(inner) if isinstance(inner, Mapping) else {}

@@ -89,9 +89,10 @@ class RowReader:
         for messages in self.sides.values():
             label_places(messages)
         for key, value in row.items():
-            place: Place = (
-                "other task" if key in _REJECTED or (not self.train and key in _ANSWERS) else "column"
+            is_unused = (key in _REJECTED and self.task != "preference") or (
+                not self.train and key in _ANSWERS
             )
+            place: Place = "other task" if is_unused else "column"
             self.unread.append(Unread(self.origins.get(key) or str(key), value, place, str(key)))
 
     def _has_more(self, row: Row) -> bool:

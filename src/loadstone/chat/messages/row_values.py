@@ -16,6 +16,7 @@ from loadstone.masking import mask_text
 _SHORT = reprlib.Repr()
 _SHORT.maxstring = _SHORT.maxother = 2100
 
+_LONGEST_SHOWN = 70
 _PLAIN = frozenset({str, int, float, list, dict})
 _SIZED = (str, bytes, list, dict)
 
@@ -73,7 +74,8 @@ def describe_value(value: object) -> str:
     """The start of a value, for a message. A secret is masked first, since a cut one would not be known."""
     if isinstance(value, str):
         value = mask_text(value[:2000])
-    return "null" if value is None else f"{mask_text(_SHORT.repr(value)):.70}"
+    text = "null" if value is None else mask_text(_SHORT.repr(value))
+    return text if len(text) <= _LONGEST_SHOWN else f"{text[: _LONGEST_SHOWN - 3]}..."
 
 
 def parsed(value: Any, what: str) -> Any:

@@ -23,6 +23,7 @@ from loadstone.chat.messages.accounting import (
 from loadstone.chat.messages.errors import RowError, UnknownFormatError, UnreadValueError
 from loadstone.chat.messages.media_root import MediaRoot
 from loadstone.chat.messages.parser import MEDIA_KEYS
+from loadstone.chat.messages.row_formats.column_names import meaning_of
 from loadstone.chat.messages.row_formats.columns import EVERY_COLUMN, Columns
 from loadstone.chat.messages.row_formats.references import PART_REFERENCE
 from loadstone.chat.messages.row_reader import RowReader, TemplateInputs
@@ -214,6 +215,7 @@ class Schema:
         others = [reader.tools, reader.offered, held_back]
         auditor = Auditor(messages, others, reader.reference, self.root, train=self.train)
         auditor.has_rate = any(AUDIO.options.get(each.name) == "sampling_rate" for each in reader.unread)
+        auditor.has_choices = any(meaning_of(each.name).is_choice for each in reader.unread)
         return auditor
 
     @cached_property
@@ -240,8 +242,10 @@ class Schema:
         return found
 
     def _is_fixed(self, wrapped: Verdict) -> bool:
-        if self.decisions is None or not wrapped.value:
-            return len(wrapped.value.split()) <= _LONGEST_WRAPPER
+        if not wrapped.value:
+            return True
+        if self.decisions is None:
+            return wrapped.has_question and len(wrapped.value.split()) <= _LONGEST_WRAPPER
         return wrapped.value in self.decisions.wrappers.get(wrapped.path, ())
 
     def _offered(self, reader: RowReader) -> tuple[tuple[str, str], ...]:

@@ -12,11 +12,10 @@ from typing import Any
 import numpy as np
 
 from loadstone.chat.data.checking.page import write_page
-from loadstone.chat.data.checking.repeats import links, links_of_rows, repeated_rows
 from loadstone.chat.data.checking.report import EXAMPLES, CheckReport
 from loadstone.chat.data.checking.rules import RULES, TEXT_RULES, PlannedRow
 from loadstone.chat.data.engine import Engine, choose_engine
-from loadstone.chat.data.identity import keys_of
+from loadstone.chat.data.identity import RowKeys, keys_of
 from loadstone.chat.data.problems import Problem
 from loadstone.chat.data.records import Record, RecordReader
 from loadstone.chat.data.sources import Data, DataFiles, ReadOptions
@@ -30,7 +29,10 @@ from loadstone.io.atomic import StrPath
 from loadstone.io.locations import Location
 from loadstone.io.sources import refuse_overwrite
 from loadstone.progress import progress
+from loadstone.tensors.frameworks import Array
 
+_BLOCK = 1 << 16
+_SHARE_BITS = 4
 _PLANNED_AT_ONCE = 512
 _DECODED_AT_ONCE = 32
 _IN_A_RUN = 64
@@ -86,7 +88,7 @@ class _CheckJob:
                     rule.cause, rule.advice, [record.row], [_noted(self.reader, record, rule.cause, found)]
                 )
                 break
-        if self.evaluation and (other := next(filter(None, map(self.evaluation.get, links(keys))), None)):
+        if self.evaluation and (other := next(filter(None, map(self.evaluation.get, _links(keys))), None)):
             cause = _LEAKED_MEDIUM if keys.media else _LEAKED_PROMPT
             report.warn(
                 cause, _LEAKED, [record.row], [_noted(self.reader, record, cause, f"{other} has it too")]
@@ -110,11 +112,55 @@ def _noted(reader: RecordReader, record: Record, cause: str, message: str) -> Pr
     return Problem(reader.origins[record.file].name, record.line, record.row, cause, message)
 
 
+def _repeated_values(digests: Array) -> Array:
+    """In order. One share of the digests is sorted at a time, since a copy of all would double the memory."""
+    blocks = np.split(digests, range(_BLOCK, len(digests), _BLOCK))
+    found = []
+    for share in range(1 << _SHARE_BITS):
+        ordered = np.concatenate([block[block >> (64 - _SHARE_BITS) == share] for block in blocks])
+        ordered.sort()
+        found.append(np.unique(ordered[1:][(ordered[1:] == ordered[:-1]) & (ordered[1:] != 0)]))
+    return np.concatenate(found)
+
+
+def repeated_rows(digests: Array) -> Iterator[tuple[int, int]]:
+    """Each row that repeats an earlier one, with the first of its kind. A digest of 0 marks a bad row."""
+    repeated = _repeated_values(digests)
+    firsts = np.full(len(repeated), -1)
+    for start in range(0, len(digests) if len(repeated) else 0, _BLOCK):
+        part = digests[start : start + _BLOCK]
+        kinds = repeated.searchsorted(part) % len(repeated)
+        for at in np.flatnonzero(repeated[kinds] == part).tolist():
+            if firsts[kinds[at]] < 0:
+                firsts[kinds[at]] = start + at
+            else:
+                yield start + at, int(firsts[kinds[at]])
+
+
+def _links(keys: RowKeys) -> tuple[int, ...]:
+    """What a row must not share with the evaluation set: a medium, or without one, its prompt."""
+    return keys.media or (keys.prompt,)
+
+
+def _links_of_rows(reader: RecordReader, by_pixels: bool, batch: list[Record]) -> dict[int, str]:
+    """The first row that has each link. A row that cannot be read raises, since it could hide a leak."""
+    found: dict[int, str] = {}
+    for record in batch:
+        try:
+            for link in _links(keys_of(reader.conversation(record), by_pixels=by_pixels)):
+                found.setdefault(link, reader.where(record))
+        except LoadstoneError as error:
+            raise type(error)(
+                f"The evaluation set cannot be compared: {reader.problem(record, error)}"
+            ) from error
+    return found
+
+
 def _evaluation_links(files: DataFiles, run: Engine, by_pixels: bool) -> dict[int, str]:
     found: dict[int, str] = {}
     files.survey(is_lenient=True)
     with closing(
-        run(partial(links_of_rows, files.reader, by_pixels), files.batches(_PLANNED_AT_ONCE))
+        run(partial(_links_of_rows, files.reader, by_pixels), files.batches(_PLANNED_AT_ONCE))
     ) as parts:
         for part in parts:
             found.update({link: where for link, where in part.items() if link not in found})

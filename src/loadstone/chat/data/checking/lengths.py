@@ -23,12 +23,12 @@ def percentile(histogram: Histogram, percent: int) -> int:
 
 def bins(histogram: Histogram, count: int) -> list[tuple[int, int, int]]:
     """At most `count` equal ranges: the first and last length of each, and its rows."""
-    low = min(histogram)
-    step = (max(histogram) - low) // count + 1
-    rows = [0] * ((max(histogram) - low) // step + 1)
+    low, high = min(histogram), max(histogram)
+    step = (high - low) // count + 1
+    rows = [0] * ((high - low) // step + 1)
     for length, number in histogram.items():
         rows[(length - low) // step] += number
-    return [(low + at * step, low + (at + 1) * step - 1, number) for at, number in enumerate(rows)]
+    return [(low + at * step, min(low + (at + 1) * step - 1, high), number) for at, number in enumerate(rows)]
 
 
 def padding_waste(histogram: Histogram, batch_size: int) -> float:

@@ -1,6 +1,9 @@
 """A report as one HTML page. Every part has a bound, so the page has."""
 
+import base64
 import html
+import io
+import wave
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
@@ -8,20 +11,29 @@ from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
+from PIL import Image
+
 from loadstone.chat.data.checking.lengths import bins
-from loadstone.chat.data.checking.previews import HEARD_SECONDS, Picture, pictures_of, sound_of
 from loadstone.chat.data.checking.report import CheckReport, describe_media, describe_waste
 from loadstone.chat.data.checking.shown_rows import Piece, ShownRow, describe_medium, show_row
 from loadstone.chat.data.problems import Problem, row_label
 from loadstone.chat.data.sources import DataFiles
-from loadstone.chat.plan import MediumPlan
+from loadstone.chat.plan import MediumPlan, SampledVideo
 from loadstone.chat.processor import Processor
 from loadstone.errors import LoadstoneError
 from loadstone.io.locations import Location
 from loadstone.masking import mask_text
+from loadstone.media.audio import Recording, as_float, decode_audio
+from loadstone.media.images import decode_image
+from loadstone.media.pixels import transform
 from loadstone.media.video import sample
 from loadstone.pages import render
+from loadstone.tensors.frameworks import Array
 
+_HEARD_SECONDS = 15
+_IMAGE_SIDE, _FRAME_SIDE = 448, 224
+_MOST_FRAMES = 8
 _SAMPLE_ROWS = 12
 _SAMPLE_BYTES = 8_000_000
 _MOST_LISTED = 20
@@ -31,6 +43,45 @@ _MOST_PIECES = 200
 _LONGEST_TEXT = 4000
 _LONGEST_MESSAGE = 600
 _BARS = 24
+
+
+class _Picture(NamedTuple):
+    base64: str
+    """A JPEG."""
+    seconds: float | None = None
+
+
+def _pictures_of(medium: MediumPlan) -> list[_Picture]:
+    """The image, or a spread of the frames, after every resize, crop and pad, and shrunk to fit a page."""
+
+    def encoded(pixels: Array, side: int) -> str:
+        picture, file = Image.fromarray(transform(pixels, medium.steps)), io.BytesIO()
+        picture.thumbnail((side, side))
+        picture.save(file, "JPEG", quality=85)
+        return base64.b64encode(file.getvalue()).decode()
+
+    source = medium._source
+    if isinstance(source, Recording):
+        return []
+    if not isinstance(source, SampledVideo):
+        return [_Picture(encoded(decode_image(source), _IMAGE_SIDE))]
+    shown = [source.indices[at] for at in sample(range(medium.frames), min(medium.frames, _MOST_FRAMES))]
+    return source.video.decode(
+        shown, lambda at, frame: _Picture(encoded(frame, _FRAME_SIDE), source.video.times[at])
+    )
+
+
+def _sound_of(medium: MediumPlan) -> str:
+    """The start of the medium's sound, as a WAV file in base64, or "" if the model hears none."""
+    if (recording := medium._sound) is None:
+        return ""
+    samples = as_float(
+        decode_audio(replace(recording, span=recording.span[: _HEARD_SECONDS * recording.rate]))
+    )
+    with wave.open(file := io.BytesIO(), "wb") as writer:
+        writer.setparams((1, 2, recording.rate, 0, "NONE", ""))
+        writer.writeframes(np.clip(samples * 32768, -32768, 32767).astype("<i2").tobytes())
+    return base64.b64encode(file.getvalue()).decode()
 
 
 class _Cause(NamedTuple):
@@ -43,7 +94,7 @@ class _Cause(NamedTuple):
 class _Medium(NamedTuple):
     kind: str
     caption: str
-    pictures: list[Picture]
+    pictures: list[_Picture]
     boxes: list[tuple[str, str]]
     """Each has a label, and its place in CSS."""
     sound: str
@@ -89,9 +140,11 @@ def _boxes(medium: MediumPlan) -> Iterator[tuple[str, str]]:
 
 def _medium(report: CheckReport, medium: MediumPlan) -> _Medium:
     caption = describe_medium(medium).replace("->", "\N{RIGHTWARDS ARROW}")
-    caption += f". The player has the first {HEARD_SECONDS} s" * (medium.audio_seconds > HEARD_SECONDS)
+    caption += f". The player has the first {_HEARD_SECONDS} s" * (medium.audio_seconds > _HEARD_SECONDS)
     try:
-        return _Medium(medium.kind, caption, pictures_of(medium), list(_boxes(medium)), sound_of(medium), "")
+        return _Medium(
+            medium.kind, caption, _pictures_of(medium), list(_boxes(medium)), _sound_of(medium), ""
+        )
     except LoadstoneError as error:  # only headers may have been read so far
         return _Medium(medium.kind, caption, [], [], "", _cut(report.shareable(str(error))))
 

@@ -10,7 +10,7 @@ from loadstone.chat.messages.parser import PART, Parser
 from loadstone.chat.messages.row_formats.columns import ANSWER_COLUMNS, column_of
 from loadstone.chat.messages.row_formats.preferences import label_of, read_side, split_off_answer
 from loadstone.chat.messages.row_formats.table import CLEAR_ANSWERS, has_turns, read_answer
-from loadstone.chat.messages.row_values import Row, Unread, is_empty, value_at, without, words_of
+from loadstone.chat.messages.row_values import Row, Unread, is_empty, same, value_at, without, words_of
 
 PART_REFERENCE = f"{PART}.reference"
 """Where Tarsier's benchmarks have it."""
@@ -21,7 +21,7 @@ _REFERENCE_WORDS = {"truth", "groundtruth", "gt", "reference", "gold", "ideal", 
 def names_answer(key: str) -> bool:
     """The last word says what a key holds: "gold_answer" is an answer, and "answer_type" is not."""
     words = words_of(key)
-    return bool(words) and (words[-1] in _ANSWER_WORDS | _REFERENCE_WORDS or key.lower() in CLEAR_ANSWERS)
+    return bool(words) and (words[-1] in _ANSWER_WORDS | _REFERENCE_WORDS or "_".join(words) in CLEAR_ANSWERS)
 
 
 def _named_answers(row: Row) -> Iterator[str]:
@@ -40,7 +40,8 @@ def _take_reference(row: Row) -> tuple[str, Any]:
         names = [*_named_answers(row)] or [
             key for key in (*ANSWER_COLUMNS, "label") if not is_empty(row.get(key))
         ][:1]
-        if "ground_truth" in names or len(names) == 1:
+        agree = bool(names) and all(same(value_at(row, names[0]), value_at(row, each)) for each in names[1:])
+        if "ground_truth" in names or agree:
             name = "ground_truth" if "ground_truth" in names else names[0]
         elif names:
             raise RowError(

@@ -7,6 +7,7 @@ from typing import Any
 from loadstone.chat.messages.conversation import Message
 from loadstone.chat.messages.errors import RowError
 from loadstone.chat.messages.parser import Parser, is_turn
+from loadstone.chat.messages.parts import may_be_part
 from loadstone.chat.messages.row_formats.columns import (
     ADDED,
     ANSWER_COLUMNS,
@@ -17,7 +18,16 @@ from loadstone.chat.messages.row_formats.columns import (
     VAGUE_COLUMNS,
     as_lines,
 )
-from loadstone.chat.messages.row_values import Row, as_list, is_empty, listed, parsed, same, without_nulls
+from loadstone.chat.messages.row_values import (
+    Row,
+    as_list,
+    describe_value,
+    is_empty,
+    listed,
+    parsed,
+    same,
+    without_nulls,
+)
 
 # Pairs that belong together go first: those of TRL, ms-swift and Alpaca.
 _PAIRS = (("prompt", "completion"), ("query", "response"), ("instruction", "output"))
@@ -56,7 +66,7 @@ def unwrap_request(row: Row, origins: dict[str, str]) -> None:
             del row[requests[0]]
             row |= inner
             origins |= {key: f"{requests[0]}.{key}" for key in inner}
-        if "contents" in row and has_turns(row["contents"]):  # Gemini
+        if has_turns(row.get("contents")) and is_empty(row.get("messages")):  # Gemini
             row["messages"], origins["messages"] = row.pop("contents"), origins.get("contents", "contents")
     if (
         "instructions" in row
@@ -90,9 +100,25 @@ def read_answer(parser: Parser, value: Any, column: str) -> list[Message]:
         return parser.messages(items, column)
     if len(items) > 1 and all(isinstance(item, str) for item in items):
         if len(set(items)) > 1:
-            raise RowError(f'"{column}" lists {len(items)} answers. Keep the one to learn.')
+            raise RowError(
+                f'"{column}" lists {len(items)} answers. Keep the one to learn, or two for a ranked pair.'
+            )
         value = items[0]
-    return parser.exchange(None, str(value) if type(value) in (int, float) else value)
+    return parser.exchange(None, _as_content(value, column))
+
+
+def _as_content(value: Any, column: str) -> Any:
+    """A column's value as a turn has it. A number is text, as in a CSV file."""
+    if type(value) in (int, float):
+        return str(value)
+    if isinstance(value, str) or is_empty(value):
+        return value
+    items = value if isinstance(value, list) else [value]
+    if not all(isinstance(item, str) or (isinstance(item, Mapping) and may_be_part(item)) for item in items):
+        is_column = isinstance(value, Mapping) and all(str(key).isdecimal() for key in value)
+        fix = 'Save the table with orient="records".' if is_column else "Store it as text, such as JSON."
+        raise RowError(f'"{column}" is {describe_value(value)}, which is neither text nor parts. {fix}')
+    return value
 
 
 def _read_question(parser: Parser, row: Row, column: str) -> list[Message]:
@@ -103,6 +129,9 @@ def _read_question(parser: Parser, row: Row, column: str) -> list[Message]:
         for message in messages if column != "input" else ():
             message.learn = message.role != "assistant"
         return messages
+    if isinstance(asked, list) and len(asked) > 1 and all(isinstance(item, str) for item in asked):
+        raise RowError(f'"{column}" lists {len(asked)} questions. Give each a row, or join them.')
+    asked = _as_content(asked, column)
     if column == "instruction" and not is_empty(given := row.pop("input", None)):
         asked = "\n".join(filter(None, (str(asked), *as_lines("input", given, lettered=False))))
     history = [as_list(pair) for pair in listed(row.pop("history", None), '"history"')]
