@@ -116,6 +116,7 @@ def test_the_plain_faults_need_no_transformers(tmp_path, out, monkeypatch):
     weights = model.state_dict()
     sources = {
         "1 of 2 layers": {k: v for k, v in weights.items() if ".1." not in k},
+        "lacks norm": {k: v for k, v in weights.items() if k != "model.norm.weight"},
         "lacks lm_head": FAULTS["lacks lm_head.weight"](weights),
         "should start with lm_head, model": {
             k.replace("model.", "a.").replace("lm_", ""): v for k, v in weights.items()

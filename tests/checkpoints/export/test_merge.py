@@ -12,6 +12,8 @@ from safetensors.torch import load_file, save_file
 import loadstone
 from loadstone.errors import LoadstoneError, MismatchError, UsageError
 from tests.checkpoints.export.models import assert_same, loaded, names_in, shard, stored, tiny
+from tests.io.stores import no_cloud, s3, s3_endpoint  # noqa: F401
+from tests.support import run_python
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
 
@@ -148,6 +150,24 @@ def test_a_classifier_on_a_language_model(tmp_path):
     torch.testing.assert_close(
         logits(loaded(tf.AutoModelForSequenceClassification, merge(tmp_path))), logits(wrapped)
     )
+
+
+def test_a_head_that_the_adapter_lacks_is_not_left_to_chance(tmp_path):
+    tiny("llama").save_pretrained(tmp_path / "base")
+    model = tf.LlamaForSequenceClassification.from_pretrained(tmp_path / "base")
+    model.config.architectures = [type(model).__name__]
+    wrapped = trained(model, **ATTENTION)
+    shard(wrapped.state_dict(), tmp_path / "shards", wrapped.peft_config["default"], model.config)
+    with pytest.raises(MismatchError, match=r"lacks score\.weight"):
+        merge(tmp_path, "shards")
+
+
+def test_a_config_that_names_code_though_transformers_own_class_was_trained(prepared, tmp_path):
+    model = tiny("mixtral", auto_map={"AutoModelForCausalLM": "modeling_x.X"})
+    loadstone.convert(shard(model.state_dict(), tmp_path / "whole", model.config), tmp_path / "export")
+    wrapped = prepared(model, **EXPERTS)
+    assert_same(stored(tmp_path / "export"), stored(tmp_path / "base"))
+    torch.testing.assert_close(logits(loaded(type(model), merge(tmp_path))), logits(wrapped))
 
 
 def test_what_training_changed_outside_the_adapter_is_kept(prepared, tmp_path):
@@ -291,3 +311,20 @@ def test_a_plain_module_and_a_config_in_the_header(tmp_path):
     for source in ("adapter", "adapter/adapter_model.safetensors", "lora.safetensors"):
         loadstone.convert(tmp_path / source, out, base=tmp_path / "base.pt", force=True)
         assert_same(load_file(out), expected, atol=1e-6)
+
+
+@pytest.mark.usefixtures("no_cloud")
+def test_a_merge_between_buckets_needs_no_torch(prepared, tmp_path, s3):  # noqa: F811
+    expected = prepared(tiny("mixtral"), **EXPERTS | ATTENTION).merge_and_unload()
+    for name in names_in(tmp_path):
+        s3.put(name, (tmp_path / name).read_bytes())
+    code = f"""if True:
+        import sys, loadstone
+        sys.modules["torch"] = sys.modules["transformers"] = None
+        options = {{"storage_options": {s3.options!r}, "base": {s3.uri("base")!r}}}
+        loadstone.average([{s3.uri("adapter")!r}, {s3.uri("shards")!r}], {s3.uri("out/")!r}, **options)
+        loadstone.convert({s3.uri("out")!r}, {str(tmp_path / "out")!r}, **options)
+    """
+    result = run_python("-c", code)
+    assert result.returncode == 0, result.stderr
+    assert_same(loaded(type(expected), tmp_path / "out").state_dict(), expected.state_dict(), atol=1e-6)

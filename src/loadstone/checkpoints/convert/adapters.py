@@ -13,6 +13,7 @@ from loadstone.checkpoints.transforms.architectures import (
     class_for_task,
     first_parts,
     is_custom,
+    named_class,
 )
 from loadstone.checkpoints.transforms.configs import DTYPE, QUANTIZATION
 from loadstone.checkpoints.transforms.keys import listed
@@ -113,7 +114,9 @@ def merged_into(model: Model, base: Model) -> Model:
     config = _config_for(model, base)
     result = _merged(_adapter(model, peft, base), base, config, peft.config.get("task_type"))
     is_own = peft.frozen and base.source == model.source
-    return _reporting(model, replace(result, checked_against=None) if is_own else result)
+    if is_own or named_class(result.config or {}) != named_class(base.config or {}):
+        result = replace(result, checked_against=None)  # the base cannot vouch for itself or another head
+    return _reporting(model, result)
 
 
 def own_base(model: Model) -> Model:
@@ -230,7 +233,7 @@ def _with_new_head(model: Model, head: list[str], task: str | None) -> Model:
     known = architecture.modules | architecture.base_modules
     unused = [key for n in stored.names if n.partition(".")[0] not in known for key in stored.stored_keys(n)]
     model = model.without(dict.fromkeys(unused, f"{name} has no such layer"))
-    return replace(model, config=config, checked_against=None)
+    return replace(model, config=config)
 
 
 def _merged_components(model: Model, base: Model) -> Model:

@@ -1,5 +1,6 @@
 """The tensors that transformers wants for a config, from that model built on the meta device."""
 
+import logging
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -19,16 +20,18 @@ def built_references(class_name: str, config: Config) -> list[Reference]:
     if not (find_spec("torch") and find_spec("transformers")):
         return []
     try:
-        torch, transformers = import_module("torch"), import_module("transformers")
-        cls = getattr(transformers, class_name)
-        if not issubclass(cls, transformers.PreTrainedModel):
-            return []
-        with _offline_and_quiet(transformers), torch.device("meta"):
-            model = cls._from_config(cls.config_class.from_dict(_plain(config)), attn_implementation="eager")
-            state = model.state_dict()
-            published = import_module("transformers.core_model_loading").revert_weight_conversion(
-                model, state
-            )
+        with _quiet():
+            torch, transformers = import_module("torch"), import_module("transformers")
+            revert = import_module("transformers.core_model_loading").revert_weight_conversion
+            cls = getattr(transformers, class_name)
+            if not issubclass(cls, transformers.PreTrainedModel):
+                return []
+            with _offline(), torch.device("meta"):
+                model = cls._from_config(
+                    cls.config_class.from_dict(_plain(config)), attn_implementation="eager"
+                )
+                state = model.state_dict()
+                published = revert(model, state)
     except Exception:  # a config can fail in any way, and the result then says that less was checked
         return []
     name = f"{class_name} of transformers {transformers.__version__}"
@@ -54,18 +57,26 @@ def _plain(config: Config) -> dict[str, Any]:
 
 
 @contextmanager
-def _offline_and_quiet(transformers: Any) -> Iterator[None]:
-    """A config may name a backbone on the Hub, and nothing in a file may lead to another host."""
-    hub: Any = import_module("huggingface_hub.constants")
-    offline, verbosity = hub.HF_HUB_OFFLINE, transformers.logging.get_verbosity()
-    hub.HF_HUB_OFFLINE = True
-    transformers.logging.set_verbosity_error()
+def _quiet() -> Iterator[None]:
+    """What the libraries say about a model that is never run would only mislead."""
+    before = logging.root.manager.disable
+    logging.disable(logging.ERROR)
     try:
         with warnings.catch_warnings(action="ignore"):
             yield
     finally:
-        hub.HF_HUB_OFFLINE = offline
-        transformers.logging.set_verbosity(verbosity)
+        logging.disable(before)
+
+
+@contextmanager
+def _offline() -> Iterator[None]:
+    """A config may name a backbone on the Hub, and nothing in a file may lead to another host."""
+    hub: Any = import_module("huggingface_hub.constants")
+    before, hub.HF_HUB_OFFLINE = hub.HF_HUB_OFFLINE, True
+    try:
+        yield
+    finally:
+        hub.HF_HUB_OFFLINE = before
 
 
 def _described(state: dict[str, Any]) -> Weights:

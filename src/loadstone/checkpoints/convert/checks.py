@@ -141,7 +141,9 @@ def outline_problems(weights: Weights, config: Config, architecture: Architectur
         names = [*InMemory(weights, architecture).names, *architecture.tied]
         numbers = {found[1] for name in names if (found := re.search(r"layers\.(\d+)\.", name))}
         count = config.get("num_hidden_layers")
-        if not any(name.startswith("lm_head.") for name in names):
-            yield "it lacks lm_head.weight"
+        present = first_parts([name.removeprefix("model.") for name in (*names, *weights)])
+        for module in sorted({"lm_head", *architecture.base_modules & {"embed_tokens", "norm"}} - present):
+            if module != "embed_tokens" or not architecture.tied:  # either side of a tie will do
+                yield f"it lacks {module}.weight"
         if type(count) is int and 0 < len(numbers) < count and "num_layers" not in config:
             yield f"it has {len(numbers)} of {count} layers"

@@ -80,7 +80,9 @@ def published(model: Model) -> Model:
             f"Pass a model of that type as --base. {_AS_IT_IS}"
         )
     try:
-        weights = published_layout(model.weights, model.config)
+        # Code that came with a saved model reads it as it was saved.
+        is_own = model.is_saved and is_custom(model.config or {})
+        weights = model.weights if is_own else published_layout(model.weights, model.config)
     except UsageError:
         if not model.is_saved:
             raise

@@ -87,7 +87,7 @@ class Architecture:
 
 
 def is_custom(config: Config) -> bool:
-    """Whether the folder brings the model's code, which has one layout only."""
+    """Whether the folder brings the model's code."""
     mapped = config.get("auto_map")
     return isinstance(mapped, dict) and any(str(name).startswith("AutoModel") for name in mapped)
 
@@ -187,7 +187,7 @@ def architecture_named(name: str, config: Config) -> Architecture:
         model_type = str(own.get("model_type"))
         label = next((known for known in (each, model_type) if known in table().rules), facts.type)
         rules = None if is_claimed(each, path) or is_claimed(label, path) else _rules_under(label)
-        if rules is not None and not is_custom(config):
+        if rules is not None:
             scope = path.removeprefix(root.prefix).removeprefix(".")
             starts = (_dotted(root.prefix) + _dotted(scope), _dotted(scope)) if path else ("",)
             found.rules += [replace(rule, scope=starts) for rule in rules]
@@ -195,6 +195,9 @@ def architecture_named(name: str, config: Config) -> Architecture:
                 claimed.setdefault(taken, []).append(path)
         if facts.unbuilt and not is_custom(config):
             found.has_all_rules &= not has_rules_inside(own)
+    # A config keeps its auto_map when transformers' own class is trained. Only fused experts prove that.
+    if is_custom(config) and not any(step.do == "stack" for rule in found.rules for step in rule.steps):
+        found.rules = []
     return found
 
 

@@ -33,7 +33,7 @@ def published_layout(weights: Weights, config: Config | None) -> Weights:
             f"loadstone cannot write the published layout of {architecture.name}. Convert to a .safetensors "
             "file, load that into the model with load_state_dict, and call save_pretrained."
         )
-    if not architecture.rules:
+    if not architecture.rules or (is_custom(architecture.config) and not _has_fused_experts(weights)):
         return weights
     routes = {key: to_disk(architecture.rules, key) for key in weights}
     members: dict[tuple[str, ...], list[str]] = defaultdict(list)
@@ -61,11 +61,14 @@ def has_unknown_layout(config: Config, weights: Weights) -> bool:
     """Whether the table lacks this model, though it has parts that transformers stores another way."""
     if "model_type" not in config or is_custom(config) or architecture_of(config, weights):
         return False
-    has_fused_experts = any(".experts." in key and len(t.shape) == 3 for key, t in weights.items())
     is_new = not classes_of(config["model_type"])
-    return (has_fused_experts and (is_new or has_rules_inside(config))) or (
+    return (_has_fused_experts(weights) and (is_new or has_rules_inside(config))) or (
         is_new and any(key.startswith("model.language_model.") for key in weights)
     )
+
+
+def _has_fused_experts(weights: Weights) -> bool:
+    return any(".experts." in key and len(tensor.shape) == 3 for key, tensor in weights.items())
 
 
 def is_expressible(architecture: Architecture, keys: Collection[str]) -> bool:
@@ -85,7 +88,9 @@ def _vote(rules: list[Rule], modules: Collection[str], key: str) -> int:
     """1 for a key that only loading changes, and -1 for one that only saving does."""
     in_memory, on_disk = memory_key(rules, key), to_disk(rules, key).keys[0].replace("*", "0")
     if key.partition(".")[0] in modules and in_memory.partition(".")[0] not in modules:
-        in_memory = key  # the rule is for the same model with a head
+        # The rule is for the same model with a head, which puts its name in front.
+        inner = in_memory.partition(".")[2]
+        in_memory = inner if inner.partition(".")[0] in modules else key
     if key in (in_memory, on_disk):
         return (in_memory != key) - (on_disk != key)
     # A rule may match its own result, and then goes on changing it. The other direction is the real one.
