@@ -15,6 +15,7 @@ from types import SimpleNamespace
 import numpy as np
 import torch
 from PIL import Image
+from safetensors.torch import save_file
 
 import loadstone
 from benchmarks.harness import figure
@@ -28,7 +29,9 @@ COMMANDS = {
         "scan a.pt",
         "convert a.pt a.safetensors",
         "diff a.pt a.safetensors",
+        "average a.pt a.safetensors -o mean.safetensors",
     ],
+    "2,000 LoRA layers": ["convert adapter merged.safetensors --base a.pt"],
     "50 runs of 100 rows": ["runs list runs", "runs report runs", "runs export runs --tensorboard events"],
     "a run of 20,000 rows": ["runs show long/run"],
     "20 pickled runs": ["runs import pickled"],
@@ -54,6 +57,11 @@ def write_run(folder: Path, name: str, steps: int) -> None:
 def write_inputs(folder: Path, scale: int) -> None:
     folder.mkdir()
     torch.save({f"layers.{at}.weight": torch.rand(64, 128) for at in range(2000 * scale)}, folder / "a.pt")
+    (folder / "adapter").mkdir()
+    shapes = {"lora_A": (4, 128), "lora_B": (64, 4)}
+    lora = {f"layers.{at}.{n}.weight": torch.rand(shapes[n]) for at in range(2000 * scale) for n in shapes}
+    save_file(lora, folder / "adapter" / "adapter_model.safetensors")
+    (folder / "adapter" / "adapter_config.json").write_text(json.dumps({"r": 4, "lora_alpha": 8}))
     for number in range(50 * scale):
         write_run(folder / "runs", str(number), 100)
     write_run(folder / "long", "run", 20_000 * scale)
