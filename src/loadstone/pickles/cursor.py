@@ -8,6 +8,7 @@ from loadstone.limits import MIB
 
 _FIRST_READ = 4096
 _LARGEST_READ = 4 * MIB
+_LARGEST_BUFFERED = 64 << 10
 
 
 class Cursor:
@@ -42,6 +43,14 @@ class Cursor:
         index = self.fill(count)
         self.position += count
         return self.buffer[index : index + count]
+
+    def read_writable(self, count: int) -> bytearray:
+        """As `read`. A large array of protocol 5 is then copied only once."""
+        if count <= (_LARGEST_READ if self.blob.has_latency else _LARGEST_BUFFERED):
+            return bytearray(self.read(count))
+        offset, content = self.take(count), bytearray(count)
+        self.blob.read_into(offset, memoryview(content))
+        return content
 
     def number(self, layout: str) -> Any:
         """One value, in the notation of `struct`."""

@@ -57,6 +57,13 @@ def _counted(layout: str, convert: Callable[[bytes], Any] = bytes) -> Reader:
     return lambda cursor: convert(exactly(cursor, read_count(cursor)))
 
 
+def _bytearray(cursor: Cursor) -> bytearray:
+    count = int.from_bytes(exactly(cursor, 8), "little")
+    if cursor.position + count > cursor.blob.size:
+        raise EndOfData
+    return cursor.read_writable(count)
+
+
 def _int_or_bool(text: bytes) -> int:
     return text == b"01" if text in (b"00", b"01") else int(text, 0)
 
@@ -79,7 +86,7 @@ PLAIN: dict[int, Reader] = {
     ord("B"): _counted("<I"),
     0x8E: _counted("<Q"),
     0x8D: _counted("<Q", lambda content: content.decode("utf-8", "surrogatepass")),
-    0x96: _counted("<Q", bytearray),
+    0x96: _bytearray,
 }
 INTEGERS: dict[int, Reader] = {
     ord("I"): lambda cursor: _int_or_bool(line(cursor)),

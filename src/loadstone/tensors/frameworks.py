@@ -75,7 +75,7 @@ def to_numpy(tensor: Any) -> Array:
     """The values of a dense torch tensor, on the same memory if that is on the CPU."""
     tensor = tensor.detach().cpu().resolve_conj().resolve_neg()
     dtype = BY_NAME[str(tensor.dtype).removeprefix("torch.")]
-    if dtype.numpy.isbuiltin != 1 or dtype.numpy.name != dtype.name:
+    if dtype.numpy.isbuiltin != 1 or dtype.numpy_name != dtype.name:
         tensor = tensor.view(getattr(import_torch(), _CARRIERS[dtype.itemsize]))
     array: Array = np.asarray(tensor.numpy()).view(dtype.numpy)
     return array

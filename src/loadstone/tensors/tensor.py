@@ -155,7 +155,7 @@ class Tensor:
 def checked_shape(shape: Any) -> tuple[int, ...]:
     if not isinstance(shape, tuple | list) or len(shape) > MAX_RANK:
         raise ValueError("a shape is not a short tuple")
-    if not all(isinstance(length, int | np.integer) and length >= 0 for length in shape):
+    if not all(isinstance(length, (int, np.integer)) and length >= 0 for length in shape):
         raise ValueError("a shape holds something other than lengths")
     lengths = tuple(int(length) for length in shape)
     if math.prod(length or 1 for length in lengths) > _MAX_ELEMENTS:
@@ -344,6 +344,11 @@ def read_into(tensor: Tensor, out: Array) -> None:
     """Read the values into an array of the same shape and dtype, with any strides."""
     if (out.shape, out.dtype) != (tensor.shape, tensor.dtype):
         raise UsageError(f"{tensor!r} does not fit an array of {out.dtype} and shape {out.shape}.")
+    storage = storage_of(tensor)
+    is_plain = out.flags.c_contiguous and not (tensor._conjugated or tensor._negated)
+    if is_plain and 0 < tensor.nbytes == storage.nbytes and tensor._strides == c_strides(tensor.shape):
+        storage.fill(out.reshape(-1).view(np.uint8))  # which sums each part while it is in the cache
+        return
     read_box(tensor, tuple(map(range, tensor.shape)), out, True)
     verify(tensor)
 

@@ -1,10 +1,12 @@
 """.npy and .npz files."""
 
 import ast
+import copy
 import math
 import re
 import warnings
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -62,15 +64,22 @@ def read_npy_header(head: bytes, name: str) -> ArrayLayout:
     try:
         if end > len(head) or head[6] not in (1, 2, 3):
             raise ValueError("its version is unknown, or it is too long")
-        text = head[start:end].decode("utf-8" if head[6] == 3 else "latin-1")
-        with warnings.catch_warnings(action="ignore"):
-            fields = ast.literal_eval(re.sub(r"(?<=\d)L(?=[,)])", "", text))  # Python 2 wrote 3L
-            dtype = np.lib.format.descr_to_dtype(fields["descr"])
-        if dtype.subdtype:
-            raise ValueError("its dtype has a shape")
-        return ArrayLayout(dtype, checked_shape(fields["shape"]), bool(fields["fortran_order"]), end)
+        dtype, shape, fortran = _parsed(head[start:end].decode("utf-8" if head[6] == 3 else "latin-1"))
+        # The names of a record's fields can be changed in place, so no two arrays share its dtype.
+        return ArrayLayout(copy.deepcopy(dtype) if dtype.names else dtype, shape, fortran, end)
     except Exception as error:  # literal_eval alone has six kinds
         raise FormatError(f"{name}: the .npy header is damaged ({error}). Save the array again.") from error
+
+
+@lru_cache(256)
+def _parsed(header: str) -> tuple[np.dtype[Any], tuple[int, ...], bool]:
+    """Layers repeat their shapes, and loading reads each header twice."""
+    with warnings.catch_warnings(action="ignore"):
+        fields = ast.literal_eval(re.sub(r"(?<=\d)L(?=[,)])", "", header))  # Python 2 wrote 3L
+        dtype = np.lib.format.descr_to_dtype(fields["descr"])
+    if dtype.subdtype:
+        raise ValueError("its dtype has a shape")
+    return dtype, checked_shape(fields["shape"]), bool(fields["fortran_order"])
 
 
 class Npy(Container):

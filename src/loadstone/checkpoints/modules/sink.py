@@ -143,7 +143,9 @@ class ModuleSink:
     def _transfers(self, key: str, tensor: Tensor, live: Any) -> list[_Transfer]:
         where = f"{self._reader.name}: {key}"
         element = BY_NAME[str(live.dtype).removeprefix("torch.")]
-        is_rounded = element.name in _FLOATS and "float" in tensor.dtype.name
+        is_rounded = (
+            element.name in _FLOATS and "float" in tensor.dtype_name and "float4" not in tensor.dtype_name
+        )
         is_widened = is_rounded and element.itemsize > tensor.dtype.itemsize
         may_fail = storage_of(tensor).may_be_refused or not (is_widened or element is tensor._element)
         tensor = (cast if is_rounded else cast_exactly)(tensor, element, name=where)

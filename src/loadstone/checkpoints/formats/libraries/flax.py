@@ -189,7 +189,7 @@ def _token(cursor: Cursor) -> tuple[str, Any]:
 
 def _dtype(name: object) -> np.dtype[Any]:
     """Flax gives NumPy's name for it."""
-    if not isinstance(name, str) or name not in BY_NAME or BY_NAME[name].numpy.name != name:
+    if not isinstance(name, str) or name not in BY_NAME or BY_NAME[name].numpy_name != name:
         raise ValueError(f"the dtype {str(name)[:40]} is not known" if isinstance(name, str) else "no dtype")
     return BY_NAME[name].numpy
 
