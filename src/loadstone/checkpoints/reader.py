@@ -9,8 +9,8 @@ from loadstone.arguments import check_limits
 from loadstone.checkpoints.formats import joblib
 from loadstone.checkpoints.formats.base import Container
 from loadstone.checkpoints.formats.detect import container_at, container_of
+from loadstone.checkpoints.formats.other_copies import refuse_differing_copies
 from loadstone.checkpoints.formats.pickle_stream import storage_from_bytes
-from loadstone.checkpoints.formats.rivals import refuse_differing_rivals
 from loadstone.errors import UsageError, warn
 from loadstone.io.locations import Location
 from loadstone.io.sources import Source, as_source, name_of, open_source, reading_ahead
@@ -132,7 +132,7 @@ class CheckpointReader:
         if world_size is not None and (type(world_size) is not int or world_size < 1):
             raise UsageError(f"world_size must be the number of ranks, not {world_size!r}.")
         self.container.check_world_size(world_size)
-        refuse_differing_rivals(self.container, self._describe_apart)
+        refuse_differing_copies(self.container, self._describe_apart)
 
     def _describe_apart(self, container: Container) -> Any:
         context = Context(

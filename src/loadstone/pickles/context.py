@@ -240,7 +240,7 @@ class Context(Budget):
     def stand_in_for_call(self, function: Any, args: tuple[Any, ...], kwargs: Any = None) -> Stub:
         name = self.name_of(function)
         if name is not None:
-            # With a stand-in among the arguments, that one is the reason, and is already on record.
+            # If an argument is a stand-in, it caused the failure and has been reported already.
             if id(function) in self._known and not any(type(arg) is Stub for arg in args):
                 self.uses.declined.setdefault(name, self.machine.where)
             return self._stand_in(name, args, kwargs)

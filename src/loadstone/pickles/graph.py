@@ -148,7 +148,7 @@ def _stub_edges(stub: Stub) -> Iterator[Edge]:
             yield from _entries(stored[table])
         yield from (edge for edge in _entries(stored) if edge[0] not in MODULE_TABLES)
     elif isinstance(items := facts.items, dict):
-        # EasyDict and its kin store each value twice, as an attribute and as an item.
+        # EasyDict and similar classes store each value twice, as an attribute and as an item.
         yield from (edge for edge in _entries(stored) if items.get(edge[0]) is not edge[1])
     else:
         yield from _entries(stored)

@@ -1,21 +1,49 @@
 """Reads pickles of protocols 0 to 5. It moves values; its `Host` decides what names and calls mean."""
 
 import struct
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Collection
+from contextlib import AbstractContextManager
+from typing import Any, Protocol
 
 from loadstone.errors import FormatError, LimitError, LoadstoneError
 from loadstone.io.blob import Blob, cut_off
-from loadstone.limits import past_limit
+from loadstone.limits import Limits, past_limit
 from loadstone.pickles import operands
 from loadstone.pickles.compiled import opcode_loop
 from loadstone.pickles.cursor import Cursor
-from loadstone.pickles.host import Host
 from loadstone.pickles.items import keep_state_of_setter
 
 
 class WindowsLineEndings(FormatError):
     """A line of the pickle ends in CRLF."""
+
+
+class Host(Protocol):
+    """Gives names, calls and states their meaning, and keeps the file's budget."""
+
+    limits: Limits
+    objects_left: int
+    part: str
+    """The shard or nested file that is being read, for messages."""
+    replaced: dict[int, Any]
+    """Values that BUILD had to make anew, by the id of the one that the memo still holds."""
+
+    @property
+    def trusted(self) -> object:
+        """None unless some of the file's names are really run."""
+
+    def reading(self, machine: Any) -> AbstractContextManager[None]: ...
+    def spend(self, objects: int) -> None: ...
+    def too_many_objects(self) -> Exception: ...
+    def check_keys(self, keys: Collection[Any]) -> None: ...
+    def python2_string(self, content: bytes) -> str | bytes: ...
+    def lookup(self, module: Any, name: Any) -> Any: ...
+    def unknown_persistent_id(self, identifier: object) -> Any: ...
+    def call(self, function: Any, args: Any) -> Any: ...
+    def new(self, cls: Any, args: Any, kwargs: Any) -> Any: ...
+    def set_state(self, target: Any, state: Any) -> Any: ...
+    def set_items(self, target: Any, items: list[Any]) -> None: ...
+    def add_items(self, target: Any, items: list[Any], method: str) -> None: ...
 
 
 class Machine(Cursor):

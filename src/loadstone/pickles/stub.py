@@ -51,7 +51,7 @@ class Stub:
         self._loadstone_facts = facts
 
     def __getattr__(self, name: str) -> Any:
-        # Copying and NumPy probe for special names, and a file must not answer for them.
+        # Copying and NumPy probe for special names, which must not come from the file's attributes.
         if name == "_loadstone_facts" or (name.startswith("__") and name.endswith("__")):
             raise AttributeError(name)
         stored = attributes(self)
@@ -90,7 +90,7 @@ class Stub:
         return self is other
 
     def __hash__(self) -> int:
-        # With the value's hash, looking it up among such values ends in the error above, and not in a miss.
+        # It hashes as its value, so a lookup by value raises the error above instead of finding nothing.
         facts = self._loadstone_facts
         return hash(facts.args[0]) if _has_one_value(facts) else object.__hash__(self)
 

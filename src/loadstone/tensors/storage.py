@@ -71,7 +71,7 @@ class _RunningChecksum:
 class Storage:
     # A file can have very many storages, so the class holds the defaults.
     crc = 0
-    """A CRC-32 that the bytes have yet to be held against, or 0."""
+    """A CRC-32 that the bytes have yet to be checked against, or 0."""
     crc_before = 0
     """The CRC-32 of a header that `crc` also covers."""
     label = ""

@@ -354,7 +354,7 @@ def read_into(tensor: Tensor, out: Array) -> None:
 
 
 def verify(*tensors: Tensor) -> None:
-    """Hold the bytes of each against their checksum, if that has not been done."""
+    """Check the bytes of each against their checksum, if that has not been done."""
     for tensor in tensors:
         if tensor.size:
             storage_of(tensor).verify()

@@ -13,7 +13,18 @@ from safetensors.torch import load_file, save_file
 import loadstone
 from loadstone.errors import MismatchError, UsageError
 from tests.checkpoints.export import sweep
-from tests.checkpoints.export.models import FAMILIES, assert_same, loaded, names_in, shard, stored, tiny
+from tests.checkpoints.export.models import (
+    FAMILIES,
+    QWEN_VISION,
+    ROPE,
+    TEXT,
+    assert_same,
+    loaded,
+    names_in,
+    shard,
+    stored,
+    tiny,
+)
 from tests.checkpoints.helpers import saved
 
 
@@ -266,3 +277,66 @@ def test_no_input_is_overwritten(tmp_path):
     assert_same(
         loaded(type(model), source, dtype=torch.float16).state_dict(), tiny("llama", 1).half().state_dict()
     )
+
+
+def test_a_trainers_config_gets_the_class_and_dtype_of_its_weights(tmp_path):
+    model = tiny("llama")
+    for number, names in enumerate((None, ["FSDPLlamaForCausalLM"])):
+        model.config.architectures, model.config.dtype = names, torch.float16
+        loadstone.convert(
+            shard(model.state_dict(), tmp_path / "ck", model.config), out := tmp_path / str(number)
+        )
+        assert config_of(out)["architectures"] == ["LlamaForCausalLM"]
+        assert_same(loaded(type(model), out).state_dict(), model.state_dict())
+
+
+def test_a_new_head_is_not_exported_under_the_old_class(tmp_path, out):
+    config = tiny("llama", tie_word_embeddings=True).config
+    source = shard(tf.LlamaForSequenceClassification(config).state_dict(), tmp_path / "a", config)
+    with pytest.raises(MismatchError, match=r"has no score.*LlamaForSequenceClassification or"):
+        loadstone.convert(source, out)
+    reader = tf.LlamaForQuestionAnswering(config)
+    loadstone.convert(shard(reader.state_dict(), tmp_path / "b", config), out)
+    assert config_of(out)["architectures"] == ["LlamaForQuestionAnswering"]
+    assert_same(loaded(type(reader), out).state_dict(), reader.state_dict())
+
+
+@pytest.mark.parametrize("size", [36, 44])
+@pytest.mark.parametrize("tied", [False, True])
+def test_a_resized_vocabulary_fits_its_base_if_it_brings_its_tokenizer(size, tied, tmp_path, out):
+    (model := tiny("llama", tie_word_embeddings=tied)).save_pretrained(base := tmp_path / "base")
+    model.resize_token_embeddings(size, mean_resizing=False)
+    source = shard(model.state_dict(), tmp_path / "ck")
+    with pytest.raises(MismatchError, match=r"should have \(40, 16\)"):
+        loadstone.convert(source, out, base=base)
+    (source / "tokenizer.json").write_text("{}")
+    loadstone.convert(source, out, base=base)
+    assert_same(loaded(type(model), out).state_dict(), model.state_dict())
+
+
+def test_a_model_with_its_own_code_is_checked_as_far_as_it_can_be(tmp_path, out):
+    model = tiny("llama", auto_map={"AutoModel": "code.LlamaModel"})
+    short = shard(FAULTS[f"lacks {LAYER}.weight"](model.state_dict()), tmp_path / "short", model.config)
+    with pytest.raises(MismatchError, match=f"lacks {LAYER}"):
+        loadstone.convert(short, out)
+    source = shard({f"net.{key}": value for key, value in model.state_dict().items()}, tmp_path / "ck")
+    (source / "config.json").write_text(json.dumps({"model_type": "mine", "auto_map": {"AutoModel": "a.B"}}))
+    with pytest.raises(UsageError, match="--strip-prefix net"):
+        loadstone.convert(source, out)
+    assert "not checked" in loadstone.convert(source, out, strip_prefix="net").notes[-1]
+    assert_same(stored(out), model.state_dict())
+
+
+def test_experts_that_are_published_with_swapped_axes(tmp_path):
+    text = TEXT | {"head_dim": 8, "num_experts": 3, "moe_intermediate_size": 12, "rope_parameters": ROPE}
+    config = tf.Qwen3VLMoeConfig(text_config=text, vision_config=QWEN_VISION)
+    model, other = (tf.Qwen3VLMoeForConditionalGeneration(config) for _ in range(2))
+    model.save_pretrained(base := tmp_path / "base")
+    swapped = {k: v.mT.contiguous() if ".experts." in k else v for k, v in stored(base).items()}
+    save_file(swapped, base / "model.safetensors")
+    source = shard(model.state_dict(), tmp_path / "ck")
+    assert loadstone.diff(source, base).equal
+    loadstone.convert(source, tmp_path / "out", base=base)
+    assert_same(stored(tmp_path / "out"), swapped)
+    loadstone.load_into(other, base)
+    assert_same(other.state_dict(), model.state_dict())

@@ -11,7 +11,17 @@ from safetensors.torch import load_file, save_file
 
 import loadstone
 from loadstone.errors import LoadstoneError, MismatchError, UsageError
-from tests.checkpoints.export.models import assert_same, loaded, names_in, shard, stored, tiny
+from tests.checkpoints.export.models import (
+    QWEN_VISION,
+    ROPE,
+    TEXT,
+    assert_same,
+    loaded,
+    names_in,
+    shard,
+    stored,
+    tiny,
+)
 from tests.io.stores import no_cloud, s3, s3_endpoint  # noqa: F401
 from tests.support import run_python
 
@@ -214,7 +224,8 @@ def test_a_quantized_base_is_merged_in_its_real_values(tmp_path):
     with pytest.raises(UsageError, match="Pass --dtype"):
         merge(tmp_path)
     real = loaded(tf.LlamaForCausalLM, merge(tmp_path, dtype="float32"))
-    torch.testing.assert_close(logits(real), logits(wrapped), atol=1e-4, rtol=0)
+    # In eval mode, bitsandbytes computes in bfloat16 on a CPU that has the instructions.
+    torch.testing.assert_close(logits(real), logits(wrapped.train()), atol=1e-4, rtol=0)
     full = peft.PeftModel.from_pretrained(
         loaded(tf.LlamaForCausalLM, tmp_path / "full"), tmp_path / "adapter"
     )
@@ -328,3 +339,42 @@ def test_a_merge_between_buckets_needs_no_torch(prepared, tmp_path, s3):  # noqa
     result = run_python("-c", code)
     assert result.returncode == 0, result.stderr
     assert_same(loaded(type(expected), tmp_path / "out").state_dict(), expected.state_dict(), atol=1e-6)
+
+
+def test_an_embedding_models_trained_modules_go_with_its_adapter(prepared, tmp_path):
+    prepared(tf.BertModel(tiny("bert").config), target_modules=["query"])
+    for value, name in enumerate(("base", "adapter")):
+        (dense := tmp_path / name / "2_Dense").mkdir()
+        (dense.parent / "modules.json").write_text(json.dumps([{"path": ""}, {"path": "2_Dense"}]))
+        save_file({"linear.weight": torch.full((2,), float(value))}, dense / "model.safetensors")
+    loadstone.convert(tmp_path / "adapter", tmp_path / "alone")
+    for folder in (merge(tmp_path), tmp_path / "alone"):
+        assert stored(folder / "2_Dense")["linear.weight"].tolist() == [1, 1]
+        assert "modules.json" in names_in(folder)
+
+
+def test_a_classifier_with_more_labels_than_features(tmp_path):
+    tf.RobertaForMaskedLM(tf.RobertaConfig(**TEXT)).save_pretrained(tmp_path / "base")
+    cls = tf.RobertaForSequenceClassification
+    model = cls.from_pretrained(tmp_path / "base", num_labels=30)
+    wrapped = trained(model, target_modules=["query"], task_type="SEQ_CLS")
+    wrapped.save_pretrained(tmp_path / "adapter")
+    torch.testing.assert_close(logits(loaded(cls, merge(tmp_path))), logits(wrapped))
+
+
+def test_an_adapter_of_the_language_model_alone_merges_into_its_multimodal_base(tmp_path):
+    text = TEXT | {"head_dim": 8, "layer_types": ["full_attention"] * 2}
+    text |= {"rope_parameters": ROPE | {"partial_rotary_factor": 1.0}}
+    whole = tf.Qwen3_5ForConditionalGeneration(tf.Qwen3_5Config(text_config=text, vision_config=QWEN_VISION))
+    whole.save_pretrained(tmp_path / "base")
+    wrapped = trained(tf.Qwen3_5ForCausalLM.from_pretrained(tmp_path / "base"), **ATTENTION)
+    wrapped.save_pretrained(tmp_path / "adapter")
+    torch.testing.assert_close(logits(loaded(type(whole), merge(tmp_path))), logits(wrapped))
+
+
+def test_a_live_peft_model_takes_its_base_and_then_its_adapter(prepared, tmp_path):
+    options = ATTENTION | {"use_dora": True, "modules_to_save": ["lm_head"]}
+    wrapped, other = prepared(tiny("llama"), **options), trained(tiny("llama", 1), **options)
+    for name in ("base", "adapter"):
+        assert not loadstone.load_into(other, tmp_path / name, strict=False).unexpected_keys
+    assert_same(other.state_dict(), wrapped.state_dict())

@@ -12,6 +12,8 @@ from loadstone.checkpoints.compare.renames import likely_renames
 from loadstone.checkpoints.compare.sides import Pair, Side, sides_of
 from loadstone.checkpoints.convert.model_files import folder_with_config
 from loadstone.checkpoints.formats.folders import config_in
+from loadstone.checkpoints.transforms.configs import changed_fields
+from loadstone.checkpoints.transforms.keys import listed
 from loadstone.errors import UsageError
 from loadstone.io.locations import Location, StorageOptions
 from loadstone.io.sources import Source, as_source
@@ -122,8 +124,11 @@ def diff(
         sources = [as_source(each, storage_options) for each in (a, b)]
         pair = open_one(sources[0]), open_one(sources[1])
         folders = [each for each in sources if isinstance(each, Location) and each.is_folder()]
-        config = next(filter(None, (config_in(folder_with_config(folder)) for folder in folders)), None)
+        configs = [config_in(folder_with_config(folder)) for folder in folders]
+        config = next(filter(None, configs), None)
         notes: list[str] = []
+        if len(configs) == 2 and (fields := changed_fields(configs[0], configs[1])):
+            notes.append(f"Their config.json differs in {listed(fields)}. Only tensors are compared.")
         left, right = sides = sides_of(pair, None if all_tensors else selects, config, notes)
         settings = []
         if len(folders) == 2 and selects == (None, None):

@@ -1,4 +1,4 @@
-"""Which tensors of two checkpoints are held against each other, and under which keys."""
+"""Which tensors of two checkpoints are compared, and under which keys."""
 
 from collections.abc import Mapping
 from contextlib import suppress
@@ -7,7 +7,7 @@ from typing import Any
 
 from loadstone.checkpoints.checkpoint import Checkpoint
 from loadstone.checkpoints.transforms.architectures import Config, architecture_of
-from loadstone.checkpoints.transforms.layout import published_layout
+from loadstone.checkpoints.transforms.layout import InMemory, published_layout
 from loadstone.checkpoints.transforms.ties import tied_keys
 from loadstone.checkpoints.weights.dense_parts import dense_parts, layout_of, refuse_many_copies
 from loadstone.checkpoints.weights.placeholders import refuse_valueless
@@ -51,6 +51,8 @@ def sides_of(
     sides = _real_values(pair, stored)
     if chosen and config and sides[0].tensors.keys() != sides[1].tensors.keys():
         _align_layouts(sides, config, notes)
+    if chosen and config:
+        _align_axes(sides, config)
     covered = [list(weights.values()) for weights in stored]
     if chosen and selects == (None, None):
         others = _sets_in_both(pair)
@@ -152,3 +154,11 @@ def _align_layouts(sides: list[Side], config: Config, notes: list[str]) -> None:
                 side.exact |= renamed if side.exact else set()
                 side.tensors = tensors
             notes.append("They store the model in two layouts, and were compared in the published one.")
+
+
+def _align_axes(sides: list[Side], config: Config) -> None:
+    """Some fused experts are published with their last two axes swapped, and load either way."""
+    a, b = (side.tensors for side in sides)
+    if keys := [key for key in a if key in b and len(b[key].shape) == 3 and a[key].shape != b[key].shape]:
+        model = InMemory(b, architecture_of(config, b))
+        b |= {key: model.in_shape(key, a[key].shape) for key in keys if key in model.names}

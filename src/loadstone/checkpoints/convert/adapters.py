@@ -32,6 +32,7 @@ from loadstone.tensors.sink import Weights
 from loadstone.tensors.tensor import Tensor, identity
 
 _DIFFUSERS_CONFIG = "lora_adapter_metadata"
+_DEFAULT_LABELS = 2
 
 
 @dataclass(frozen=True)
@@ -92,7 +93,7 @@ def as_adapter(model: Model) -> Model:
     if peft.frozen:
         model = model.noting("This is the adapter alone. Pass --base MODEL to merge it into its base.")
     # Beside config.json, transformers would look for the base's weights in this folder.
-    files = model.files.without(r"(generation_|\w*quant\w*_)?config\.json|modules\.json")
+    files = model.files.without(r"(generation_|\w*quant\w*_)?config\.json")
     return replace(
         model,
         weights=peft.adapter,
@@ -115,7 +116,7 @@ def merged_into(model: Model, base: Model) -> Model:
     result = _merged(_adapter(model, peft, base), base, config, peft.config.get("task_type"))
     is_own = peft.frozen and base.source == model.source
     if is_own or named_class(result.config or {}) != named_class(base.config or {}):
-        result = replace(result, checked_against=None)  # the base cannot vouch for itself or another head
+        result = replace(result, checked_against=None)  # the base is no check of itself, or of another head
     return _reporting(model, result)
 
 
@@ -134,6 +135,7 @@ def _reporting(source: Model, result: Model) -> Model:
         files=replace(source.files.without(ADAPTER_CONFIG), not_copied=source.files.not_copied).over(
             result.files
         ),
+        parts={**result.parts, **{p: part for p, part in source.parts.items() if p != ADAPTER_WEIGHTS}},
         selected=source.selected,
         other_candidates=source.other_candidates,
         left_out={**source.left_out, **result.left_out},
@@ -224,8 +226,10 @@ def _with_new_head(model: Model, head: list[str], task: str | None) -> Model:
             "head. Pass a --base that was saved with the head, or merge it with PEFT's merge_and_unload."
         )
     config["architectures"] = [name]
-    outputs = [model.weights[key].shape[0] for key in head if len(model.weights[key].shape) == 2]
-    if outputs and len(config.get("id2label") or "01") != min(outputs):
+    shapes = [model.weights[key].shape for key in head if len(model.weights[key].shape) == 2]
+    # A head may have a square layer before the one that has a row for each label.
+    outputs = [rows for rows, columns in shapes if rows != columns] or [rows for rows, _ in shapes]
+    if outputs and len(config.get("id2label") or range(_DEFAULT_LABELS)) != min(outputs):
         labels = {str(number): f"LABEL_{number}" for number in range(min(outputs))}
         config |= {"id2label": labels, "label2id": {label: int(n) for n, label in labels.items()}}
     architecture = architecture_named(name, config)

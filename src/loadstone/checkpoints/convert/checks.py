@@ -1,4 +1,4 @@
-"""Holds a model's weights against what its loader will ask for, before anything is written."""
+"""Compares a model's weights with what its loader will ask for, before anything is written."""
 
 import re
 from collections.abc import Iterator

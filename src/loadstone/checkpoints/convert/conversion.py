@@ -45,7 +45,7 @@ class Conversion:
     notes: tuple[str, ...] = ()
     """What else to know before using the result."""
     checked_against: str | None = None
-    """What the keys and shapes were held against: the base, or the model that the config builds."""
+    """What the keys and shapes were compared with: the base, or the model that the config builds."""
 
 
 def convert(
@@ -77,7 +77,7 @@ def convert(
         source: Anything that `open` takes, such as a run, a trainer's shards or an adapter's folder.
         destination: A .safetensors file or a folder, on a disk or in an object store.
         base: The model that was fine-tuned, as a folder or URI. An adapter is merged into it. It also gives
-            the config and tokenizer that the source lacks, and the keys to hold the result against.
+            the config and tokenizer that the source lacks, and the keys to check the result against.
         select: The path of the weights within the checkpoint. By default they are found.
         all_tensors: Write every tensor, under its full path.
         include: Keep only the keys that match one of these patterns. A pattern has `*` and `?`, and matches

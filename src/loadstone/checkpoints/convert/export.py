@@ -19,11 +19,20 @@ from loadstone.checkpoints.transforms.architectures import (
     Config,
     architecture_named,
     architecture_of,
+    classes_of,
     first_parts,
+    fit,
     is_custom,
     named_class,
 )
-from loadstone.checkpoints.transforms.configs import is_quantized, with_dtype, without_quantization
+from loadstone.checkpoints.transforms.configs import (
+    DTYPE,
+    is_quantized,
+    vocabularies,
+    with_dtype,
+    with_vocabulary,
+    without_quantization,
+)
 from loadstone.checkpoints.transforms.layout import InMemory, has_unknown_layout, published_layout
 from loadstone.checkpoints.transforms.precision import main_dtype
 from loadstone.checkpoints.transforms.ties import same_values, tied_keys, untied
@@ -42,11 +51,48 @@ def as_base(model: Model) -> Model:
 def exported(model: Model, base: Model | None) -> Model:
     """An adapter, a merged model, or the model in its published layout."""
     model = without_wrappers(model, base)
+    if not adapters.holds_adapter(model):
+        model = _with_current_config(model)
+        return published(model) if base is None else _like(model, base)
     if base is not None:
-        return adapters.merged_into(model, base) if adapters.holds_adapter(model) else _like(model, base)
-    if adapters.holds_adapter(model):
-        return adapters.as_adapter(model) if adapters.needs_config(model) else model
-    return published(model)
+        return adapters.merged_into(model, base)
+    return adapters.as_adapter(model) if adapters.needs_config(model) else model
+
+
+def _with_current_config(model: Model) -> Model:
+    """A live config keeps the class and dtype that it was loaded with, until `save_pretrained` sets them."""
+    config = model.config
+    if model.is_loadable or not config or not model.weights:
+        return model
+    dtype = main_dtype(model.weights)
+    is_current = dtype in (config.get(key) for key in DTYPE)
+    if not (is_current or model.has_master_weights or model.dequantized or is_quantized(config)):
+        config = with_dtype(config, dtype)
+    if name := _class_of(model, config):
+        config = {**config, "architectures": [name]}
+    return replace(model, config=config)
+
+
+def _class_of(model: Model, config: Config) -> str | None:
+    """The class that the config names, unless the weights have the head of another."""
+    named = named_class(config)
+    types = classes_of(config.get("model_type"))
+    if is_custom(config) or (named and named not in types):
+        return None
+    fitting = [name for name in types if fit(architecture_named(name, config), model.weights) == 1]
+    if named is None:
+        fitting = [name for name in fitting if name.endswith("ForCausalLM")] or fitting
+        return fitting[0] if len(fitting) == 1 else None
+    own = architecture_named(named, config)
+    head = first_parts(model.weights) - own.modules - own.base_modules
+    if named in fitting or not (head and fitting):
+        return named
+    if len(fitting) > 1:
+        raise MismatchError(
+            f"{model.name}: its config.json names {named}, which has no {keys.listed(sorted(head))}. Set "
+            f'"architectures" there to the class that was trained: {" or ".join(fitting)}.'
+        )
+    return fitting[0]
 
 
 def without_wrappers(model: Model, base: Model | None) -> Model:
@@ -115,6 +161,7 @@ def _like(model: Model, base: Model) -> Model:
     if not (model.weights and base.weights):
         raise UsageError("A pipeline is a --base only for an adapter. Convert one component's folder.")
     own_class = named_class(model.config or {})
+    base = _resized_like(base, model)
     config = model.config or (base.config and with_dtype(base.config, main_dtype(model.weights)))
     files = model.files.without(ADAPTER_CONFIG).over(base.files)
     model = replace(model, config=config, files=files, parts={**base.parts, **model.parts})
@@ -123,7 +170,7 @@ def _like(model: Model, base: Model) -> Model:
             replace(model, config=without_quantization(config or {}), files=files.without(QUANTIZATION_FILE))
         )
     if own_class not in (None, named_class(base.config or {}) or own_class):
-        return published(model)  # another head, which the base cannot vouch for
+        return published(model)  # it has another head, so the base's keys are no check
     with suppress(UsageError):  # the base may show a layout that the table cannot
         model = replace(model, weights=published_layout(model.weights, base.config))
     architecture = architecture_of(base.config, base.weights)
@@ -147,11 +194,33 @@ def _like(model: Model, base: Model) -> Model:
     return replace(model, weights=weights)
 
 
+def _resized_like(base: Model, model: Model) -> Model:
+    """The base with the vocabulary of a model that added tokens, if that model brings their tokenizer."""
+    if not (base.config and model.files.has_tokenizer):
+        return base
+    architecture = architecture_of(base.config, base.weights)
+    ours, theirs = InMemory(model.weights, architecture), InMemory(base.weights, architecture)
+    sizes, resized, changes = vocabularies(base.config), {}, set()
+    for name in theirs.names:
+        key = theirs.stored_keys(name)[0]
+        old = base.weights[key].shape
+        if old and old[0] in sizes and (own := ours.find(name)):
+            tensor = model.weights[ours.stored_keys(own)[0]]
+            if tensor.shape and tensor.shape != old and tensor.shape[1:] == old[1:]:
+                resized[key] = tensor
+                changes.add((old[0], tensor.shape[0]))
+    if len(changes) != 1:
+        return base
+    return replace(
+        base, weights={**base.weights, **resized}, config=with_vocabulary(base.config, *changes.pop())
+    )
+
+
 def _loaded_as(model: Model, config: Config) -> Architecture | None:
     """The config of an encoder often names the head of its pretraining, which its loader never builds."""
     architecture = architecture_of(config, model.weights)
     if architecture and architecture.base and architecture.prefix not in first_parts(model.weights):
-        is_pretraining = model.is_saved and architecture.name.endswith(("ForMaskedLM", "ForPreTraining"))
+        is_pretraining = model.is_loadable and architecture.name.endswith(("ForMaskedLM", "ForPreTraining"))
         if is_pretraining or MODULES in model.files.contents:
             return architecture_named(architecture.base, config)
     return architecture
@@ -160,8 +229,10 @@ def _loaded_as(model: Model, config: Config) -> Architecture | None:
 def checked(model: Model) -> Model:
     """Refuse a model that `from_pretrained` would fill with random weights."""
     config = model.config
-    if not config or not isinstance(config.get("model_type"), str) or is_custom(config):
+    if not (config and model.weights):
         return model
+    if not isinstance(config.get("model_type"), str) or is_custom(config):
+        return _checked_without_class(model, config)
     architecture = _loaded_as(model, config)
     problems = list(checks.outline_problems(model.weights, config, architecture))
     name = architecture.name if architecture else named_class(config)
@@ -176,9 +247,42 @@ def checked(model: Model) -> Model:
         if found.unused:
             model = model.noting(f"{name} does not use {keys.listed(found.unused)}.")
     if problems:
-        raise MismatchError(
-            f"{model.name} is not the {name or 'model'} of its config.json: {'; '.join(problems)}. Check "
-            "that the config belongs to these weights, or correct the keys with --select, --strip-prefix "
-            f"or --rename-key. {_AS_IT_IS}"
-        )
+        raise _not_the_model(model, name, problems)
+    if not (model.checked_against or against):
+        return _checked_without_class(model, config)
     return replace(model, checked_against=model.checked_against or against)
+
+
+def _checked_without_class(model: Model, config: Config) -> Model:
+    """A model with code of its own, or of a library that loadstone does not build."""
+    if model.checked_against or model.is_loadable:
+        return model
+    name = named_class(config)
+    if name in classes_of(config.get("model_type")) and name:
+        # Code that came with a model may differ from transformers' class, but it does not just lack layers.
+        for reference in built_references(name, config)[:1]:
+            found = checks.differences(model.weights, config, architecture_named(name, config), reference)
+            if found.missing and not (found.misshapen or found.lost or found.unused):
+                raise _not_the_model(model, name, found.problems)
+            if not found.problems:
+                return replace(model, checked_against=reference.name)
+    elif (
+        model.may_be_wrapped and len(outermost := first_parts(model.weights)) == 1 and len(model.weights) > 1
+    ):
+        prefix = outermost.pop()
+        raise UsageError(
+            f"{model.name}: every key starts with {prefix}., and nothing shows whether that is the model's "
+            f"own name or a wrapper's. Pass the original model as --base, or --strip-prefix {prefix}. "
+            f"{_AS_IT_IS}"
+        )
+    return model.noting(
+        "The keys were not checked, since loadstone cannot build this model. --base checks them."
+    )
+
+
+def _not_the_model(model: Model, name: str | None, problems: list[str]) -> MismatchError:
+    return MismatchError(
+        f"{model.name} is not the {name or 'model'} of its config.json: {'; '.join(problems)}. Check "
+        "that the config belongs to these weights, or correct the keys with --select, --strip-prefix "
+        f"or --rename-key. {_AS_IT_IS}"
+    )

@@ -71,6 +71,12 @@ class Model:
     source: Location | None = None
     is_saved: bool = False
     """Whether the weights come from safetensors files, as `save_pretrained` writes them."""
+    is_loadable: bool = False
+    """Whether `from_pretrained` reads the source as it is. A trainer's config may be out of date."""
+    has_master_weights: bool = False
+    """Whether these are float32 copies of a model that ran in its config's dtype."""
+    may_be_wrapped: bool = False
+    """Whether neither the source nor the caller has said where the model's own keys start."""
     keeps_copies: bool = False
     """Whether a tied weight is written under each of its keys, as a single file has it."""
     rounding: Mapping[str, DType] = field(default_factory=dict)
@@ -160,6 +166,8 @@ class Sources:
         self.read.update(files.folder / path for path in files.contents if files.folder)
         if selection.changes_keys:
             files = replace(files, run=msgspec.structs.replace(files.run, prefix=""))
+        if files.is_of_a_run:
+            model = replace(model, may_be_wrapped=False)
         config = files.parsed(CONFIG)
         config = without_quantization(config) if config and model.dequantized else config
         model = replace(model, files=files, config=config, file_name=model_files.weights_name(config))
@@ -211,18 +219,29 @@ class Sources:
         choice = found.choose()
         selected = None if raw else choice.path if selection.select is None else selection.select
         others = [other for other in (choice.path, *choice.others) if other and other != selected and not raw]
+        is_saved = opened.format in ("safetensors", "sharded") and all(
+            blob.name.endswith((".safetensors", ".json")) for blob in reader.container.blobs
+        )
+        names = {location.base_name for location in reader.container.locations}
+        is_loadable = is_saved or (
+            not selected and any(n in USUAL_WEIGHTS and "fsdp" not in n for n in names)
+        )
         model = Model(
             reader.name,
             weights,
-            is_saved=all(blob.name.endswith((".safetensors", ".json")) for blob in reader.container.blobs)
-            and opened.format in ("safetensors", "sharded"),
+            is_saved=is_saved,
+            is_loadable=is_loadable,
+            has_master_weights=opened.format == "deepspeed-zero",
+            may_be_wrapped=not (is_loadable or selection.changes_keys),
             dequantized=frozenset(identity(real.weights[key]) for key in real.keys),
             exact=exact,
             selected=selected,
             other_candidates=tuple(others),
             left_out=left_out,
-            notes=(*found.notes, *[f"Dequantized {len(real.keys):,} of the tensors."] * bool(real.keys)),
+            notes=tuple(found.notes),
         )
+        if real.keys:
+            model = model.noting(f"Dequantized {len(real.keys):,} of the tensors.")
         return _with_header(model, opened, named)
 
 

@@ -78,6 +78,12 @@ class ModelFiles:
     not_copied: tuple[str, ...] = ()
     folder: Location | None = None
     run: RunNotes = field(default_factory=RunNotes)
+    is_of_a_run: bool = False
+
+    @property
+    def has_tokenizer(self) -> bool:
+        """Whether a vocabulary is among the files, and not only its settings."""
+        return any(re.fullmatch(_TOKENIZER, n) and not re.search("config|tokens", n) for n in self.contents)
 
     def parsed(self, name: str) -> dict[str, Any] | None:
         if name not in self.contents:
@@ -97,8 +103,7 @@ class ModelFiles:
         own = [*self.contents]
         if (self.parsed("tokenizer_config.json") or {}).get("chat_template"):
             own.append("chat_template.json")
-        has_vocabulary = any(re.fullmatch(_TOKENIZER, n) and not re.search("config|tokens", n) for n in own)
-        for kind in (_TEMPLATE, _PROCESSOR, *[_TOKENIZER] * has_vocabulary):
+        for kind in [_TEMPLATE, _PROCESSOR] + ([_TOKENIZER] if self.has_tokenizer else []):
             base = base.without(kind) if any(re.fullmatch(kind, name) for name in own) else base
         return replace(self, contents=base.contents | self.contents, folder=self.folder or base.folder)
 
@@ -146,7 +151,8 @@ def model_files(source: Location, used: Collection[Location]) -> ModelFiles:
         where = folder / _RUN_NOTES
         run = _NOTES_FORMAT.checked(parse_json(where.read(), where), RunNotes, where)
         ours = (_RUN_NOTES, f"{run.adapter}/")
-        files = replace(files, run=run, not_copied=tuple(n for n in files.not_copied if n not in ours))
+        not_copied = tuple(name for name in files.not_copied if name not in ours)
+        files = replace(files, run=run, is_of_a_run=True, not_copied=not_copied)
     # PEFT saves an adapter with a name of its own in a subfolder, and verl saves any there.
     inside = files.run.adapter if files.run.adapter != "default" else None
     if inside or ADAPTER_CONFIG not in files.contents:
@@ -176,7 +182,8 @@ def files_in(folder: Location, used: Collection[Location], depth: int = 0) -> Mo
     modules = _modules(own)
     for name in dict.fromkeys([*modules, *subfolders]) if PIPELINE_INDEX not in contents else ():
         if not (depth < _MAX_DEPTH and (name in modules or _is_part(own, folder / name))):
-            not_copied += [f"{name}/"] * (not any(str(file).startswith(f"{folder / name}/") for file in used))
+            if not any(str(file).startswith(f"{folder / name}/") for file in used):
+                not_copied.append(f"{name}/")
             continue
         inside = path_inside(folder, name, folder)
         weights = usual_weights(inside.names() or [n for n in USUAL_WEIGHTS if (inside / n).is_file()])

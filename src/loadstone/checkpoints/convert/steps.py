@@ -19,9 +19,9 @@ from loadstone.checkpoints.convert.model_files import (
 )
 from loadstone.checkpoints.formats.folders import config_in
 from loadstone.checkpoints.transforms import keys, mean
-from loadstone.checkpoints.transforms.architectures import architecture_of
-from loadstone.checkpoints.transforms.configs import with_dtype, without_quantization
-from loadstone.checkpoints.transforms.precision import FLOAT32, is_float, stays_float32
+from loadstone.checkpoints.transforms.architectures import architecture_of, named_class
+from loadstone.checkpoints.transforms.configs import changed_fields, with_dtype, without_quantization
+from loadstone.checkpoints.transforms.precision import FLOAT32, is_float, main_dtype, stays_float32
 from loadstone.checkpoints.weights.quantized.groups import groups_in
 from loadstone.errors import MismatchError, UsageError
 from loadstone.tensors.casts import cast
@@ -74,9 +74,22 @@ def averaged(models: Sequence[Model], shares: Sequence[float]) -> Model:
         parts={path: averaged([model.parts[path] for model in models], shares) for path in first.parts},
         notes=tuple(note for model in models for note in model.notes if "header" not in note),
     )
+    if first.config and len({_written_dtype(model) for model in models}) > 1:
+        result = replace(result, config=with_dtype(first.config, main_dtype(weights)))
+    for model in models[1:]:
+        if fields := changed_fields(first.config or {}, model.config or {}):
+            result = result.noting(f"The configs differ in {keys.listed(fields)}. The first one was taken.")
     if counters:
         result = result.noting(f"Counters come from the last checkpoint: {keys.listed(counters)}.")
     return result
+
+
+def _written_dtype(model: Model) -> str | None:
+    dtypes = model.dtypes
+    largest = max(
+        dtypes, key=lambda key: model.weights[key].size * is_float(model.weights[key]), default=None
+    )
+    return None if largest is None else dtypes[largest].name
 
 
 def in_dtype(model: Model, target: DType | None, keep: keys.Patterns, base: Model | None) -> Model:
@@ -141,7 +154,7 @@ def for_destination(model: Model, place: Destination, dtype: DType | None) -> Mo
         model = model.noting(
             f"The config names custom code, which was copied and not checked: {', '.join(code)}."
         )
-    if model.source and model.weights and model.config is None and not model.is_adapter:
+    if model.weights and model.config is None and not model.is_adapter:
         model = model.noting("The source has no config.json. For from_pretrained, pass the model as --base.")
     return replace(model, files=replace(files, contents=contents | cleaned))
 
@@ -154,7 +167,10 @@ def _refuse_other_config(model: Model, place: Destination) -> None:
     """The config that is there already is not written again, so it must fit as it is."""
     if not place.is_model or model.config is None or not (there := config_in(place.folder)):
         return
-    if with_dtype(there, "float32") != with_dtype(_real_config(model), "float32"):
+    ours = _real_config(model)
+    if named_class(there) in (None, named_class(ours)):
+        there, ours = ({**each, "architectures": None} for each in (there, ours))
+    if with_dtype(there, "float32") != with_dtype(ours, "float32"):
         raise UsageError(
             f"{place.folder / CONFIG} does not describe the result, and would load it as another model. "
             "Convert to a new folder."

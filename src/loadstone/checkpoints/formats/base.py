@@ -128,7 +128,7 @@ class Container:
         """The files inside or beside this one that have been read as a part of it."""
         self.notes: list[str] = []
         """What `inspect` and `convert` should say about it."""
-        self.rivals: dict[str, Callable[[], Container]] = {}
+        self.other_copies: dict[str, Callable[[], Container]] = {}
         """Opens each file beside it that a library might load in its place."""
         self.unpacked_bytes = 0
         """What decompressing it makes."""

@@ -20,7 +20,7 @@ class Safetensors(Container):
 
     def read(self, context: Context) -> Any:
         context.spend(len(self._tensors))
-        if type(context.factory) is TensorFactory:  # describing leaves each tensor as it is
+        if type(context.factory) is TensorFactory:  # the first pass keeps the tensors lazy
             context.tensors += self._tensors.values()
             return dict(self._tensors)
         return {key: context.make_tensor(tensor) for key, tensor in self._tensors.items()}

@@ -34,7 +34,7 @@ USUAL_WEIGHTS = [
     for suffix in ("", ".index.json")
 ]
 NUMBERED_SHARD = re.compile(r".+-\d{5}-of-(?!00001)(\d{5})\.(?:safetensors|bin)")
-# accelerate numbers a job's further models. The same model in another format is no rival.
+# accelerate numbers a job's further models. The same model in another format does not match.
 OTHER_MODEL = re.compile(r"adapter_model\.(safetensors|bin)|(pytorch_)?model(_fsdp)?_\d+\.(safetensors|bin)")
 
 
@@ -114,7 +114,7 @@ def open_usual_weights(folder: Folder, opener: Opener) -> Container | None:
     if name is None:
         return None
     container = opener.file(folder.location / name)
-    container.rivals = {
+    container.other_copies = {
         other: partial(opener.file, folder.location / other)
         for other in USUAL_WEIGHTS
         if other != name
@@ -123,13 +123,13 @@ def open_usual_weights(folder: Folder, opener: Opener) -> Container | None:
         and "flax" not in other
     }
     stem = name.partition(".")[0]
-    if rivals := [
+    if others := [
         other
         for other in folder.names
         if other == f"{name}.index.json"
         or (OTHER_MODEL.fullmatch(other) and not other.startswith(f"{stem}."))
     ]:
-        container.notes.append(passed_over(name, rivals))
+        container.notes.append(passed_over(name, others))
     return container
 
 

@@ -63,7 +63,7 @@ class TarArchive:
 def _listed(tar: tarfile.TarFile) -> Iterator[tarfile.TarInfo]:
     offset = -1
     for member in tar:
-        # A negative size would send tarfile round in a circle.
+        # A negative size would make tarfile loop forever.
         if member.size < 0 or member.offset <= offset:
             raise ValueError("a member has a negative size")
         offset = member.offset

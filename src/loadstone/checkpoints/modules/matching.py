@@ -10,6 +10,7 @@ import numpy as np
 
 from loadstone.checkpoints.transforms.architectures import Config, architecture_of, matches
 from loadstone.checkpoints.transforms.layout import InMemory
+from loadstone.checkpoints.transforms.lora import live as peft_keys
 from loadstone.checkpoints.transforms.ties import same_values
 from loadstone.checkpoints.transforms.wrappers import unwrapped
 from loadstone.errors import MismatchError, UsageError
@@ -53,9 +54,9 @@ def live_tensors(module: Any) -> dict[str, Any]:
 def match(name: str, module: Any, live: Mapping[str, Any], stored: Mapping[str, Any]) -> Match:
     found = {key: stored[key] for key in live if key in stored}
     unexpected = [key for key in stored if key not in live]
-    if unexpected:
+    if unexpected or any(_shape_of(found[key]) != _shape_of(live[key]) for key in found):
         translated, left_over = _translated(module, live, stored)
-        if (len(translated), -len(left_over)) > (len(found), -len(unexpected)):
+        if not unexpected or (len(translated), -len(left_over)) > (len(found), -len(unexpected)):
             found, unexpected = translated, left_over
     tied: dict[object, list[str]] = defaultdict(list)
     for key, tensor in live.items():
@@ -81,13 +82,24 @@ def _translated(
     architecture = architecture_of(config, plain)
     model = InMemory(plain, architecture)
     spellings = zip(live, unwrapped(live, None), strict=True)
-    names = {key: own for key, spelling in spellings if (own := model.find(spelling))}
+    has_one_adapter = len(peft_keys.adapter_names(live)) == 1
+    names = {}
+    for key, spelling in spellings:
+        options = [spelling]
+        if has_one_adapter:  # it takes its base's folder, or its adapter's, which may hold trained biases
+            options += [peft_keys.stored_key(spelling), peft_keys.PREFIX + spelling]
+        if own := next(filter(None, map(model.find, options)), None):
+            names[key] = own
     used = {key for own in names.values() for key in model.stored_keys(own)}
     ignored = architecture.ignored if architecture else []
     left_over = [
         old for old, key in zip(stored, plain, strict=True) if not (key in used or matches(ignored, key))
     ]
-    return {key: model[own] for key, own in names.items()}, left_over
+    return {key: model.in_shape(own, _shape_of(live[key])) for key, own in names.items()}, left_over
+
+
+def _shape_of(value: Any) -> tuple[int, ...]:
+    return tuple(getattr(value, "shape", ()))  # extra state can be any object
 
 
 def _config_of(module: Any) -> Config | None:

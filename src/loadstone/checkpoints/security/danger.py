@@ -77,7 +77,7 @@ _MEMBERS_OF_COMMON_NAMES = re.compile(
     r"|profile\.(run|runctx|Profile|main)\b|commands\.get(status|output)|site\.(add|exec|main)|sh\.\w+$"
     r"|pipes\.Template|signal\.(alarm|raise_signal|signal|pthread_kill)"
 )
-# Ray, scikit-learn, the heirs of StyleGAN and others carry their own copies of these packages.
+# Ray, scikit-learn, StyleGAN's forks and others carry their own copies of these packages.
 _VENDORED = re.compile(
     r"^.*?\.(?=cloudpickle\.cloudpickle\.|joblib\.numpy_pickle\.|torch_utils\.persistence\.|dnnlib\.tflib\.)"
 )

@@ -96,7 +96,7 @@ def scan_checkpoint(name: str, open_reader: Callable[[], CheckpointReader], poli
             *judge_code(name, code, policy),
         ]
     if failure:
-        # A damaged pickle runs up to the damage, so harm counts. Half-read names are only noise.
+        # A damaged pickle runs up to the damage, so dangerous names count. Others may be cut off.
         return Outcome(unreadable(name, failure, (f for f in findings if f.verdict == "dangerous")), failure)
     findings += [
         Finding(name, "custom", "", "unread", p.what, p.where) for p in unread[:_MAX_UNREAD_FINDINGS]

@@ -145,7 +145,7 @@ class Scanner:
         if container is None:
             return []
         if container.locations and all(_identity(file) in self._is_model for file in container.locations):
-            container.close()  # a folder above has led here
+            container.close()  # already visited from a parent folder
             return []
         outcome = scan_checkpoint(name, partial(self._reader, folder.location, container), self._policy)
         if not outcome.failure:
@@ -154,7 +154,7 @@ class Scanner:
 
     def _scan_file(self, file: Location, *, is_expected: bool) -> list[Report]:
         identity = _identity(file)
-        # A link's name can make a file count, where it was skipped under another.
+        # A file that was skipped under one name may have to be scanned under a link's name.
         counts_by_name = is_expected or _may_hold_code(file.base_name)
         if self._is_model.get(identity) or (identity in self._is_model and not counts_by_name):
             return []

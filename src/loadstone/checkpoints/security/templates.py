@@ -70,7 +70,10 @@ def _tokens(template: str, start: int) -> tuple[list[str], int]:
     tokens: list[str] = []
     depth = 0
     for found in _TOKEN.finditer(template, start):
-        if (found[0] in ("}", "%}") and not depth) or found[0] in ("'", '"'):  # a lone quote ends it all
+        if (found[0] in ("}", "%}") and not depth) or found[0] in (
+            "'",
+            '"',
+        ):  # an unclosed quote
             return tokens, len(template) if found[0] in ("'", '"') else found.end()
         depth += (found[0] == "{") - (found[0] == "}")
         tokens.append(found[0])

@@ -82,6 +82,8 @@ class Architecture:
     """The names of its linear layers whose weights are (in, out)."""
     transposed_experts: bool = False
     """Whether fused experts are (experts, in, out)."""
+    text_model: str = ""
+    """The path of the language model inside a multimodal one, which transformers also loads alone."""
     has_all_rules: bool = True
     """False where the table does not know which models are inside it, and one of them has rules."""
 
@@ -176,6 +178,8 @@ def architecture_named(name: str, config: Config) -> Architecture:
 
     for path, each, own in _models_in(name, config):
         facts, start = table().classes[each], f"{path}." if path else ""
+        if own is config.get("text_config") and not found.text_model:
+            found.text_model = path
         found.float32 += facts.float32
         found.no_float16 += facts.no_float16
         found.ignored += facts.ignored

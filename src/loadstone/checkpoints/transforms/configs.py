@@ -24,6 +24,32 @@ def with_dtype(config: Config, dtype: str | None) -> dict[str, Any]:
     )
 
 
+def vocabularies(config: Config) -> set[int]:
+    texts = (config, config.get("text_config"))
+    return {
+        each["vocab_size"] for each in texts if isinstance(each, dict) and type(each.get("vocab_size")) is int
+    }
+
+
+def with_vocabulary(config: Config, old: int, new: int) -> dict[str, Any]:
+    text = config.get("text_config")
+    inner = {"text_config": with_vocabulary(text, old, new)} if isinstance(text, dict) else {}
+    return {**config, **inner} | ({"vocab_size": new} if config.get("vocab_size") == old else {})
+
+
+def changed_fields(a: Config, b: Config, depth: int = 0) -> list[str]:
+    """The fields that both configs have with other values, less those that say how a model was saved."""
+    changed = []
+    for key, ours in a.items():
+        if key not in b or key.startswith("_") or key.endswith("_version") or key in (*DTYPE, *QUANTIZATION):
+            continue
+        if isinstance(ours, dict) and isinstance(b[key], dict) and depth < MAX_DEPTH:
+            changed += [f"{key}.{inner}" for inner in changed_fields(ours, b[key], depth + 1)]
+        elif ours != b[key]:
+            changed.append(key)
+    return changed
+
+
 def _edited(config: Config, edit: Callable[[Config], dict[str, Any]], depth: int = 0) -> dict[str, Any]:
     return {
         key: _edited(value, edit, depth + 1)

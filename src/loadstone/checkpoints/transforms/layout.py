@@ -131,6 +131,7 @@ class InMemory:
         self.is_published = architecture is not None and is_published(architecture, stored)
         self._config = architecture.config if architecture else {}
         self._prefix = f"{architecture.prefix}." if architecture and architecture.prefix else ""
+        self._text_model = architecture.text_model if architecture else ""
         self._rules = [*architecture.rules, *legacy_rules()] if architecture else []
         self._prefix_rules = [rule for rule in self._rules if rule.kind == "prefix"]
         self._groups: dict[str, _Group] = {}
@@ -151,10 +152,10 @@ class InMemory:
         spellings = [name, memory_key(self._prefix_rules, name)]
         if (later := to_memory(self._rules, name)).rule is None:
             spellings.append(later.keys[0])
-        for each in self._with_and_without_prefix(spellings):
-            if each in self._groups:
-                return each
-        return None
+        options = list(self._with_and_without_prefix(spellings))
+        if self._text_model:
+            options += [f"{self._text_model}.{each}" for each in (name, name.removeprefix("model."))]
+        return next((each for each in options if each in self._groups), None)
 
     def find_stored(self, name: str) -> str | None:
         """The stored key of a layer that is no longer one of its own in memory, such as one expert."""
@@ -169,6 +170,10 @@ class InMemory:
     def loads_either_way(self, name: str) -> bool:
         rule = to_memory(self._rules, name).rule
         return rule is not None and any(step.do == "either_way" for step in rule.steps)
+
+    def in_shape(self, name: str, shape: tuple[int, ...]) -> Tensor:
+        """`self[name]`, with its axes swapped if it loads in either order and `shape` is the other one."""
+        return self._turned(name, self[name], shape)
 
     def __getitem__(self, name: str) -> Tensor:
         group = self._groups[name]
@@ -196,12 +201,15 @@ class InMemory:
                     "has for it. Check that the base is the model that was trained."
                 )
             for keys, slot in zip(group.stored, slots, strict=True):
-                result |= {key: self._turned(key, each) for key, each in zip(keys, slot, strict=True)}
+                result |= {
+                    key: self._turned(key, each, self.stored[key].shape)
+                    for key, each in zip(keys, slot, strict=True)
+                }
         return result
 
-    def _turned(self, key: str, tensor: Tensor) -> Tensor:
-        """Some experts load in either order of their axes. This gives the stored one."""
-        rule = to_memory(self._rules, key).rule if tensor.shape != self.stored[key].shape else None
+    def _turned(self, key: str, tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
+        """Some experts load in either order of their axes. This gives the one that has `shape`."""
+        rule = to_memory(self._rules, key).rule if tensor.shape != shape else None
         for step in rule.steps if rule and len(tensor.shape) == 3 else ():
             if step.do == "either_way":
                 return swapped(tensor, step.axis, step.other)

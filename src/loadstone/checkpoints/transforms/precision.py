@@ -64,7 +64,7 @@ def stays_float32(
     if target.itemsize >= FLOAT32.itemsize:
         return set()
     if architecture:
-        patterns = architecture.float32 + architecture.no_float16 * (target.name == "float16")
+        patterns = architecture.float32 + (architecture.no_float16 if target.name == "float16" else [])
         names = {key: (key, memory_key(architecture.rules, key)) for key in weights if patterns}
         return {key for key, both in names.items() if any(matches(patterns, name) for name in both)}
     # A model in half precision shows which of its tensors it wants in float32.

@@ -145,7 +145,7 @@ class Weights:
             path = by_convention.path or None
         if path is not None:
             return Choice(path, [c for c in candidates if c and path and not f"{c}.".startswith(f"{path}.")])
-        # Arrays in the root, or within one object of an unknown class, are all of a piece.
+        # Arrays in the root, or within one object of an unknown class, count as one set of weights.
         is_one_piece = "" in candidates or type(self._root) is Stub
         if not candidates or (is_one_piece and not has_a_model):
             return Choice("", [])

@@ -55,7 +55,7 @@ def adapter_of(name: str, weights: Weights, config: LoraConfig) -> Adapter:
         pair = (
             ("lora_embedding_A", "lora_embedding_B") if is_embedding else ("lora_A.weight", "lora_B.weight")
         )
-        wanted = {*pair, *["lora_magnitude_vector"] * bool(config.use_dora)}
+        wanted = {*pair, "lora_magnitude_vector"} if config.use_dora else {*pair}
         wanted |= {"lora_B.bias"} if config.lora_bias and not is_embedding else set()
         if wanted != parts.keys():
             raise FormatError(

@@ -48,6 +48,16 @@ def plain_key(key: str) -> str:
     return _AROUND_THE_BASE.sub("", f".{key.removeprefix(PREFIX)}")[1:]
 
 
+def stored_key(key: str) -> str:
+    """What an adapter's file, or else the base model's, calls a key of a live PEFT model."""
+    found = _OF_AN_ADAPTER.fullmatch(key)
+    if found is None:
+        return plain_key(key)
+    kind, rest = found["kind"], found["rest"] or ""
+    inside = {"modules_to_save": rest, "lora_magnitude_vector": f".{kind}"}.get(kind, f".{kind}{rest}")
+    return PREFIX + found["module"].removeprefix(PREFIX) + inside
+
+
 def parted(weights: Weights, config: LoraConfig, name: str, trained: Collection[str]) -> Parts:
     """`trained` are keys of the base that the adapter must hold too."""
     parts = Parts({}, {}, [])
@@ -60,11 +70,8 @@ def parted(weights: Weights, config: LoraConfig, name: str, trained: Collection[
         elif found["name"] != name:
             parts.others.append(key)
         elif not _is_derived(found["module"], found["kind"], config):
-            module, kind, rest = found["module"], found["kind"], found["rest"] or ""
-            inside = {"modules_to_save": rest, "lora_magnitude_vector": f".{kind}"}.get(
-                kind, f".{kind}{rest}"
-            )
-            parts.adapter[PREFIX + module.removeprefix(PREFIX) + inside] = tensor
+            module, kind = found["module"], found["kind"]
+            parts.adapter[stored_key(key)] = tensor
             wrapped |= {module} if kind.startswith("lora_") else set()
             if kind == "lora_embedding_A" or (kind == "lora_A" and is_named(module, ["lm_head"])):
                 embeddings.add(f"{module}.base_layer.weight")

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from loadstone.checkpoints.transforms.architectures import Architecture, Config, is_custom, matches
+from loadstone.checkpoints.transforms.configs import vocabularies, with_vocabulary
 from loadstone.checkpoints.transforms.keys import listed
 from loadstone.checkpoints.transforms.layout import InMemory
 from loadstone.checkpoints.transforms.layout_rules import to_disk
@@ -123,15 +124,15 @@ class _Merge:
         """Only the vocabulary and the labels of a saved head can change in number."""
         if old[1:] != new[1:] or not (old and new):
             raise self._misfit(f"{key} has the shape {new}, and the base's has {old}")
-        if self._config and old[0] in _vocabularies(self._base_config):
-            self._config = _with_vocabulary(self._config, old[0], new[0])
+        if self._config and old[0] in vocabularies(self._base_config):
+            self._config = with_vocabulary(self._config, old[0], new[0])
         elif self._is_saved_module(key):
             self._added.append(self._model.stored_keys(name)[0])
         elif self._config:
             raise self._misfit(f"{key} has the shape {new}, and the base's has {old}")
 
     def _refuse_two_vocabularies(self) -> None:
-        old = _vocabularies(self._base_config) - _vocabularies(self._config or {})
+        old = vocabularies(self._base_config) - vocabularies(self._config or {})
         ends = {name for name in self._model.names if re.search(r"(lm_head|embed_tokens)\.weight$", name)}
         for name in sorted(ends | self._ties.keys() | set(self._ties.values())) if old else ():
             if self._get(name).shape[0] in old:
@@ -141,7 +142,7 @@ class _Merge:
         if self._architecture or not (self._config and self._config.get("tie_word_embeddings")):
             return
         for key, tensor in keys.items():
-            if len(tensor.shape) == 2 and tensor.shape[0] in _vocabularies(self._config):
+            if len(tensor.shape) == 2 and tensor.shape[0] in vocabularies(self._config):
                 raise UsageError(
                     f"{self._adapter.name}: the adapter changes {key}, and the base ties its embeddings in a "
                     "way that loadstone does not know. Merge it with PEFT's merge_and_unload."
@@ -196,7 +197,7 @@ class _Merge:
         endings = {target.rpartition(".")[2] for target in self._adapter.config.target_parameters or ()}
         names = [name for ending in sorted(endings) if (name := self._model.find(f"{layer.module}.{ending}"))]
         sides = (layer.b.shape[0], layer.a.shape[1])
-        for wanted in (sides, sides[::-1])[:: -1 if self._experts_are_turned else 1]:
+        for wanted in (sides[::-1], sides) if self._experts_are_turned else (sides, sides[::-1]):
             fitting = [name for name in names if self._real(name, self._get(name)).shape[-2:] == wanted]
             if len(fitting) > 1:
                 raise UsageError(
@@ -279,16 +280,3 @@ class _Merge:
         ]
         if missing:
             raise self._misfit(f"its config targets {listed(missing)}, and it has no weights for them")
-
-
-def _vocabularies(config: Config) -> set[int]:
-    texts = (config, config.get("text_config"))
-    return {
-        each["vocab_size"] for each in texts if isinstance(each, dict) and type(each.get("vocab_size")) is int
-    }
-
-
-def _with_vocabulary(config: Config, old: int, new: int) -> dict[str, Any]:
-    text = config.get("text_config")
-    inner = {"text_config": _with_vocabulary(text, old, new)} if isinstance(text, dict) else {}
-    return {**config, **inner} | ({"vocab_size": new} if config.get("vocab_size") == old else {})

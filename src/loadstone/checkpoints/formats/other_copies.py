@@ -12,18 +12,18 @@ from loadstone.tensors.tensor import Tensor
 
 _SAMPLE_VALUES = 4096
 _REMOTE_SAMPLES = 6
-_ROUNDING = 2**-7  # of bfloat16, the narrowest dtype that a model is saved in a second time
+_ROUNDING = 2**-7  # that of bfloat16, since a second copy of a model may be rounded to it
 
 
-def refuse_differing_rivals(container: Container, describe: Callable[[Container], Any]) -> None:
+def refuse_differing_copies(container: Container, describe: Callable[[Container], Any]) -> None:
     """Compares the start and the end of each tensor that both hold, since training changes nearly all."""
     for part in container.parts.values():
-        refuse_differing_rivals(part, describe)
-    for name, open_rival in container.rivals.items():
-        # What cannot be read, such as a Git LFS pointer or an index without its shards, is no rival.
-        with suppress(FormatError, LimitError, MissingFileError), closing(open_rival()) as rival:
-            is_cheap = not any(blob.has_latency for blob in rival.blobs)
-            if key := _differing_key(describe(container), describe(rival), is_cheap):
+        refuse_differing_copies(part, describe)
+    for name, open_copy in container.other_copies.items():
+        # A Git LFS pointer, or an index without its shards, has no weights to compare.
+        with suppress(FormatError, LimitError, MissingFileError), closing(open_copy()) as other:
+            is_cheap = not any(blob.has_latency for blob in other.blobs)
+            if key := _differing_key(describe(container), describe(other), is_cheap):
                 taken = container.locations[0]
                 raise UsageError(
                     f"{taken.parent}: it holds both {taken.base_name} and {name}, which differ in {key}. "
