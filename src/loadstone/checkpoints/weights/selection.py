@@ -40,6 +40,10 @@ class Choice:
     others: list[str]
 
 
+def _has_floats(tensors: dict[str, Any]) -> bool:
+    return any(t.shape and "float" in getattr(t, "dtype_name", "float") for t in tensors.values())
+
+
 def _joined(path: str, key: str) -> str:
     return f"{path}.{key}" if path else key
 
@@ -112,7 +116,7 @@ class Weights:
         left_out = {id(self._find(path)) for path in taken if path is not None}
         for name, node in () if id(self._root) in left_out else edges(self._root):
             tensors = self._graph.flatten([(name, node)], edges, whole=True)
-            if any(t.shape and "float" in getattr(t, "dtype_name", "float") for t in tensors.values()):
+            if _has_floats(tensors):
                 found[name] = tensors
         return found
 
@@ -130,13 +134,22 @@ class Weights:
 
     def choose(self) -> Choice:
         taken = tuple(f"{path}." for path in self._collections)
-        return Choice(self._choice.path, [c for c in self._choice.others if not f"{c}.".startswith(taken)])
+        path, others = self._choice.path, [c for c in self._choice.others if not f"{c}.".startswith(taken)]
+        if path is not None:  # a group of integers alone, such as a random state, is no other set of weights
+            others = [
+                c
+                for c in others
+                if _has_floats(self._graph.flatten([("", self._candidates[c])], self._edges))
+            ]
+        return Choice(path, others)
 
     @cached_property
     def _choice(self) -> Choice:
         candidates = self._candidates
         has_a_model = any(map(is_whole_model, candidates.values()))
-        rivals = [c for c, node in candidates.items() if not (has_a_model and self._roles.is_settings(node))]
+        contenders = [
+            c for c, node in candidates.items() if not (has_a_model and self._roles.is_settings(node))
+        ]
         path = self._container.weights_path
         if path is None:
             by_convention = self._by_convention(has_a_model)
@@ -149,9 +162,9 @@ class Weights:
         is_one_piece = "" in candidates or type(self._root) is Stub
         if not candidates or (is_one_piece and not has_a_model):
             return Choice("", [])
-        if len(rivals) > 1:
+        if len(contenders) > 1:
             return Choice(None, [*candidates])
-        return Choice(rivals[0], [c for c in candidates if c not in rivals])
+        return Choice(contenders[0], [c for c in candidates if c not in contenders])
 
     def _by_convention(self, has_a_model: bool) -> Choice:
         """Follows the usual keys, for as long as that does not leave the model behind."""
@@ -172,14 +185,15 @@ class Weights:
                 return Choice(None, [path, _joined(path, key)])
             if is_named:
                 # An average of the weights is as large as they are. What is far larger is another model.
-                rivals = [
+                contenders = [
                     _joined(path, other)
                     for other in present
                     if other != key and self._size(inner[other]) > _FAR_LARGER * self._size(inner[key])
                 ]
             else:
                 count = len(self._graph.flatten([("", inner[key])], self._edges))
-                rivals = [path] * (len(beside) > count) + [
+                contenders = [path] if len(beside) > count else []
+                contenders += [
                     _joined(path, other)
                     for other, child in inner.items()
                     if other != key
@@ -188,8 +202,8 @@ class Weights:
                     and not is_optimizer(child)
                     if roles.has_parameters(child) or (other in _WRAPPERS and len(self._edges(child)) > count)
                 ]
-            if rivals:
-                return Choice(None, [_joined(path, key), *rivals])
+            if contenders:
+                return Choice(None, [_joined(path, key), *contenders])
             path, node = _joined(path, key), inner[key]
         return Choice(path, [])
 
