@@ -128,3 +128,14 @@ def test_what_it_cannot_follow_is_refused(proc, rows):
     assert len(view.lengths) == len(view)
     with pytest.raises(UsageError, match="keeps their number"):
         view.in_epoch(1).lengths  # noqa: B018
+
+
+def test_skip_bad_leaves_out_an_answer_that_its_reasoning_makes_too_long(small_folder):
+    proc = Processor.from_pretrained(small_folder, chat_template=FORGETFUL, max_length=200)
+    row = [user("A?"), assistant("One.", reasoning_content="Hm. " * 200), user("B?"), assistant("Two.")]
+    with pytest.warns(LoadstoneWarning) as caught:
+        view = ChatDataset([row[:2], row, row[2:]], proc, skip_bad=True).select([0, 1]).by_answer()
+    assert "1 of 3 answers. The first is too long" in str(caught[-1].message)
+    assert [learnt(proc, sample) for sample in view] == [["Two.<|im_end|>"]] * 2
+    assert view.lengths.tolist() == [len(sample["input_ids"]) for sample in view]
+    assert [view.origin(at)[1] for at in range(2)] == [0, 1]

@@ -12,11 +12,12 @@ import numpy as np
 
 from loadstone.chat.data.identity import Keys, key_of, text_key
 from loadstone.chat.data.indexing import digest_of, position_of
+from loadstone.chat.data.problems import cause_of
 from loadstone.chat.examples import Example, plans_of, resize_example
 from loadstone.chat.messages.conversation import Message
 from loadstone.chat.messages.objects import ALL, texts_in, with_objects
 from loadstone.chat.messages.rows import SAMPLE, Conversation
-from loadstone.errors import UsageError
+from loadstone.errors import LoadstoneError, UsageError, warn
 from loadstone.progress import progress
 from loadstone.tensors.frameworks import Array
 
@@ -37,18 +38,46 @@ class AnswerSamples:
                     counts.append(len(_answers_in(conversation.messages)))
                 advance(1)
         self._dataset, self._starts = dataset, np.cumsum([0, *counts])
+        self._answers = np.arange(self._starts[-1])
+        """Each sample's answer, counted through all rows."""
         self._planned: tuple[object, Array] | None = None
+        self.skipped = 0
+        """How many answers `skip_bad` has left out."""
+        if dataset.skips_bad:
+            self._skip_bad()
+
+    def _skip_bad(self) -> None:
+        """A row that fits can have an answer that does not, once the template writes its reasoning."""
+        lengths, first = np.zeros(len(self), np.int64), ""
+        with progress("Planning", len(self)) as advance:
+            for index in range(len(self)):
+                try:
+                    lengths[index] = self.plan(index).length
+                except LoadstoneError as error:
+                    cause = cause_of(error)
+                    first = first or f"{cause}: {error}"
+                advance(1)
+        self._answers = np.flatnonzero(lengths)
+        self._planned, self.skipped = (self.draws, lengths[self._answers]), len(lengths) - len(self)
+        if first and not len(self):
+            raise UsageError(f"Every answer is bad. The first is {first}")
+        if first:
+            warn(f"skip_bad leaves out {self.skipped:,} of {len(lengths):,} answers. The first is {first}")
 
     def __len__(self) -> int:
-        return int(self._starts[-1])
+        return len(self._answers)
 
     @cached_property
     def fingerprint(self) -> str:
-        return digest_of("by answer", self._dataset.fingerprint, len(self))
+        left_out = [np.setdiff1d(np.arange(self._starts[-1]), self._answers).tolist()] if self.skipped else []
+        return digest_of("by answer", self._dataset.fingerprint, len(self), *left_out)
+
+    def _rows_of(self, indices: Any) -> Any:
+        return self._starts.searchsorted(self._answers[indices], side="right") - 1
 
     def origin(self, index: int) -> tuple[Any, int]:
         """Return the dataset that sample `index` comes from, and the number of its row there."""
-        return self._dataset, int(self._starts.searchsorted(position_of(index, len(self)), side="right")) - 1
+        return self._dataset, int(self._rows_of(position_of(index, len(self))))
 
     @contextmanager
     def conversation(self, index: int) -> Iterator[Conversation]:
@@ -60,7 +89,7 @@ class AnswerSamples:
                     f"it had {expected} answers to learn when by_answer was called, and now has "
                     f"{len(answers)}. Use a transform that keeps their number."
                 )
-            yield _ending_at(whole, answers[position_of(index, len(self)) - self._starts[row]])
+            yield _ending_at(whole, answers[self._answers[position_of(index, len(self))] - self._starts[row]])
 
     def row(self, index: int) -> Any:
         return self._dataset.row(self.origin(index)[1])
@@ -99,9 +128,7 @@ class AnswerSamples:
 
     def keys_at(self, rows: Array, *, by_pixels: bool) -> Keys:
         """Each answer keeps the prompt and the media of its row, so that a split leaves a row on one side."""
-        keys: Keys = self._dataset.keys_at(
-            self._starts.searchsorted(rows, side="right") - 1, by_pixels=by_pixels
-        )
+        keys: Keys = self._dataset.keys_at(self._rows_of(rows), by_pixels=by_pixels)
         own = array("Q")
         for index, end, count in zip(rows.tolist(), np.cumsum(keys.counts), keys.counts, strict=True):
             with self.conversation(index) as conversation:

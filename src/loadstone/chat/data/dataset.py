@@ -91,7 +91,7 @@ class ChatDataset(Transformable, ParsedDataset):
             storage_options=storage_options,
         )
         self.processor, self.task, self.train = processor, files.task, files.train
-        self._decodes = skip_bad == "decode"
+        self.skips_bad, self._decodes = bool(skip_bad), skip_bad == "decode"
         self._columns: dict[object, Column[Any]] = {}
         self._cache = SourceCache(files.version)
         with self._cache.turn("index"):

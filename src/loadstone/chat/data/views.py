@@ -39,6 +39,8 @@ class BaseChatDataset(ABC):
     train: bool
     holds_pixels = False
     """Whether rows have pictures in memory, beside which all pictures are compared by their pixels."""
+    skips_bad = False
+    """Whether it was opened with `skip_bad`."""
     _lengths: tuple[object, Array] | None = None
 
     @abstractmethod
@@ -245,6 +247,7 @@ class View(BaseChatDataset):
         self._datasets, self._rows = list(datasets), rows
         self._starts = np.cumsum([0, *map(len, datasets)])
         self.processor, self.task, self.train = datasets[0].processor, datasets[0].task, datasets[0].train
+        self.skips_bad = all(dataset.skips_bad for dataset in datasets)
 
     def __len__(self) -> int:
         return len(self._rows)
