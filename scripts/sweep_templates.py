@@ -45,7 +45,7 @@ def main(roots: list[str]) -> int:
                     counts[kind, "wrong"] += 1
     print(f"{len(templates)} templates")
     for (kind, outcome), count in sorted(counts.items()):
-        print(f"{kind:10} {outcome:16} {count}")
+        print(f"{kind:14} {outcome:16} {count}")
     return any(outcome == "wrong" for _, outcome in counts)
 
 

@@ -20,6 +20,8 @@ _TOKENS = (
     r"<[|\uff5c][^<>\s'{}]+>|<\w+\|>|\[/?[A-Z_]{4,}\]|<(?:start|end)_of_\w+>"
     r"|<SPECIAL_\d+>|<seed:[be]os>|\[e~\["
 )
+_GARBLED = re.compile(r"type.: .text|</think>\s*<think>")
+"""A printed list of parts, or a thought after the template has closed its own."""
 _CLOCK = SimpleNamespace(now=lambda: datetime(2026, 7, 1))
 _PARAMETERS = {"type": "object", "properties": {"hue": {"type": "string", "description": "A paint."}}}
 _FUNCTION = {"name": "blend", "description": "Blends.", "parameters": _PARAMETERS | {"required": ["hue"]}}
@@ -38,6 +40,8 @@ _PLAIN = [
     _say("assistant", "Wtwo."),
 ]
 _RESULT = _say("tool", "Qresult", tool_call_id="call00001", name="blend")
+_CALLS = [_CALL, _CALL | {"id": "call00002"}]
+_RESULTS = [_RESULT, _RESULT | {"tool_call_id": "call00002"}]
 CHATS = {
     "plain": (_PLAIN, None),
     "system": ([_say("system", "Qsystem."), *_PLAIN], None),
@@ -46,6 +50,22 @@ CHATS = {
         None,
     ),
     "tools": ([_PLAIN[0], _say("assistant", "", tool_calls=[_CALL]), _RESULT, *_PLAIN[1:]], TOOLS),
+    "two calls": ([_PLAIN[0], _say("assistant", "", tool_calls=_CALLS), *_RESULTS, _PLAIN[1]], TOOLS),
+    "two steps": (
+        [
+            *(_say("system", "Qsystem."), _PLAIN[0]),
+            *(_say("assistant", "Wone.", tool_calls=_CALLS[:1]), _RESULTS[0]),
+            *(_say("assistant", "", tool_calls=_CALLS[1:]), _RESULTS[1], _PLAIN[3]),
+        ],
+        TOOLS,
+    ),
+    "thinks, calls": (
+        [
+            *(_PLAIN[0], _say("assistant", "", tool_calls=[_CALL], reasoning_content="Wthought1"), _RESULT),
+            _say("assistant", "Wtwo.", reasoning_content="Wthought2"),
+        ],
+        TOOLS,
+    ),
 }
 """Words that the model must write start with W, and words that it must not with Q."""
 
@@ -75,7 +95,8 @@ def check(proc, tokenizer, messages, tools):
             whole = [
                 text
                 for text in texts
-                if all(word in text for word in needed) and not re.search(r"type.: .text", text)
+                if all(text.count(word) >= needed.count(word) for word in needed)
+                and not _GARBLED.search(text)
             ]
             assert not whole, f"refused ({error}), though transformers gives {whole[0]!r}"
             return "refused"
@@ -158,8 +179,13 @@ def _respelled(said, key, calls, as_lists):
             said[key] = thought
     if as_lists or parts:
         said["content"] = [*parts, {"type": "text", "text": said["content"]}]
-    call_id = "functions.blend:0" if calls == "named id" else _CALL["id"]
+
+    def id_of(given):
+        return f"functions.blend:{int(given[-1]) - 1}" if calls == "named id" else given
+
     if "tool_calls" in said:
         function = _CALL["function"] | ({"arguments": '{"hue": "Wred"}'} if calls == "text" else {})
-        said["tool_calls"] = [_CALL | {"id": call_id, "function": function}]
-    return said | ({"tool_call_id": call_id} if "tool_call_id" in said else {})
+        said["tool_calls"] = [
+            own | {"id": id_of(own["id"]), "function": function} for own in said["tool_calls"]
+        ]
+    return said | ({"tool_call_id": id_of(said["tool_call_id"])} if "tool_call_id" in said else {})

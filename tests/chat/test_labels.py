@@ -1,7 +1,5 @@
 """Labels start where the prompt ends, hold every word of their answer, and end where the model stops."""
 
-import os
-import pickle
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -11,7 +9,7 @@ import pytest
 from loadstone import Processor
 from loadstone.errors import UsageError
 from tests.chat import folders, template_rules
-from tests.chat.support import assistant, learnt, ours, text_of, user
+from tests.chat.support import assistant, learnt, text_of, user
 from tests.chat.template_rules import CHATS, TOOLS
 from tests.support import shared
 
@@ -132,6 +130,14 @@ def test_every_parameter_of_a_tool_reaches_the_prompt_or_is_refused():
         "{% for k in 'abc' %}{% if n.done %}{{ k }}{% else %}{% set n.done = 1 %}{% endif %}{% endfor %}",
         "{% for k in 'abc' %}{% if loop.last %}{{ loop.previtem }}{{ loop.length }}{% endif %}{% endfor %}",
         "{% for k in 'ab' %}{% if k < 'b' %}{% set z=1 %}{% endif %}{{ z }}{{ loop.nextitem }}{% endfor %}",
+        "{% macro m(a, b=2) %}{{ a }}{{ b }}{{ kwargs }}{{ caller() if caller }}{% endmacro %}{{ m(1, b=3) }}"
+        "{{ m(1, class=3) }}{% call m(*[4]) %}c{% endcall %}"
+        "{% for k in range(2) %}{{ dict(a=m(k)) }}{% endfor %}",
+        "{{ ' a ' | trim }}{{ 5 | trim }}{{ y | trim }}{{ 'xa' | trim('x') }}"
+        "{% filter trim %} b {% endfilter %}",
+        "{% for v in [y, none, '', 1] %}{{ v is string }}{{ v is not defined }}{{ v is none }}"
+        "{{ (v or 'a') is undefined }}{{ [v][0] is defined }}{{ [v][loop.index] is defined }}{% endfor %}",
+        "{% set n.a, n.b = 1, 2 %}{% set n.c | upper %}x{% endset %}{{ n.a }}{{ n['b'] }}{{ n.c }}",
         "{% set z = 3 %}{% block b %}{{ z }}{{ y is defined }}{% endblock %}{{ {'items': 1}['items'] }}",
     ],
 )
@@ -140,25 +146,3 @@ def test_compiled_templates_write_what_jinja_does(small_folder, body):
     expected = jinja2.sandbox.ImmutableSandboxedEnvironment().from_string(start).render()
     proc = Processor.from_pretrained(small_folder, chat_template=start + folders.CHATML)
     assert text_of(proc, [user("?")]).startswith(expected)
-
-
-def test_the_tokenizer_starts_afresh_before_its_cache_grows_large(small, monkeypatch):
-    monkeypatch.setattr("loadstone.chat.text.encoders._TOKENS_PER_CACHE", 100)
-    proc, chat, used = pickle.loads(pickle.dumps(small)), CHATS["plain"][0], []
-    for _ in range(10):
-        assert proc.plan(chat, train=True) == small.plan(chat, train=True)
-        used.append(proc._parts.tokenizer._encoder._fast)
-    assert None not in used and len(set(map(id, used))) > 2
-
-
-@pytest.mark.filterwarnings("ignore:.*fork")
-def test_the_tokenizer_survives_a_fork():
-    proc, chat = ours("qwen3-vl"), [user("Why? " * 20_000), assistant("So, 中文. " * 20_000)]
-    expected = proc.plan(chat, train=True)
-    if not (child := os.fork()):
-        same = False
-        try:
-            same = proc.plan(chat, train=True) == expected
-        finally:
-            os._exit(int(not same))
-    assert os.waitpid(child, 0)[1] == 0

@@ -2,7 +2,6 @@
 
 import json
 import pickle
-import random
 import re
 import warnings
 from datetime import date
@@ -18,6 +17,7 @@ from loadstone.chat.model.vocabulary import TYPES_THAT_KEEP_THE_FILE
 from loadstone.errors import LimitError, LoadstoneWarning, UsageError
 from tests.chat import folders, support
 from tests.chat.support import image, learnt, noise, text_of
+from tests.chat.test_tokenizers import odd_texts
 from tests.support import shared
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -85,36 +85,6 @@ def with_call(arguments=ARGUMENTS, *, flat=False, call_id="functions.mix:0", **k
     call = {"id": call_id, **(function if flat else {"type": "function", "function": function})}
     calling = say("assistant", "", tool_calls=[call], **keys)
     return [say("user", "Q1"), calling, say("tool", "RESULT", tool_call_id=call_id), say("assistant", "A2")]
-
-
-def odd_texts(count, seed=0):
-    """Text that is hard on the places where one word ends and the next begins."""
-    pieces = [
-        *[" "] * 8,
-        *"\n\r\t\x0b\x1c\x85\xa0\u180e\u2003\u200b\u3000\ufeff▁~>1²٣éßİ中🙂._/\u0301\x00",
-        *(
-            "  ",
-            "\r\n",
-            "'s",
-            "'LL",
-            "1234",
-            "हिन्दी",
-            "the",
-            "Hello",
-            "...",
-            "> </",
-            "e\u0301",
-            "<think>",
-            "x" * 60,
-            "\U00033479\u088f",  # Letters of Unicode 17, which only one of the two libraries knows.
-        ),
-    ]
-    chance = random.Random(seed)
-    for _ in range(count):
-        yield "".join(
-            chance.choice(pieces) if chance.random() < 0.9 else chr(chance.randrange(0xD800))
-            for _ in range(chance.randrange(1, 30))
-        )
 
 
 @pytest.mark.parametrize("name", ANSWERS)

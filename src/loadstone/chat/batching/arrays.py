@@ -81,6 +81,8 @@ def _place_pictures(
 
 def media_fields(family: Family, media: Sequence[ResizedShape]) -> Sample:
     """The arrays of a sample that follow from the shapes of its media."""
+    if not media and not family.sample_fields(media):
+        return {}
     rows: dict[str, list[Array]] = {}
     outputs, fields = family.all_outputs, {}
     for medium in (medium for medium in media if medium.tiles):

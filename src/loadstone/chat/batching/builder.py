@@ -165,8 +165,10 @@ def _decode_sound(medium: MediumPlan) -> Array:
 
 
 def _tokens(source: Plan | Resized) -> Sample:
-    rows = {"input_ids": source.input_ids, "labels": source.labels}
-    return {key: np.array(row, np.int64) for key, row in rows.items() if row is not None}
+    sample = {"input_ids": np.array(source.input_ids, np.int64)}
+    if source.labels is not None:
+        sample["labels"] = np.array(source.labels, np.int64)
+    return sample
 
 
 def _repeated(items: Sequence[Any], copies: int) -> list[Any]:

@@ -204,6 +204,8 @@ def drop_foreign_nulls(messages: Sequence[Message], tools: Sequence[Any]) -> Non
 
 def _positions(calls: Sequence[Any], results: Sequence[Message], earlier: set[str]) -> list[int] | None:
     """For each result the number of its call, or None where only their order tells."""
+    if len(calls) == len(results) == 1 and ("tool_call_id", calls[0].get("id")) in results[0].others:
+        return None
     ids = [str(call.get("id")) for call in calls]
     keys = [dict(result.others) for result in results]
     wanted = [str(each.get("tool_call_id", "")) for each in keys]

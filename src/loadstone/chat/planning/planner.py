@@ -34,7 +34,7 @@ from loadstone.media.steps import (
 from loadstone.media.video import Video
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Draft:
     prompt: Prompt
     media: Mapping[Medium, MediumPlan]
@@ -45,14 +45,14 @@ class Draft:
 
     def to_plan(self, **overflow: Any) -> Plan:
         ids, labels = self.prompt.ids, self.prompt.labels
-        for array in (ids, labels):
-            if array is not None:
-                array.flags.writeable = False
-        media = tuple(self.media[medium] for medium in self.prompt.media)
+        ids.setflags(write=False)
+        if labels is not None:
+            labels.setflags(write=False)
+        media = tuple(map(self.media.__getitem__, self.prompt.media))
         return Plan(input_ids=ids, labels=labels, length=len(ids), media=media, **overflow)
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Planner:
     """Everything that stays the same while one conversation is made to fit."""
 

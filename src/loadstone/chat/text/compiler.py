@@ -9,6 +9,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import count, repeat
+from keyword import iskeyword
 from typing import Any
 
 DEADLINE = "<deadline>"
@@ -17,6 +18,12 @@ IN_TIME = "_in_time"
 """The filter that checks it."""
 
 _DICT_ATTRIBUTES = frozenset(dir(dict))
+_INLINE_TESTS = {
+    "string": "isinstance({}, str)",
+    "defined": "(not isinstance({}, Undefined))",
+    "undefined": "isinstance({}, Undefined)",
+    "none": "({} is None)",
+}
 _PLAIN_METHODS = {
     **dict.fromkeys(("get", "items", "keys", "values"), "dict"),
     **dict.fromkeys(
@@ -32,9 +39,6 @@ class Namespace:
 
     def __init__(self, /, *values: Any, **named: Any) -> None:
         self._values = dict(*values, **named) if values else named
-
-    def __setitem__(self, name: str, value: Any) -> None:
-        self._values[name] = value
 
     def __repr__(self) -> str:
         return f"<Namespace {self._values!r}>"
@@ -97,6 +101,8 @@ def compiled(tree: Any, environment: Any, nodes: Any) -> Any:
     template.root_render_func.__globals__.update(
         {f"absent_{key}": environment.undefined(obj={}, name=key) for key in keys if key},
         Namespace=Namespace,
+        partial=partial,
+        safe_range=environment.globals["range"],
         monotonic=time.monotonic,
         method=lambda context, value, name: partial(
             environment.call, context, environment.getattr(value, name)
@@ -133,34 +139,56 @@ def code_generator() -> Any:
         def visit_Getitem(self, node: Any, frame: Any) -> None:
             self._look_up(node, frame, super().visit_Getitem, "getitem")
 
+        def visit_NSRef(self, node: Any, frame: Any) -> None:
+            self.writeline(f"{frame.symbols.ref(node.name)}._values[{node.attr!r}]")
+
         def visit_Call(self, node: Any, frame: Any, forward_caller: bool = False) -> None:
-            name = getattr(node.node, "attr", None)
-            if (
-                name not in _PLAIN_METHODS
-                or forward_caller
-                or node.kwargs
-                or node.dyn_args
-                or node.dyn_kwargs
-            ):
+            name, value = getattr(node.node, "attr", None), self.temporary_identifier()
+            keywords = [argument.key for argument in node.kwargs]
+            is_odd = forward_caller or node.dyn_args or node.dyn_kwargs or any(map(iskeyword, keywords))
+            if not is_odd and name in _PLAIN_METHODS and not keywords:
+                self.write(f"({value}.{name} if type({value} := ")
+                self.visit(node.node.node, frame)
+                self.write(f") is {_PLAIN_METHODS[name]} else method(context, {value}, {name!r}))(")
+            elif not is_odd and isinstance(node.node, nodes.Name):
+                self.write(f"({value} if ({value} := ")
+                self.visit(node.node, frame)
+                self.write(f") is Namespace or type({value}) is Macro or {value} is safe_range")
+                self.write(f" else partial(environment.call, context, {value}))(")
+            else:
                 super().visit_Call(node, frame, forward_caller=forward_caller)
                 return
-            value = self.temporary_identifier()
-            self.write(f"({value}.{name} if type({value} := ")
-            self.visit(node.node.node, frame)
-            self.write(f") is {_PLAIN_METHODS[name]} else method(context, {value}, {name!r}))(")
-            for argument in node.args:
+            for argument in (*node.args, *node.kwargs):
                 self.visit(argument, frame)
                 self.write(", ")
             self.write(")")
 
-        def visit_Filter(self, node: Any, frame: Any) -> None:
-            if node.name != IN_TIME:
-                super().visit_Filter(node, frame)
+        def visit_Test(self, node: Any, frame: Any) -> None:
+            if node.name not in _INLINE_TESTS or _has_arguments(node):
+                super().visit_Test(node, frame)
                 return
-            deadline = f"context.parent[{DEADLINE!r}]"
-            self.write(f"(monotonic() > {deadline}.next_check and {deadline}.check())")
+            before, after = _INLINE_TESTS[node.name].split("{}")
+            self.write(f"{before}(")
+            self.visit(node.node, frame)
+            self.write(f"){after}")
+
+        def visit_Filter(self, node: Any, frame: Any) -> None:
+            if node.name == IN_TIME:
+                deadline = f"context.parent[{DEADLINE!r}]"
+                self.write(f"(monotonic() > {deadline}.next_check and {deadline}.check())")
+            elif node.name == "trim" and node.node is not None and not _has_arguments(node):
+                value = self.temporary_identifier()
+                self.write(f"({value}.strip() if type({value} := ")
+                self.visit(node.node, frame)
+                self.write(f") is str else {self.filters['trim']}({value}))")
+            else:
+                super().visit_Filter(node, frame)
 
     return Generator
+
+
+def _has_arguments(node: Any) -> bool:
+    return bool(node.args or node.kwargs or node.dyn_args or node.dyn_kwargs)
 
 
 def _inline_loop_variable(loop: Any, number: int, nodes: Any) -> None:

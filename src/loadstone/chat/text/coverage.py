@@ -44,7 +44,7 @@ def lost_word(message: Message, text: str, spans: Sequence[Span]) -> str:
     start, end = spans[0][0], spans[-1][1]
     part = message.parts[0]
     is_plain = message.is_string and not message.reasoning and not message.others
-    if is_plain and text.startswith(part, start, end):  # type: ignore[arg-type]
+    if is_plain and text.find(part, start, end) >= 0:  # type: ignore[arg-type]
         return ""
     written = text[start:end] if len(spans) == 1 else "".join(text[start:end] for start, end in spans)
     if marks.ESCAPE in written:
@@ -55,7 +55,8 @@ def lost_word(message: Message, text: str, spans: Sequence[Span]) -> str:
         function = function_of(call)
         arguments = function.get("arguments")
         for value in (function.get("name"), *(arguments.values() if isinstance(arguments, dict) else ())):
-            if isinstance(value, str) and value not in written and (lost := _first_lost([value], written)):
+            is_whole = not isinstance(value, str) or value in written or to_json(value) in written
+            if not is_whole and (lost := _first_lost([str(value)], written)):
                 return lost
     return ""
 

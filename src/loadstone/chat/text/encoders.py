@@ -19,7 +19,33 @@ from loadstone.tensors.frameworks import Array
 _TOKENS_PER_CACHE = 2**23
 """gigatoken keeps every word that it has met, so it is replaced after so many tokens."""
 _ASCII = bytes(range(128))
+_COMMON_LETTERS = re.compile(r"[\x00-\u02ff\u2010-\u2027\u3000-\u3029\u4e00-\u9fa5\uff01-\uff5e]*+")
+"""Latin, Chinese and their punctuation. Every Unicode version has them, and NFC never changes them."""
 _SPACE_TO_BAR = {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}
+
+_SHORT_FORMS, _LEAD = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)", r"[^\r\n\p{L}\p{N}]?"
+_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+_SIGNS, _SPACES = r" ?[^\s\p{L}\p{N}]+", r"\s*[\r\n]+|\s+(?!\S)|\s+"
+_CASED = f"{_LEAD}{_UPPER}*{_LOWER}+", f"{_LEAD}{_UPPER}+{_LOWER}*"
+TESTED_SPLITS = {
+    "GPT-2": [],
+    "Llama 3": [rf"{_SHORT_FORMS}|{_LEAD}\p{{L}}+|\p{{N}}{{1,3}}|{_SIGNS}[\r\n]*|{_SPACES}"],
+    "Qwen2": [rf"{_SHORT_FORMS}|{_LEAD}\p{{L}}+|\p{{N}}|{_SIGNS}[\r\n]*|{_SPACES}"],
+    "Qwen3.5": [
+        rf"{_SHORT_FORMS}|{_LEAD}[\p{{L}}\p{{M}}]+|\p{{N}}| ?[^\s\p{{L}}\p{{M}}\p{{N}}]+[\r\n]*|{_SPACES}"
+    ],
+    "gpt-oss": [
+        "|".join(f"{word}{_SHORT_FORMS}?" for word in _CASED) + rf"|\p{{N}}{{1,3}}|{_SIGNS}[\r\n/]*|{_SPACES}"
+    ],
+    "Tekken": ["|".join(_CASED) + rf"|\p{{N}}|{_SIGNS}[\r\n/]*|{_SPACES}"],
+    "DeepSeek V3": [
+        r"\p{N}{1,3}",
+        "[\u4e00-\u9fa5\u3040-\u309f\u30a0-\u30ff]+",
+        "[!\"#$%&'()*+,\\-./:;<=>?@\\[\\\\\\]^_`{|}~][A-Za-z]+|[^\r\n\\p{L}\\p{P}\\p{S}]?[\\p{L}\\p{M}]+"
+        "| ?[\\p{P}\\p{S}]+[\r\n]*|\\s*[\r\n]+|\\s+(?!\\S)|\\s+",
+    ],
+}
+"""The rules for splitting words that a property test covers. gigatoken takes more, and errs on GPT-4's."""
 
 
 class Encoder:
@@ -56,7 +82,7 @@ class Encoder:
         """The libraries know different Unicode versions, so normalising and new letters are not fast."""
         if "~" in text and marks.ESCAPE in text:
             return False
-        if text.isascii():
+        if text.isascii() or _COMMON_LETTERS.fullmatch(text):
             return True
         try:
             others = text.encode().translate(None, _ASCII).decode()
@@ -67,8 +93,10 @@ class Encoder:
         return not self._normalizes or unicodedata.is_normalized("NFC", text)
 
     def _encode_any(self, text: str) -> Array:
-        if self._fast is not None and self._is_ordinary(text):
-            return self._fast.encode(text)  # type: ignore[no-any-return]
+        plain, controls = marks.unescaped(text), self._control.findall
+        # Most escapes guard an end such as "<", which the next text does not complete.
+        if self._fast is not None and self._is_ordinary(plain) and controls(plain) == controls(text):
+            return self._fast.encode(plain)  # type: ignore[no-any-return]
         backend, names, renamed, never_text = self._reference
         text = marks.unescaped(self._control.sub(lambda token: names[token[0]], text))
         try:
@@ -148,12 +176,9 @@ def _is_byte_level(steps: list[dict[str, Any]]) -> bool:
     if not steps or steps[-1]["type"] != "ByteLevel" or steps[-1]["add_prefix_space"]:
         return False
     *splits, last = steps
-    return last["use_regex"] != bool(splits) and all(
-        step["type"] == "Split"
-        and "Regex" in step["pattern"]
-        and (step["behavior"], step["invert"]) == ("Isolated", False)
-        for step in splits
-    )
+    isolated = all((step.get("behavior"), step.get("invert")) == ("Isolated", False) for step in splits)
+    patterns = [step.get("pattern", {}).get("Regex") for step in splits]
+    return last["use_regex"] != bool(splits) and isolated and patterns in TESTED_SPLITS.values()
 
 
 def _are_matched_at_once(added: tuple[AddedToken, ...]) -> bool:

@@ -4,7 +4,6 @@ import json
 import time
 from collections.abc import Mapping
 from functools import cache
-from types import BuiltinMethodType
 from typing import Any, NoReturn
 
 from loadstone.chat.text import compiler
@@ -65,7 +64,7 @@ def writes(text: str, nodes: Any, line: int) -> Any:
 @cache
 def environment() -> Any:
     """It has no loader, so a template cannot read files."""
-    from jinja2 import ext, nodes, runtime, sandbox
+    from jinja2 import ext, nodes, sandbox
 
     class Generation(ext.Extension):
         tags = {"generation"}  # noqa: RUF012
@@ -83,25 +82,17 @@ def environment() -> Any:
             return self.getitem(obj, attribute) if type(obj) is Namespace else super().getattr(obj, attribute)
 
         def getitem(self, obj: Any, argument: Any) -> Any:
+            if type(obj) is list and type(argument) is int and 0 <= argument < len(obj):
+                return obj[argument]
             if type(obj) is Namespace and argument in obj._values:
                 return obj._values[argument]
             return super().getitem(obj, argument)
-
-        def call(self, context: Any, function: Any, /, *arguments: Any, **options: Any) -> Any:
-            """Most of what a template calls has passed `getattr`, and wants nothing of Jinja's context."""
-            kind = type(function)
-            if kind is runtime.Macro or kind is BuiltinMethodType or function in plain_globals:
-                options.pop("_loop_vars", None)
-                options.pop("_block_vars", None)
-                return function(*arguments, **options)
-            return super().call(context, function, *arguments, **options)
 
         def call_binop(self, context: Any, operator: str, left: Any, right: Any) -> Any:
             if _size_of_result(operator, left, right) > _LONGEST_VALUE:
                 raise RunawayError(f"computes a huge value with {operator}")
             return super().call_binop(context, operator, left, right)
 
-    plain_globals = (Namespace, sandbox.safe_range)
     made = Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[Generation, ext.loopcontrols])
     made.filters.update(compiler.FILTERS, tojson=to_json, _turn=_turn_mark, _not_huge=_not_huge)
     made.tests.update(mapping=lambda value: type(value) is dict or isinstance(value, Mapping))
