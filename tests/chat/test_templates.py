@@ -272,6 +272,8 @@ def test_a_printed_date_is_todays_in_a_prompt_and_fixed_in_data():
     assert "Current date: 2026-07-01." in proc.decode(
         ChatDataset([chat], proc, task="prompt")[0]["input_ids"]
     )
+    days = [date.today(), proc.decode(proc.collator(train=False)([chat[:1]])["input_ids"][0]), date.today()]
+    assert any(f"Current date: {day}." in days[1] for day in days[::2])
     for given in ("2031-02-03", date(2031, 2, 3)):
         assert "Current date: 2031-02-03." in text_of(proc, chat, template_variables={"now": given})
     with pytest.raises(UsageError, match="Give a date"):

@@ -167,7 +167,8 @@ class Collating:
 
     def _collate_rows(self: Any, rows: Sequence[Any], *, schema: Schema, **options: Any) -> dict[str, Any]:
         collate = partial(self.collate, framework="torch", **options)
-        return collate_rows(as_items("rows", rows), schema, self, collate)
+        processor = self if schema.train else replace(self, _dates_rows=True)
+        return collate_rows(as_items("rows", rows), schema, processor, collate)
 
     def _dummy_image(self) -> Sample:
         """A sample that holds only the tokens of a small black image."""

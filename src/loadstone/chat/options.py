@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass, fields, replace
 from typing import Any, Literal, TypedDict, get_args
 
+import numpy as np
+
 from loadstone.arguments import check_choice, flag, suggest, whole_number
 from loadstone.errors import UsageError
 
@@ -100,7 +102,7 @@ def _checked(name: str, value: Any) -> Any:
     if name == "template_variables":
         if not isinstance(value, Mapping) or not all(isinstance(key, str) for key in value):
             raise UsageError(f"template_variables must be a dict with names as keys, not {value!r}.")
-        return dict(value)
+        return {key: item.item() if isinstance(item, np.generic) else item for key, item in value.items()}
     if name == "pixel_budget" and isinstance(value, bool):
         return USUAL_PIXEL_BUDGET * value
     if name in ("min_pixels", "pixel_budget"):

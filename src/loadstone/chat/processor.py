@@ -5,7 +5,6 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from functools import cached_property
-from pathlib import Path
 from typing import Any, Unpack
 
 import numpy as np
@@ -48,6 +47,8 @@ class Processor(Collating):
     """
 
     _allow_urls: bool
+    _dates_rows: bool = False
+    """Whether `plan_row` too prints today's date, as in a collator that makes prompts."""
 
     @classmethod
     def from_pretrained(
@@ -181,7 +182,7 @@ class Processor(Collating):
         option that its files can express, and a warning names the others. The files of another processor in
         `folder` are replaced, and the model's own are left alone. Raises `FileError` if the write fails.
         """
-        save_processor(self._parts, self._options, self._builder.fast_jpeg, Path(folder))
+        save_processor(self._parts, self._options, self._builder.fast_jpeg, folder)
 
     def load_tokenizer(self) -> None:
         """Build the tokenizer now and not on first use, so that forked workers share it."""
@@ -290,12 +291,16 @@ class Processor(Collating):
         `messages`, `train`, `tools`, `objects`, `plain_text` and `options` are as in a call. Raises as that
         does, except for damage past a header.
         """
-        if not train and self._parts.prompter.prints_date:
-            variables = self._options.changed(options).template_variables or {}
-            options["template_variables"] = {NOW: datetime.now().isoformat(timespec="minutes"), **variables}
+        options = options if train else self._with_today(options)
         return self.plan_row(
             messages, train=train, tools=tools, objects=objects, plain_text=plain_text, **options
         )
+
+    def _with_today(self, options: Any) -> Any:
+        if not self._parts.prompter.prints_date:
+            return options
+        today, given = datetime.now().isoformat(timespec="minutes"), self._options.changed(options)
+        return options | {"template_variables": {NOW: today, **(given.template_variables or {})}}
 
     def plan_row(
         self,
@@ -308,6 +313,7 @@ class Processor(Collating):
         **options: Any,
     ) -> Plan:
         """As `plan`, for datasets. A template that prints the date prints the same one on every day."""
+        options = self._with_today(options) if self._dates_rows else options
         parts, chosen, train = self._parts, self._options.changed(options), flag("train", train)
         turns, regions = with_objects(parse_messages(messages), objects, train=train)
         chat = Chat(

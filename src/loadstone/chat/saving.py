@@ -1,6 +1,7 @@
 """Write a processor's files so that loadstone and transformers both give the inputs that it gives."""
 
 import json
+import os
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from itertools import product
@@ -23,8 +24,9 @@ from loadstone.chat.model.pretrained import (
 from loadstone.chat.model.saved_options import with_saved_options
 from loadstone.chat.options import Options
 from loadstone.chat.text.template import NOW
-from loadstone.errors import LoadstoneError, file_error, warn
+from loadstone.errors import LoadstoneError, UsageError, file_error, warn
 from loadstone.io.atomic import atomic_files
+from loadstone.io.urls import scheme_of
 
 _BOUNDS = ("max_pixels", "min_pixels")
 _ONLY_IN_LOADSTONE = ("crop", "pad", "stretch", "pixel_budget", "double_frames", "fast_jpeg", "overflow")
@@ -33,7 +35,10 @@ _SIDES = (600, 900, 2160, 3840, 1333, 449, 224, 131, 60, 33)
 _FRAME_COUNTS = (2, 7, 16, 64)
 
 
-def save_processor(parts: Components, options: Options, fast_jpeg: bool, folder: Path) -> None:
+def save_processor(parts: Components, options: Options, fast_jpeg: bool, given: object) -> None:
+    if not isinstance(given, str | os.PathLike) or scheme_of(os.fspath(given)):
+        raise UsageError("A processor is saved on a disk. Give the path of a folder, and copy that.")
+    folder = Path(given).expanduser()
     defaults = (
         Options(**parts.family.default_options).describe() | Overrides().describe() | {"fast_jpeg": False}
     )
@@ -53,13 +58,9 @@ def save_processor(parts: Components, options: Options, fast_jpeg: bool, folder:
 
 
 def _as_json(value: Any) -> Any:
-    return (
-        value.tolist()
-        if hasattr(value, "tolist")
-        else dict(value)
-        if isinstance(value, Mapping)
-        else str(value)
-    )
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    return dict(value) if isinstance(value, Mapping) else str(value)
 
 
 def _with_templates_in_use(parts: Components) -> Pretrained:
@@ -82,14 +83,17 @@ def _edits(model: Pretrained, family: Family, chosen: Mapping[str, Any]) -> dict
         listed = {key: own | named for key, own in groups.items() if "image_token" in own}
         edits["image_token"] = {"tokenizer": {**named, **listed}, "template": templates}
     if variables := chosen.get("template_variables"):
-        # Python's literals are Jinja's too. The line break after each tag is no part of the output.
-        start = "".join(
-            f"{{% if {name} is undefined or {name} is none %}}{{% set {name} = {value!r} %}}{{% endif %}}\n"
-            for name, value in variables.items()
-            if name.isidentifier()
-        )
+        start = "".join(_default_of(name, value) for name, value in variables.items() if name.isidentifier())
         edits["template_variables"] = {"template": {name: start + text for name, text in templates.items()}}
     return edits
+
+
+def _default_of(name: str, value: Any) -> str:
+    """Python's literals are Jinja's too. The line break after a tag is no part of the output."""
+    setting = f"{{% set {name} = {value!r} %}}"
+    if name.endswith("_token"):  # transformers always passes its own.
+        return f"{setting}\n"
+    return f"{{% if {name} is undefined or {name} is none %}}{setting}{{% endif %}}\n"
 
 
 def _unexpressed(

@@ -11,7 +11,7 @@ import transformers
 
 from loadstone import Processor
 from loadstone.chat.families import registrations
-from loadstone.errors import FormatError, LoadstoneWarning
+from loadstone.errors import FormatError, LoadstoneWarning, UsageError
 from tests.chat import folders, support
 from tests.chat.families import harness
 from tests.chat.families.conversations import chat, each_row, film, picture
@@ -26,7 +26,7 @@ EXACT = {
     "muse-glimmer": ({"max_pixels": 20 * 28 * 28},),
     "minicpm-v": ({"max_pixels": 100 * 100},),
 }
-HEADER = "{% if tone is defined %}Be {{ tone.word }}{{ '!' if loud }}{% endif %}\n"
+HEADER = "{% if tone is defined %}Be {{ tone.word }}{{ '!' if loud }}{{ eos_token }}{% endif %}\n"
 QUESTION = [user(image(noise(300, 200)), "What?")]
 
 
@@ -40,7 +40,7 @@ def saved(proc, folder):
 def option_sets(row, stock):
     """Each with whether transformers must follow it for images."""
     overrides = registrations()[row.family].overrides
-    variables = {"tone": {"word": "brief, 'é' %}\n"}, "loud": True}
+    variables = {"tone": {"word": "brief, 'é' %}\n"}, "loud": np.True_, "eos_token": "Bye."}
     always = {
         "chat_template": HEADER + stock.chat_template,
         "template_variables": variables,
@@ -120,6 +120,13 @@ def test_a_setting_that_is_edited_later_wins(small_folder, tmp_path):
     with pytest.warns(LoadstoneWarning, match="'max_pixels' was changed .* in place of the saved max_pixels"):
         proc = Processor.from_pretrained(tmp_path)
     assert_identical(proc(QUESTION), Processor.from_pretrained(small_folder, max_pixels=20_000)(QUESTION))
+
+
+def test_a_uri_does_not_become_a_local_folder(small, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(UsageError, match="on a disk"):
+        small.save_pretrained("memory://models/out")
+    assert not list(tmp_path.iterdir())
 
 
 def test_options_of_a_later_release_are_refused(small, tmp_path):
