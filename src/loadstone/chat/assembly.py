@@ -16,7 +16,7 @@ from loadstone.chat.fingerprint import fingerprint_of
 from loadstone.chat.model.pretrained import Pretrained
 from loadstone.chat.model.saved_options import take_saved_options
 from loadstone.chat.options import CallOptions, Options
-from loadstone.chat.text.opening import open_prompter
+from loadstone.chat.text.from_folder import open_prompter
 from loadstone.chat.text.prompt import Prompter
 from loadstone.chat.text.tokenizer import Tokenizer
 from loadstone.errors import MismatchError, UsageError, warn

@@ -22,9 +22,9 @@ from loadstone.chat.messages.parser import parse_messages, parse_tools
 from loadstone.chat.model.pretrained import open_pretrained
 from loadstone.chat.options import CallOptions, Options, Overflow
 from loadstone.chat.plan import Plan
+from loadstone.chat.planning.headers import probe_media
 from loadstone.chat.planning.overflow import fit
 from loadstone.chat.planning.planner import Planner
-from loadstone.chat.planning.probing import probe_media
 from loadstone.chat.resized import Resized
 from loadstone.chat.saving import save_processor
 from loadstone.chat.text.renderer import Chat

@@ -13,7 +13,7 @@ from loadstone.chat.families import find_family
 from loadstone.chat.families.layout import Bounds, MediumShape, Overrides
 from loadstone.chat.families.protocol import Family
 from loadstone.chat.modalities import VIDEO
-from loadstone.chat.model.locating import NAMED_TEMPLATES, PROCESSOR_FILES
+from loadstone.chat.model.files import NAMED_TEMPLATES, PROCESSOR_FILES
 from loadstone.chat.model.pretrained import (
     DEFAULT_TEMPLATE,
     TOKEN_GROUPS,

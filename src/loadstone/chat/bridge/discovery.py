@@ -26,7 +26,7 @@ from loadstone.chat.families.settings import HALVES
 from loadstone.chat.modalities import Kind
 from loadstone.chat.modalities.tokens import MediaTokens
 from loadstone.chat.model.pretrained import Pretrained
-from loadstone.chat.text.opening import open_prompter
+from loadstone.chat.text.from_folder import open_prompter
 from loadstone.chat.text.prompt import Prompter
 from loadstone.errors import UsageError
 from loadstone.extras import require

@@ -10,7 +10,7 @@ from typing import Annotated, Any, TypeVar
 import msgspec
 
 from loadstone.arguments import flag
-from loadstone.chat.model.locating import NAMED_TEMPLATES, HubOptions, locate_files
+from loadstone.chat.model.files import NAMED_TEMPLATES, HubOptions, locate_files
 from loadstone.errors import FormatError, UsageError
 from loadstone.io.text import parse_json, read_json, read_text
 

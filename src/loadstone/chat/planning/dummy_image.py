@@ -10,8 +10,8 @@ from loadstone.chat.messages.conversation import media_of
 from loadstone.chat.messages.parser import parse_messages
 from loadstone.chat.options import Options
 from loadstone.chat.plan import Plan
+from loadstone.chat.planning.headers import probe_media
 from loadstone.chat.planning.planner import Planner
-from loadstone.chat.planning.probing import probe_media
 from loadstone.chat.text.prompt import Prompter
 from loadstone.chat.text.renderer import Chat
 from loadstone.limits import Limits
