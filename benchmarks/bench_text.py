@@ -2,6 +2,7 @@
 
 The text is docstrings and source code of Python, NumPy and pandas, or random Chinese. None comes twice.
 loadstone and renderers give labels. `apply_chat_template` gives only ids, with the model's own template.
+The floor is what gigatoken alone takes: to encode the messages' texts, or to load the vocabulary.
 """
 
 import json
@@ -17,6 +18,7 @@ from importlib.util import find_spec
 from itertools import count, cycle
 from pathlib import Path
 
+import gigatoken
 import numpy as np
 import renderers
 import transformers
@@ -96,7 +98,15 @@ def agent_log(texts: Iterator[str], calls: int) -> dict:
     return json.loads(json.dumps({"messages": messages, "tools": tools}))
 
 
+def bare_tokenizer(name: str) -> Callable[[], object]:
+    """A function that loads it. Like loadstone, it leaves NFC out."""
+    values = json.loads((MODELS / name / "tokenizer.json").read_bytes())
+    values |= {"normalizer": None} if values["normalizer"] == {"type": "NFC"} else {}
+    return partial(gigatoken.Tokenizer.from_json, json.dumps(values, ensure_ascii=False).encode())
+
+
 def compare(work: str, proc, peers: dict[str, Callable], make: Callable[[], dict], chats: int, target: float):
+    """The last of `peers` is the floor."""
     rounds = [[make() for _ in range(chats)] for _ in range(ROUNDS + 1)]
 
     def each_round(function: Callable) -> Callable[[], object]:
@@ -106,12 +116,14 @@ def compare(work: str, proc, peers: dict[str, Callable], make: Callable[[], dict
     ours = partial(proc, train=True)
     ids = ours(**rounds[0][0])["input_ids"].tolist()
     assert ids == peers["transformers"](**rounds[0][0])
-    own, *others = (
+    own, *others, floor = (
         seconds / chats for seconds in race(*map(each_round, (ours, *peers.values())), rounds=ROUNDS)
     )
     work = f"{work}, about {float(f'{len(ids):.1g}'):,.0f} tokens"
-    for name, seconds in zip(peers, others, strict=True):
-        yield Row(work, own, "s", name, seconds, speedup_target=target if name == "transformers" else 1)
+    for name, seconds in zip(peers, others, strict=False):
+        yield Row(
+            work, own, "s", name, seconds, floor, speedup_target=target if name == "transformers" else 1
+        )
 
 
 def chat_rows(title: str, name: str) -> Iterator[Row]:
@@ -133,6 +145,8 @@ def chat_rows(title: str, name: str) -> Iterator[Row]:
             renderers.create_renderer(tokenizer, renderers.Qwen3RendererConfig()),
         )
         works.append(("2 turns of Chinese", partial(chat_of, without_spaces(tokenizer), 2), 50, 4))
+    encode = bare_tokenizer(name)().backend.encode
+    peers["floor"] = lambda messages, **_: encode("\n".join(said["content"] for said in messages))
     works += [
         ("60 turns", partial(chat_of, english, 60), 3, 10),
         ("an agent's 30 calls", partial(agent_log, code, 30), 3, 10),
@@ -146,16 +160,18 @@ def start_rows() -> Iterator[Row]:
     chat, folder = [{"role": "user", "content": "Why?"}], MODELS / "qwen3.5"
     opening = partial(loadstone.Processor.from_pretrained, folder)
     theirs = partial(transformers.AutoTokenizer.from_pretrained, folder)
-    own, first, peer = race(opening, lambda: opening()(chat), theirs, rounds=2)
+    own, first, peer, floor = race(
+        opening, lambda: opening()(chat), theirs, bare_tokenizer("qwen3.5"), rounds=2
+    )
     yield Row("from_pretrained, Qwen3.5", own, "s", "transformers", peer, speedup_target=2)
-    yield Row("The same, and a first sample", first, "s", "transformers", peer, speedup_target=2)
+    yield Row("The same, and a first sample", first, "s", "transformers", peer, floor, speedup_target=2)
     openers = loadstone.Processor, transformers.AutoTokenizer
     ours, theirs = (
         partial(pickle.loads, pickle.dumps(each.from_pretrained(MODELS / "qwen3"))) for each in openers
     )
-    own, first, peer = race(ours, lambda: ours()(chat), theirs, rounds=2)
+    own, first, peer, floor = race(ours, lambda: ours()(chat), theirs, bare_tokenizer("qwen3"), rounds=2)
     yield Row("Unpickling in a worker, Qwen3", own, "s", "transformers", peer, speedup_target=2)
-    yield Row("The same, and a first sample", first, "s", "transformers", peer, speedup_target=2)
+    yield Row("The same, and a first sample", first, "s", "transformers", peer, floor, speedup_target=2)
 
 
 def growth_row() -> Row:
