@@ -131,8 +131,8 @@ def test_a_stored_description_of_version_1(small):
         [[2, 2, 2]],
     ]
     assert sample["second_per_grid_ts"].tolist() == [1.0]
-    with pytest.raises(FormatError, match="version 3"):
-        small.finish(replace(stored, description='{"version":3}'))
+    with pytest.raises(FormatError, match="version 99"):
+        small.finish(replace(stored, description='{"version":99}'))
     with pytest.raises(FormatError, match="does not fit"):
         small.finish(replace(stored, pixels=stored.pixels[::-1]))
 
