@@ -116,6 +116,11 @@ def test_a_copy_keeps_the_hubs_commit(request, web, first):
     assert all(COMMIT in path for path, _ in web.requests if "Signature" not in path)
 
 
+def test_a_missing_bucket_is_named(s3):
+    with pytest.raises(MissingFileError, match="s3://absent: there is no such bucket"):
+        Location.of("s3://absent/folder/file", s3.options).write(b"")
+
+
 def test_a_hub_listing_is_whole_or_an_error(request, web):
     remote, later = remote_of("hf", request), [404]
 

@@ -121,7 +121,8 @@ class Location:
             return None
         # A file system's clock is coarse, so a write right after the last may leave the time as it is.
         is_fresh = self.pin.sample and 0 <= time.time_ns() - self.pin.changed_ns < 2 * 10**9
-        return None if is_fresh else ascii((self.store.address, self.path, self.pin, self.pin.sample))
+        where = self.store.address, self.path, self.store.query
+        return None if is_fresh else ascii((where, self.pin, self.pin.sample))
 
     @property
     def local_path(self) -> Path | None:

@@ -31,6 +31,8 @@ class Store(ABC):
     paths: Any = posixpath
     address: object = None
     """Equal for two stores in which a path names the same file."""
+    query = ""
+    """Of a URL. It is mostly a token, but may also choose the file."""
     is_remote = True
     """Whether each question is a request."""
     is_conditional = False

@@ -158,6 +158,8 @@ def _numbered(text: str) -> Iterator[str]:
     if not (numbers := _RANGE.search(text)):
         yield text
         return
+    if int(numbers[1]) > int(numbers[2]):
+        raise UsageError(f"The range {numbers[0]} names no file. Write the lower number first.")
     for number in range(int(numbers[1]), int(numbers[2]) + 1):
         yield from _numbered(text.replace(numbers[0], f"{number:0{len(numbers[1])}}", 1))
 

@@ -265,6 +265,11 @@ def test_many_shards_share_their_connections(request, web, processor, kind):  # 
         assert len(ports) < 5
 
 
+def test_a_range_that_names_no_file_is_refused(folders, processor):
+    with pytest.raises(UsageError, match="lower number first"):
+        ChatStream([folders["jsonl"], folders["tar"] / "part-{004..000}.tar"], processor)
+
+
 def test_a_stop_iteration_in_a_filter_is_no_end_of_the_data(processor):
     with pytest.raises(RuntimeError, match="StopIteration"):
         list(ChatStream([text_row(0)], processor).filter(lambda _: next(iter(()))))
@@ -350,6 +355,13 @@ def test_remote_shards_are_fetched_once(slow_s3, processor, tmp_path, suffix):  
     assert_same(start().get_batch([1]), local.get_batch([1]))
     slow_s3.put(f"d/part-001.{suffix}", FORMATS[suffix]([photo_row(999)]))
     assert len(ChatDataset(slow_s3.uri("d"), processor, **given)) == 91
+
+
+def test_the_cache_tells_files_apart_by_their_query(web, processor):  # noqa: F811
+    for shard in write_shards(web.root, [1, 1], row=lambda n: {"question": "?", "answer": str(n)}).iterdir():
+        os.utime(shard, (1, 1))
+    web.intercept = lambda h: h.path.startswith("/get?") and h.file(web.root / f"part-00{h.path[-1]}.jsonl")
+    assert [ChatDataset(f"{web.url}/get?id={n}", processor).row(0)["answer"] for n in (0, 1)] == ["0", "1"]
 
 
 def test_cached_lengths_follow_the_media_files(web, processor):  # noqa: F811

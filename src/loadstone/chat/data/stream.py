@@ -194,7 +194,7 @@ class ChatStream(Stream):
     @property
     def problems(self) -> list[Problem]:
         """The rows that `skip_bad` has left out so far in this process, each with its cause."""
-        return [problem for part in self._parts for problem in part.problems.values()]
+        return [problem for part in self._parts for problem in list(part.problems.values())]
 
     @property
     def skipped(self) -> int:

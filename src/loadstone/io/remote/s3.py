@@ -14,7 +14,7 @@ from typing import Any
 from loadstone.errors import LimitError, LoadstoneError
 from loadstone.extras import require
 from loadstone.io.remote.s3_options import connect, read_options
-from loadstone.io.remote.store import Answer, RemoteStore, byte_range, served
+from loadstone.io.remote.store import Answer, MissingRootError, RemoteStore, byte_range, served
 from loadstone.io.retries import TransferError, refusal, retrying
 from loadstone.io.store import ABSENT, ANY, FOLDER, Listing
 from loadstone.io.threads import each, in_background
@@ -35,7 +35,7 @@ def _stat(fields: Mapping[str, Any], size: int) -> Stat:
 
 
 @contextmanager
-def _translated() -> Iterator[None]:
+def _translated(bucket: str = "") -> Iterator[None]:
     kinds = require("botocore.exceptions", "Using s3://")
     try:
         yield
@@ -45,6 +45,8 @@ def _translated() -> Iterator[None]:
         cause = f"{code}: {details.get('Message', '')}".removeprefix(f"{status}: ")
         if status in (401, 403) or re.search(r"Token|Authorization", code):
             raise PermissionError(errno.EACCES, cause) from None
+        if code == "NoSuchBucket":
+            raise MissingRootError(f"s3://{bucket}: there is no such bucket. Check its name.") from None
         if status == 404:
             raise FileNotFoundError(errno.ENOENT, cause) from None
         ours = refusal(status, cause, answer.get("HTTPHeaders", {}))
@@ -78,7 +80,7 @@ class S3Store(RemoteStore):
         operation = client.meta.service_model.operation_model(client.meta.method_to_api_mapping[method])
         usual = {**self._options["s3_additional_kwargs"], "Bucket": bucket, "Key": key, "Prefix": key}
         fitting = {name: value for name, value in usual.items() if name in operation.input_shape.members}
-        with _translated():
+        with _translated(bucket):
             return getattr(client, method)(**fitting | given)
 
     def call(self, method: str, path: str, **given: Any) -> Any:

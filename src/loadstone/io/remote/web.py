@@ -66,7 +66,7 @@ class WebStore(RemoteStore):
                 "or put another service's under its name, as in s3.anon=true."
             )
         self.address = (self._parts.scheme, self._parts.netloc, options.get("endpoint"))
-        self._has_ranges = True
+        self.query, self._has_ranges = self._parts.query, True
 
     def _connect(self) -> Any:
         client = new_client(float(self._options.get("timeout", _TIMEOUT)))
