@@ -8,14 +8,44 @@ import numpy as np
 
 from loadstone.distributed import ALONE, Ranks, chosen_ranks, current_ranks
 from loadstone.errors import MismatchError, UsageError, warn
+from loadstone.io.versioned import Count, StoredFormat
 from loadstone.loading.epochs import Epochs
 from loadstone.loading.fingerprint import declares_fingerprint, fingerprint_of
 from loadstone.loading.order import Indices, Split, permutation
-from loadstone.loading.state import State, parse_state
 
 T = TypeVar("T")
 
 _INDICES_AT_ONCE = 4096
+_FORMAT = StoredFormat(
+    "loadstone-loader",
+    1,
+    refusal="this is not a loader state. Pass the dict that state_dict() returned.",
+    repair="Restore an earlier save.",
+)
+_WHERE = "The saved state"
+
+
+@dataclass(frozen=True, kw_only=True)
+class State:
+    """The saved form of a position."""
+
+    fingerprint: str | None
+    length: Count
+    shuffle: bool
+    seed: int
+    epoch: Count
+    position: Count
+    """How many samples of this epoch's order all ranks together have been given."""
+
+    def as_json(self) -> dict[str, Any]:
+        return _FORMAT.stamped(vars(self))
+
+
+def parse_state(saved: object) -> State:
+    state = _FORMAT.checked(saved, State, _WHERE)
+    if state.position > state.length:
+        raise _FORMAT.damaged(_WHERE, f"it is at position {state.position} of {state.length}")
+    return state
 
 
 @dataclass(frozen=True)
