@@ -49,7 +49,8 @@ class BuildExtensions(build_ext):
     def build_extension(self, extension):
         # No -march: the kernel picks its instruction set when it runs.
         is_msvc = self.compiler.compiler_type == "msvc"
-        extension.extra_compile_args = ["/std:c11"] if is_msvc else ["-std=c11", "-O3", "-fvisibility=hidden"]
+        flags = ["-std=c11", "-O3", "-fvisibility=hidden", "-fno-math-errno"]
+        extension.extra_compile_args = ["/std:c11"] if is_msvc else flags
         if extension.name.startswith("loadstone.pickles"):
             extension.extra_compile_args = [] if is_msvc else ["-O2", "-g0"]
         super().build_extension(extension)

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 from loadstone.media import kernel
+from loadstone.media.audio.features import MelSpectrogram
 from loadstone.media.kernel import reference, resize_pass
 from loadstone.media.kernel.program import DTYPES, FILTERS, Normalization, Pass, Sink
 from loadstone.media.pixels import empty_pixels, pixel_dtype
@@ -201,6 +202,37 @@ def test_undoing_png_filters_stays_within_its_arrays():
         assert np.array_equal(out[2], rows[0, 1:] + rows[1, 1:])
         with pytest.raises(ValueError, match="do not fit"):
             _native.unfilter(rows, out[1:], step * pixels, step)
+
+
+def test_paeth_rows_together_equal_each_alone():
+    rng = np.random.default_rng(0)
+    for step, pixels in itertools.product((3, 4), range(20, 90)):
+        rows = noise(rng, 5, 1 + step * pixels) * (
+            rng.random((5, 1 + step * pixels)) < 2 / (pixels % 7 + 1) ** 3
+        )
+        rows[:, 0] = 4
+        together, alone = (np.zeros((6, step * pixels), np.uint8) for _ in range(2))
+        _native.unfilter(rows, together, step * pixels, step)
+        for at, row in enumerate(rows):
+            _native.unfilter(row, alone[at:], step * pixels, step)
+        assert np.array_equal(together, alone), (step, pixels)
+
+
+@pytest.mark.parametrize(("window", "fft"), [(400, 400), (320, 512), (249, 250), (2, 2), (384, 384)])
+@pytest.mark.parametrize("scale", ["slaney", "htk"])
+def test_a_mel_spectrogram_equals_numpys(window, fft, scale, monkeypatch):
+    spectrogram = MelSpectrogram(rate=16_000, window=window, hop=160, fft=fft, bins=80, scale=scale)
+    for frames, order in itertools.product((0, 1, 7, 8, 27), "CF"):
+        samples = np.random.default_rng(0).normal(size=window + max(frames - 1, 0) * 160).astype(np.float32)
+        found, expected = (np.empty((frames, 80), np.float32, order) for _ in range(2))
+        spectrogram(samples, found)
+        with monkeypatch.context() as patch:
+            patch.setenv("LOADSTONE_KERNEL", "numpy")
+            spectrogram(samples, expected)
+        np.testing.assert_allclose(found, expected, rtol=1e-4, atol=1e-5)
+    if kernel.has_mel(fft):
+        with pytest.raises(ValueError, match="do not fill"):
+            spectrogram(samples[1:], found)
 
 
 PASS = resize_pass(False, 12, 6, "bicubic")

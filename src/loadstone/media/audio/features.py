@@ -1,4 +1,4 @@
-"""Log-mel features in float32, a block of frames at a time so that the work stays in the cache."""
+"""Log-mel features in float32."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -7,10 +7,10 @@ from typing import Literal
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
+from loadstone.media import kernel
 from loadstone.tensors.frameworks import Array
 
 _BLOCK = 192
-_BAND = 16
 _LOG_STEP = np.log(6.4) / 27
 
 
@@ -30,47 +30,39 @@ class MelSpectrogram:
 
     def __call__(self, padded: Array, mel: Array) -> None:
         """Fill (frames, bins), which may be transposed, with a frame for each hop of `padded`."""
-        frames = len(mel)
-        windows = sliding_window_view(padded, self.window)[:: self.hop][:frames]
-        work = np.zeros((min(_BLOCK, frames), self.fft), np.float32)
-        spectra: Array = np.empty((len(work), self.fft // 2 + 1), np.complex64)
-        for at in range(0, frames, _BLOCK):
-            count = min(_BLOCK, frames - at)
-            np.multiply(windows[at : at + count], self._hann, out=work[:count, : self.window])
-            # With any other norm, NumPy works in float64.
-            np.fft.rfft(work[:count], norm="forward", out=spectra[:count])
-            if self.scale == "slaney":
-                parts = spectra[:count].view(np.float32)
-                values = np.square(parts, out=parts)
-            else:
-                values = np.abs(spectra[:count])
-            for inputs, outputs, filters in self._bands:
-                np.matmul(values[:, inputs], filters, out=mel[at : at + count, outputs])
+        is_htk = self.scale == "htk"
+        if kernel.has_mel(self.fft):
+            kernel.mel(padded, self._hann, self.hop, self.fft, self._narrow_filters, is_htk, mel)
+            return
+        windows = sliding_window_view(padded, self.window)[:: self.hop][: len(mel)]
+        for at in range(0, len(mel), _BLOCK):
+            levels = np.abs(np.fft.rfft(windows[at : at + _BLOCK] * self._hann, self.fft))
+            mel[at : at + _BLOCK] = (levels if is_htk else levels**2) @ self._filters.T
 
     @cached_property
     def _hann(self) -> Array:
-        """It also undoes the norm of the transform."""
-        return (np.hanning(self.window + 1)[:-1] * self.fft).astype(np.float32)
+        return np.hanning(self.window + 1)[:-1].astype(np.float32)
 
     @cached_property
-    def _bands(self) -> list[tuple[slice, slice, Array]]:
-        """The filters in groups, each without the frequencies at which all of it is zero."""
+    def _filters(self) -> Array:
+        """(bins, frequencies)."""
         edges = self._hertz(np.linspace(self._mels(self.low), self._mels(self.high), self.bins + 2))
         offsets = np.linspace(0, self.rate // 2, self.fft // 2 + 1)[:, None] - edges
         widths = np.diff(edges)
         filters = np.minimum(offsets[:, :-2] / widths[:-1], -offsets[:, 2:] / widths[1:]).clip(0)
         if self.scale == "slaney":
-            # Each row twice, which adds the squares of the real and the imaginary part.
-            filters = (filters * 2 / (edges[2:] - edges[:-2])).repeat(2, 0)
-        bands = []
-        for at in range(0, self.bins, _BAND):
-            used = np.flatnonzero(filters[:, at : at + _BAND].any(1))
-            inputs, outputs = (
-                slice(used.min(initial=len(filters)), used.max(initial=0) + 1),
-                slice(at, at + _BAND),
-            )
-            bands.append((inputs, outputs, filters[inputs, outputs].astype(np.float32)))
-        return bands
+            filters *= 2 / (edges[2:] - edges[:-2])
+        return np.ascontiguousarray(filters.T, np.float32)
+
+    @cached_property
+    def _narrow_filters(self) -> tuple[Array, Array]:
+        """Where each filter starts, and its weights from there, as far as the widest reaches."""
+        is_used = self._filters > 0
+        taps = max(is_used.sum(1).max(), 1)
+        starts = np.minimum(is_used.argmax(1), is_used.shape[1] - taps)
+        return starts.astype(np.int32), np.take_along_axis(
+            self._filters, starts[:, None] + np.arange(taps), 1
+        )
 
     def _mels(self, hertz: float) -> float:
         if self.scale == "htk":

@@ -72,6 +72,24 @@ def unfilter(rows: bytes, out: Array, step: int) -> None:
     _native.unfilter(rows, out, out.shape[1], step)
 
 
+def has_mel(fft: int) -> bool:
+    """Whether `mel` is built, and takes this length: an even one with no factors but 2 and 5."""
+    return kernel_path() != "numpy" and hasattr(_native, "mel") and fft % 2 == 0 and 10**14 % fft == 0
+
+
+def mel(
+    samples: Array,
+    window: Array,
+    hop: int,
+    fft: int,
+    filters: tuple[Array, Array],
+    takes_magnitude: bool,
+    out: Array,
+) -> None:
+    """Fill (frames, bins). `filters` has each bin's first frequency, and its weights."""
+    _native.mel(samples, window, hop, fft, *filters, takes_magnitude, out)
+
+
 def _native_pass(step: Pass) -> tuple[object, ...]:
     """The vector loops multiply 16 bits, so wider weights go in two parts."""
     if step.weights.dtype != np.int32:

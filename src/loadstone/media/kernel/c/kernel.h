@@ -4,6 +4,7 @@
  *   pipeline.c  streams rows through the passes, so that they stay in the cache
  *   weights.c   makes the weights of a resize
  *   png.c       undoes the row filters of PNG
+ *   mel.c       makes the mel spectrogram of audio
  *   portable.c, avx2.c, avx512.c, avx512vnni.c  the loops over one row
  */
 #ifndef LOADSTONE_KERNEL_H
@@ -22,6 +23,10 @@
 #define INLINE static __forceinline
 #else
 #define INLINE static inline __attribute__((always_inline))
+#endif
+
+#ifdef __GNUC__ /* And clang. Other compilers leave the mel spectrogram to NumPy. */
+#define HAS_VECTOR_TYPES
 #endif
 
 #define MAX_PATHS 4
@@ -111,6 +116,17 @@ typedef struct {
     int reconverts; /* Whether making float32 anew for each copy is faster than copying it. */
 } Loops;
 
+/* Frames of `samples`, `hop` apart, under `window`, filled up to `fft` values with zeros. That is even,
+ * with no factors but 2 and 5. Bin i weighs `taps` frequencies from starts[i] on. `out` takes floats, and
+ * its strides are in bytes. */
+typedef struct {
+    const float *samples, *window, *weights;
+    const int32_t *starts;
+    char *out;
+    Index frames, hop, window_length, fft, bins, taps, frame_stride, bin_stride;
+    int takes_magnitude;
+} Mel;
+
 extern const Loops portable_loops, avx2_loops, avx512_loops, avx512vnni_loops;
 
 INLINE Index size_of_type(Type type) { return type == AS_FLOAT32 ? 4 : type == AS_UINT8 ? 1 : 2; }
@@ -132,5 +148,8 @@ Index resize_weights(Index inputs, Index outputs, int radius, int32_t *starts, d
 /* Write `rows` rows of `bytes` after the row `above`. In `from`, each follows the number of its filter.
  * A pixel has `step` bytes. Returns 0 at a number that is no filter. */
 int unfilter_rows(const uint8_t *from, uint8_t *above, Index rows, Index bytes, Index step);
+
+/* Returns 0 if memory ran out. */
+int mel_spectrogram(const Mel *mel);
 
 #endif

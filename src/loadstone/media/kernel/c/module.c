@@ -184,11 +184,11 @@ static int run_call(Call *call, PyObject *arguments) {
     return done;
 }
 
-static PyObject *run(PyObject *module, PyObject *arguments) {
-    (void)module;
+/* Do `work`, and release what it holds. */
+static PyObject *with_call(int (*work)(Call *, PyObject *), PyObject *arguments) {
     Call *call = PyMem_Calloc(1, sizeof *call);
     if (!call) return PyErr_NoMemory();
-    const int done = run_call(call, arguments);
+    const int done = work(call, arguments);
     for (int i = 0; i < call->buffer_count; i++) {
         PyBuffer_Release(&call->buffers[i]);
         PyMem_Free(call->copies[i]);
@@ -196,6 +196,57 @@ static PyObject *run(PyObject *module, PyObject *arguments) {
     PyMem_Free(call);
     return done ? Py_NewRef(Py_None) : NULL;
 }
+
+static PyObject *run(PyObject *module, PyObject *arguments) {
+    (void)module;
+    return with_call(run_call, arguments);
+}
+
+#ifdef HAS_VECTOR_TYPES
+#define FFT_MULTIPLE 100000000000000 /* Its divisors have no factors but 2 and 5. */
+
+static int mel_call(Call *call, PyObject *arguments) {
+    PyObject *sound, *window, *starts, *weights, *target;
+    Mel mel;
+    Index shape[2];
+    int done;
+    if (!PyArg_ParseTuple(arguments, "OOnnOOpO", &sound, &window, &mel.hop, &mel.fft, &starts, &weights,
+                          &mel.takes_magnitude, &target))
+        return 0;
+    const Py_buffer *samples = hold(call, sound, PyBUF_C_CONTIGUOUS);
+    const Py_buffer *out = samples ? hold(call, target, PyBUF_STRIDES | PyBUF_WRITABLE) : NULL;
+    if (!out || !(mel.window = copy_array(call, window, sizeof(float), 1, &mel.window_length)) ||
+        !(mel.starts = copy_array(call, starts, sizeof(int32_t), 1, &mel.bins)) ||
+        !(mel.weights = copy_array(call, weights, sizeof(float), 2, shape)))
+        return 0;
+    if (mel.hop < 1 || mel.fft < mel.window_length || mel.fft % 2 || mel.fft > MAX_SIDE ||
+        FFT_MULTIPLE % mel.fft)
+        return refuse("the hop, the window and the transform do not fit each other");
+    mel.taps = shape[1];
+    for (Index bin = 0; bin < mel.bins; bin++)
+        if (shape[0] != mel.bins || mel.starts[bin] < 0 || mel.starts[bin] > mel.fft / 2 + 1 - mel.taps)
+            return refuse("a filter leaves the spectrum");
+    if (out->itemsize != sizeof(float) || out->ndim != 2 || out->shape[1] != mel.bins)
+        return refuse("out is not float32 of (frames, bins)");
+    const Index spare = samples->len / (Index)sizeof(float) - mel.window_length;
+    mel.frames = out->shape[0];
+    if ((uintptr_t)samples->buf % sizeof(float) ||
+        (mel.frames && (spare < 0 || mel.frames - 1 > spare / mel.hop)))
+        return refuse("the samples do not fill the frames");
+    mel.samples = samples->buf, mel.out = out->buf;
+    mel.frame_stride = out->strides[0], mel.bin_stride = out->strides[1];
+    Py_BEGIN_ALLOW_THREADS
+    done = mel_spectrogram(&mel);
+    Py_END_ALLOW_THREADS
+    if (!done) PyErr_NoMemory();
+    return done;
+}
+
+static PyObject *mel(PyObject *module, PyObject *arguments) {
+    (void)module;
+    return with_call(mel_call, arguments);
+}
+#endif
 
 static PyObject *weigh(PyObject *module, PyObject *arguments) {
     (void)module;
@@ -251,6 +302,10 @@ static PyMethodDef methods[] = {
      "weigh(inputs, radius, starts, weights): fill the weights of a resize, and return their taps."},
     {"unfilter", unfilter, METH_VARARGS,
      "unfilter(rows, out, bytes, step): undo PNG's filters, into the rows of out after its first."},
+#ifdef HAS_VECTOR_TYPES
+    {"mel", mel, METH_VARARGS,
+     "mel(samples, window, hop, fft, starts, weights, takes_magnitude, out): fill (frames, bins)."},
+#endif
     {"paths", paths, METH_NOARGS, "The paths that this processor can run, best first."},
     {NULL, NULL, 0, NULL},
 };

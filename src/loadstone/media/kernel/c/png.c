@@ -38,15 +38,25 @@ INLINE __m128i load_4(const uint8_t *from) {
     return _mm_cvtsi32_si128(word);
 }
 
-INLINE __m128i widened(const uint8_t *from) { return _mm_unpacklo_epi8(load_4(from), _mm_setzero_si128()); }
+/* The pixel at `from`, and beside it the one `next` bytes further on, if that is not 0. */
+INLINE __m128i widened(const uint8_t *from, Index next) {
+    const __m128i pixels = next ? _mm_unpacklo_epi32(load_4(from), load_4(from + next)) : load_4(from);
+    return _mm_unpacklo_epi8(pixels, _mm_setzero_si128());
+}
 
-/* All channels of a pixel at once. With a step of 3, it touches one byte past `end`. */
+INLINE void store_4(uint8_t *to, __m128i pixels) {
+    const int32_t word = _mm_cvtsi128_si32(pixels);
+    memcpy(to, &word, 4);
+}
+
+/* A stretch, with all channels of a pixel at once. With a step of 3, it touches one byte past its end.
+ * Each pixel waits for the one on its left, so a second stretch, `next` bytes on in the next row, is free. */
 INLINE void pixels_by(int filter, Index step, const uint8_t *from, const uint8_t *above, uint8_t *to,
-                      Index at, Index end) {
-    __m128i left = widened(to + at - step), corner = widened(above + at - step);
-    for (; at < end; at += step) {
-        const __m128i up = widened(above + at);
-        __m128i base = widened(from + at), guess = left;
+                      Index at, Index next) {
+    __m128i left = widened(to + at - step, next), corner = widened(above + at - step, next);
+    for (const Index end = at + STRETCH; at < end; at += step) {
+        const __m128i up = widened(above + at, next);
+        __m128i base = widened(from + at, next ? next + 1 : 0), guess = left;
         if (filter == AVERAGE) guess = _mm_srli_epi16(_mm_add_epi16(left, up), 1);
         if (filter == PAETH) {
             /* As paeth(), in sums, so that few instructions wait for the pixel on the left. */
@@ -59,8 +69,9 @@ INLINE void pixels_by(int filter, Index step, const uint8_t *from, const uint8_t
         }
         left = _mm_and_si128(_mm_add_epi8(base, guess), _mm_set1_epi16(0xFF));
         corner = up;
-        const int32_t word = _mm_cvtsi128_si32(_mm_packus_epi16(left, left));
-        memcpy(to + at, &word, 4);
+        const __m128i pixels = _mm_packus_epi16(left, left);
+        store_4(to + at, pixels);
+        if (next) store_4(to + at + next, _mm_srli_epi64(pixels, 32));
     }
 }
 #endif
@@ -72,22 +83,53 @@ INLINE int is_zero(const uint8_t *from) {
     return !any;
 }
 
-INLINE void row_by(int filter, Index step, const uint8_t *from, const uint8_t *above, uint8_t *to,
-                   Index bytes) {
+/* Most of a screenshot repeats the row above. */
+INLINE int repeats_above(Index step, const uint8_t *from, const uint8_t *above, const uint8_t *to, Index at) {
+    return is_zero(from + at) && !memcmp(to + at - step, above + at - step, (size_t)step);
+}
+
+INLINE void stretch_by(int filter, Index step, const uint8_t *from, const uint8_t *above, uint8_t *to,
+                       Index at) {
+    if (filter == PAETH && repeats_above(step, from, above, to, at)) memcpy(to + at, above + at, STRETCH);
+#ifdef X86_64
+    else if (step == 3 || step == 4) pixels_by(filter, step, from, above, to, at, 0);
+#endif
+    else bytes_by(filter, step, from, above, to, at, at + STRETCH);
+}
+
+INLINE void first_pixel(int filter, Index step, const uint8_t *from, const uint8_t *above, uint8_t *to) {
     for (Index x = 0; x < step; x++)
         to[x] = (uint8_t)(from[x] + (filter == SUB ? 0 : filter == AVERAGE ? above[x] / 2 : above[x]));
+}
+
+INLINE void row_by(int filter, Index step, const uint8_t *from, const uint8_t *above, uint8_t *to,
+                   Index bytes) {
+    first_pixel(filter, step, from, above, to);
     Index at = step;
-    for (; at + STRETCH < bytes; at += STRETCH) {
-        /* Most of a screenshot repeats the row above. */
-        if (filter == PAETH && is_zero(from + at) && !memcmp(to + at - step, above + at - step, (size_t)step))
-            memcpy(to + at, above + at, STRETCH);
-#ifdef X86_64
-        else if (step == 3 || step == 4) pixels_by(filter, step, from, above, to, at, at + STRETCH);
-#endif
-        else bytes_by(filter, step, from, above, to, at, at + STRETCH);
-    }
+    for (; at + STRETCH < bytes; at += STRETCH) stretch_by(filter, step, from, above, to, at);
     bytes_by(filter, step, from, above, to, at, bytes);
 }
+
+#ifdef X86_64
+/* Two rows of the filter that photos mostly have. The second follows one stretch behind the first. */
+INLINE void two_rows_by(Index step, const uint8_t *from, const uint8_t *above, uint8_t *to, Index bytes) {
+    const uint8_t *second = from + bytes + 1;
+    first_pixel(PAETH, step, from, above, to);
+    first_pixel(PAETH, step, second, to, to + bytes);
+    stretch_by(PAETH, step, from, above, to, step);
+    Index at = step + STRETCH;
+    for (; at + STRETCH < bytes; at += STRETCH) {
+        if (is_zero(from + at) && is_zero(second + at - STRETCH)) {
+            stretch_by(PAETH, step, from, above, to, at);
+            stretch_by(PAETH, step, second, to, to + bytes, at - STRETCH);
+        } else {
+            pixels_by(PAETH, step, from, above, to, at, bytes - STRETCH);
+        }
+    }
+    bytes_by(PAETH, step, from, above, to, at, bytes);
+    bytes_by(PAETH, step, second, to, to + bytes, at - STRETCH, bytes);
+}
+#endif
 
 INLINE void row_of_step(int filter, Index step, const uint8_t *from, const uint8_t *above, uint8_t *to,
                         Index bytes) {
@@ -99,8 +141,17 @@ INLINE void row_of_step(int filter, Index step, const uint8_t *from, const uint8
 
 int unfilter_rows(const uint8_t *from, uint8_t *above, Index rows, Index bytes, Index step) {
     for (; rows > 0; rows--, from += bytes, above += bytes) {
-        uint8_t *restrict to = above + bytes;
+        uint8_t *to = above + bytes;
         const int filter = *from++;
+#ifdef X86_64
+        const int has_twin = filter == PAETH && rows > 1 && from[bytes] == PAETH;
+        if (has_twin && (step == 3 || step == 4) && bytes > 2 * STRETCH) {
+            if (step == 3) two_rows_by(3, from, above, to, bytes);
+            else two_rows_by(4, from, above, to, bytes);
+            rows--, from += bytes + 1, above += bytes;
+            continue;
+        }
+#endif
         if (filter == NONE) memcpy(to, from, (size_t)bytes);
         else if (filter == UP)
             for (Index x = 0; x < bytes; x++) to[x] = (uint8_t)(from[x] + above[x]);
