@@ -159,6 +159,7 @@ def test_a_log_gives_the_sample_of_openais_form(log, agent, tmp_path):
     text = agent.decode(sample["input_ids"])
     assert "Where." in text
     assert text.index("cold") < text.index("warm")
+    assert ChatDataset([log(data)], agent, task="prompt").reference(0) == "Rome."
     if log in (anthropic, mcp):
         row = log(data)
         system = [{"role": "system", "content": "Be brief."}] * (log is anthropic)
@@ -246,7 +247,7 @@ SAME_AS_ONE_CALL = {
         "candidates": [{"content": {"role": "model", "parts": [{"text": "Cold."}]}, "finishReason": "STOP"}],
     },
     "Responses with MCP": {
-        "request": {"input": [ASKED], "tools": [{"type": "mcp", "server_label": "s"}]},
+        "request": {"model": "m", "input": "Go.", "tools": [{"type": "mcp", "server_label": "s"}]},
         "response": {"object": "response", "output": OUTPUT, "usage": {"total_tokens": 9}},
     },
 }
@@ -257,6 +258,12 @@ def test_other_shapes_of_logs(name, agent):
     expected, sample = (ChatDataset([row], agent)[0] for row in (ONE_CALL, SAME_AS_ONE_CALL[name]))
     assert agent.decode(sample["input_ids"]) == agent.decode(expected["input_ids"])
     assert_same(sample, expected)
+
+
+def test_a_response_gives_the_instructions_that_the_log_lacks(agent):
+    response = {"object": "response", "instructions": "Be brief.", "tools": [TOOL], "output": OUTPUT[-1:]}
+    expected = agent([{"role": "system", "content": "Be brief."}, ASKED, SAID], tools=[TOOL], train=True)
+    assert_same(ChatDataset([{"input": "Go.", "response": response}], agent)[0], expected)
 
 
 def test_a_thought_that_is_logged_alone_belongs_to_the_next_answer(agent):

@@ -5,18 +5,15 @@ from itertools import groupby
 from typing import Any
 
 from loadstone.chat.messages.conversation import Message
-from loadstone.chat.messages.errors import RowError
 from loadstone.chat.messages.parts import filled_keys
-from loadstone.chat.messages.row_values import Row, as_list, is_id, without_nulls
-from loadstone.chat.messages.tools import free_text_call, one_or_more
+from loadstone.chat.messages.row_values import Row, is_id, without_nulls
+from loadstone.chat.messages.tools import free_text_call
 
 _ANSWER_KEYS = frozenset({"role", "content", "reasoning_content", "tool_calls"})
 _RESULT_KEYS = frozenset({"role", "content", "name", "tool_call_id"})
 _CALL_KEYS, _FUNCTION_KEYS = frozenset({"id", "type", "function"}), frozenset({"name", "arguments"})
 _MCP_RESULT_KEYS = frozenset({"content", "structuredContent", "isError", "_meta"})
 _GEMINI_RESULTS = ("functionResponse", "function_response")
-_CANDIDATES = {"choices": "message", "candidates": "content"}
-"""Where OpenAI's chats and Gemini list the answers of a response, and where each has its turn."""
 
 
 def usual_turn(item: Any) -> Message | None:
@@ -58,12 +55,12 @@ def as_turns(item: Row) -> Iterator[Row]:
     """One item may hold an answer, the results that a service fetched for it, and the answer after those."""
     kind, content = item.get("type"), item.get("content")
     if kind == "custom_tool_call":
-        yield _without(item, "input") | {"type": "function_call", **free_text_call(item)}
+        yield without_keys(item, "input") | {"type": "function_call", **free_text_call(item)}
     elif kind == "custom_tool_call_output":
         yield item | {"type": "function_call_output"}
     elif kind == "mcp_call":
         call_id, results = item.get("id", "mcp"), [item[key] for key in ("output", "error") if key in item]
-        yield _without(item, "output", "error") | {"type": "function_call", "call_id": call_id}
+        yield without_keys(item, "output", "error") | {"type": "function_call", "call_id": call_id}
         if results:
             yield {"type": "function_call_output", "call_id": call_id, "output": results[0]}
     elif isinstance(parts := item.get("parts"), list):
@@ -77,7 +74,7 @@ def as_turns(item: Row) -> Iterator[Row]:
         yield item
 
 
-def _without(keys: Mapping[str, Any], *names: str) -> Row:
+def without_keys(keys: Mapping[str, Any], *names: str) -> Row:
     return {key: value for key, value in keys.items() if key not in names}
 
 
@@ -110,7 +107,7 @@ def _parted_at_results(turn: Row, holder: str) -> Iterator[Row]:
         if are_results:
             yield {"role": "user", holder: list(parts)}
         else:
-            yield (_without(turn, "reasoning_content") if at else turn) | {holder: list(parts)}
+            yield (without_keys(turn, "reasoning_content") if at else turn) | {holder: list(parts)}
 
 
 def mcp_content(result: Any) -> Any:
@@ -122,58 +119,3 @@ def mcp_content(result: Any) -> Any:
     if not parts:
         return keys.get("structuredContent", result)
     return parts if all(isinstance(part, Mapping) and "type" in part for part in parts) else result
-
-
-def unwrap_response(row: Row, origins: dict[str, str]) -> None:
-    """Put the answer that a log keeps inside a service's response under "response", beside its other keys."""
-    for column, value in list(row.items()):
-        is_own = column in _CANDIDATES
-        if not (is_own or isinstance(value, dict)):
-            continue
-        keys = {column: value} if is_own else without_nulls(value)
-        if ("response" in row and column != "response") or not (found := _answer_in(keys, column)):
-            continue
-        del row[column]
-        answer, rest = found
-        row["response"], origins["response"] = answer, origins.get(column, column)
-        row |= {name if is_own else f"{column}.{name}": item for name, item in rest.items()}
-        return
-
-
-def _answer_in(response: Row, column: str) -> tuple[list[Any], Row] | None:
-    for key, holder in _CANDIDATES.items():
-        listed = as_list(response.get(key))
-        if isinstance(listed, list) and listed and all(_has_turn(each, holder) for each in listed):
-            if len(listed) > 1:
-                raise RowError(f'"{column}" has {len(listed)} answers. Keep the one to learn.')
-            own = {f"{key}.{name}": item for name, item in without_nulls(listed[0]).items() if name != holder}
-            return [listed[0][holder]], _without(response, key) | own
-    if response.get("object") == "response" and isinstance(response.get("output"), list):
-        # It repeats the request's settings.
-        return response["output"], _without(response, "output", "output_text", "instructions", "tools")
-    return None
-
-
-def _has_turn(candidate: Any, holder: str) -> bool:
-    turn = candidate.get(holder) if isinstance(candidate, Mapping) else None
-    return isinstance(turn, Mapping) and turn.get("role") in ("assistant", "model")
-
-
-def lift_declarations(row: Row, origins: dict[str, str]) -> None:
-    """Move to the row the tools and instructions that a log declares elsewhere."""
-    if isinstance(config := row.get("config"), dict):  # Google's client takes them there.
-        names = [name for name in ("system_instruction", "systemInstruction", "tools") if name not in row]
-        row |= {name: config[name] for name in names if config.get(name) is not None}
-        row["config"] = _without(config, *names)
-        origins |= {name: f"config.{name}" for name in names if name in row}
-    for column in ("input", "output", "response"):
-        items = row.get(column)
-        if isinstance(items, list) and (lists := [item for item in items if _lists_tools(item)]):
-            row[column] = [item for item in items if not _lists_tools(item)]
-            given = one_or_more(row.get("tools"), '"tools"')
-            own = [tool for tool in given if not (isinstance(tool, Mapping) and tool.get("type") == "mcp")]
-            row["tools"] = own + [tool for item in lists for tool in item.get("tools", ())]
-
-
-def _lists_tools(item: Any) -> bool:
-    return isinstance(item, Mapping) and str(item.get("type")) == "mcp_list_tools"

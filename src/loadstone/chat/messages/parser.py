@@ -151,6 +151,7 @@ class Parser:
             if usual and not (messages and messages[-1].role == usual.role == "assistant"):
                 messages.append(usual)
                 self.has_tools |= bool(usual.others)
+                is_thought = not usual.others and _only_thinks(usual)
                 continue
             try:
                 for written in as_turns(self._keys_of(item)):

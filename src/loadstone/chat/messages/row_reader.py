@@ -7,7 +7,6 @@ from numbers import Number
 from typing import Any
 
 from loadstone.chat.families import all_spellings
-from loadstone.chat.messages.agent_logs import lift_declarations, unwrap_response
 from loadstone.chat.messages.conversation import Message, label_places
 from loadstone.chat.messages.errors import PlaceholderError, RowError, UnknownFormatError
 from loadstone.chat.messages.objects import has_tags_for
@@ -24,6 +23,7 @@ from loadstone.chat.messages.row_formats.columns import (
 from loadstone.chat.messages.row_formats.media_columns import names_files, take_media, take_turn_media
 from loadstone.chat.messages.row_formats.preferences import SIDES, spell_out_sides, take_sides
 from loadstone.chat.messages.row_formats.references import PART_REFERENCE, hold_back_answer
+from loadstone.chat.messages.row_formats.service_logs import lift_declarations, unwrap_response
 from loadstone.chat.messages.row_formats.table import CLEAR_ANSWERS, take_turns, unwrap_request
 from loadstone.chat.messages.row_values import (
     Place,

@@ -8,7 +8,7 @@ from typing import Any
 
 from loadstone.chat.messages.conversation import Message
 from loadstone.chat.messages.errors import RowError
-from loadstone.chat.messages.parser import Parser
+from loadstone.chat.messages.parser import Parser, is_item
 from loadstone.chat.messages.row_formats.columns import column_of
 from loadstone.chat.messages.row_formats.table import read_answer
 from loadstone.chat.messages.row_values import Row, as_number, describe_value
@@ -27,10 +27,12 @@ def label_of(row: Row) -> Any:
 def spell_out_sides(row: Row, *, plain_text: bool) -> None:
     """Give the rarer forms a "chosen" and a "rejected" column."""
     turns, output = row.get("messages"), row.get("output")
+    # The items of OpenAI's Responses are the pieces of one answer.
+    is_pair = isinstance(output, list) and len(output) == 2 and not any(map(is_item, output))
     if isinstance(turns, list) and any("chosen" in part for turn in turns for part in _parts(turn)):
         del row["messages"]  # Tarsier has both answers in each text part
         row |= {side: [_as_side(turn, side) for turn in turns] for side in SIDES}
-    elif isinstance(output, list) and len(output) == 2 and not column_of(row, "chosen"):
+    elif is_pair and not column_of(row, "chosen"):
         row |= dict(zip(SIDES, row.pop("output"), strict=True))  # LLaMA-Factory's older ranking rows
     elif plain_text and "prompt" not in row and all(isinstance(row.get(side), str) for side in SIDES):
         shared = os.path.commonprefix([row[side] for side in SIDES])  # noqa: RUF071

@@ -52,14 +52,15 @@ def _first(row: Row, names: tuple[str, ...]) -> str | None:
     return next((name for name in present if not is_empty(row[name])), next(iter(present), None))
 
 
+def _is_request(value: Row) -> bool:
+    asks_in_text = isinstance(value.get("input"), str) and "model" in value  # OpenAI's Responses
+    return asks_in_text or any(has_turns(value.get(name)) for name in _REQUEST_KEYS)
+
+
 def unwrap_request(row: Row, origins: dict[str, str]) -> None:
     """Logs keep the request to a service in one column, such as the "input" of OpenAI's preference rows."""
     if not any(row.get(name) for name in TURN_COLUMNS if isinstance(row.get(name), str | list)):
-        requests = [
-            key
-            for key, value in row.items()
-            if isinstance(value, dict) and any(has_turns(value.get(name)) for name in _REQUEST_KEYS)
-        ]
+        requests = [key for key, value in row.items() if isinstance(value, dict) and _is_request(value)]
         if len(requests) == 1 and (row.keys() - requests).isdisjoint(
             (*QUESTION_COLUMNS, *(inner := without_nulls(row[requests[0]])))
         ):
