@@ -1,6 +1,7 @@
 """Write a processor's files so that loadstone and transformers both give the inputs that it gives."""
 
 import json
+import math
 import os
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
@@ -44,6 +45,9 @@ def save_processor(parts: Components, options: Options, fast_jpeg: bool, given: 
     )
     values = options.describe() | parts.overrides.describe() | {"fast_jpeg": fast_jpeg}
     chosen = {name: value for name, value in values.items() if value != defaults[name]}
+    for name, value in (options.template_variables or {}).items():
+        if not _survives_json(value):
+            warn(f"The template variable {name!r} is saved changed. Give it text keys and finite numbers.")
     chosen = json.loads(json.dumps(chosen, default=_as_json))
     model = _with_templates_in_use(parts)
     edits = _edits(model, parts.family, chosen)
@@ -61,6 +65,14 @@ def _as_json(value: Any) -> Any:
     if hasattr(value, "tolist"):
         return value.tolist()
     return dict(value) if isinstance(value, Mapping) else str(value)
+
+
+def _survives_json(value: Any) -> bool:
+    if isinstance(value, Mapping):
+        return all(isinstance(key, str) and _survives_json(item) for key, item in value.items())
+    if isinstance(value, list | tuple):
+        return all(map(_survives_json, value))
+    return not isinstance(value, float) or math.isfinite(value)
 
 
 def _with_templates_in_use(parts: Components) -> Pretrained:

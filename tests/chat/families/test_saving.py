@@ -122,6 +122,11 @@ def test_a_setting_that_is_edited_later_wins(small_folder, tmp_path):
     assert_identical(proc(QUESTION), Processor.from_pretrained(small_folder, max_pixels=20_000)(QUESTION))
 
 
+def test_a_warning_names_a_variable_that_json_changes(small_folder, tmp_path):
+    proc = Processor.from_pretrained(small_folder, template_variables={"labels": [{1: "cat"}]})
+    assert "'labels' is saved changed" in saved(proc, tmp_path)
+
+
 def test_a_uri_does_not_become_a_local_folder(small, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     with pytest.raises(UsageError, match="on a disk"):
