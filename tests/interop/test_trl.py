@@ -10,6 +10,7 @@ import torch
 import trl
 from peft import LoraConfig
 from PIL import Image
+from transformers import Trainer, TrainingArguments
 
 from loadstone import ChatDataset, ChatStream, PreparedDataset, Processor
 from loadstone.chat.data import GroupedDataset, prepare
@@ -25,6 +26,7 @@ from tests.chat.families.harness import (
     tiny_model,
     use_stand_in_flash_attention,
 )
+from tests.media.recordings import chirp, write_wav
 from tests.support import ROOT
 
 ANSWERS = ["A van.", "It is a small dog on a red sofa.", "Two cups.", "Rain"]
@@ -316,6 +318,44 @@ def test_dpo_and_grpo_take_streams(qwen):
     trainer.train()
     twice = [answer for answer in ANSWERS for _ in range(2)]
     assert [columns["reference"] for columns in seen] == [twice[:4], twice[4:], twice[:4]]
+
+
+@pytest.mark.parametrize("name", ["qwen2-audio", "qwen2.5-omni", "qwen3-omni", "gemma4"])
+def test_rows_with_audio_give_the_models_own_loss(tmp_path, name):
+    job = Job(name, tmp_path)
+    rows = [
+        {
+            "audio": str(write_wav(tmp_path / f"{at}.wav", chirp(0.5 + at / 4, seed=at))),
+            "prompt": "<audio>What is it?",
+        }
+        for at in range(4)
+    ]
+    answered = [row | {"completion": answer} for row, answer in zip(rows, ANSWERS, strict=True)]
+    dataset, extra = ChatDataset(answered, job.processor), {"processing_class": None}
+    batch = job.processor.collate([dataset[at] for at in range(4)], framework="torch")
+    assert len(batch["input_features"]) == 4
+    expected = tiny_model(job.row)(**batch).loss.item()
+    for packing in {False, job.processor.packable}:
+        trainer = job.trainer(SFTTrainer, trl.SFTConfig, dataset, extra=extra, packing=packing)
+        assert first_step(trainer)[0] == pytest.approx(expected, rel=1e-4)
+    pairs = ChatDataset(
+        [row | {"chosen": "Yes.", "rejected": "No."} for row in rows], job.processor, task="preference"
+    )
+    extra["ref_model"] = copy.deepcopy(tiny_model(job.row))
+    assert first_step(job.trainer(DPOTrainer, trl.DPOConfig, pairs, extra=extra))[0] == pytest.approx(
+        np.log(2), abs=1e-3
+    )
+
+
+def test_the_plain_trainer_saves_the_processor_as_trained(tmp_path):
+    job = Job("smolvlm", tmp_path)
+    processor = small_processor(job.row, split_images=False)
+    data, extra = ChatDataset(job.rows("completion"), processor), {"data_collator": processor.collator()}
+    arguments = TrainingArguments(tmp_path / "out", max_steps=1, use_cpu=True, report_to=[])
+    Trainer(
+        copy.deepcopy(tiny_model(job.row)), arguments, train_dataset=data, processing_class=processor, **extra
+    ).train()
+    assert Processor.from_pretrained(tmp_path / "out/checkpoint-1").fingerprint == processor.fingerprint
 
 
 def test_nothing_is_cut_or_ignored_in_silence(qwen):

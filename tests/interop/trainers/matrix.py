@@ -5,6 +5,7 @@ python -m tests.interop.trainers.matrix FOLDER [SETUP ...]
 That runs the setups for two ranks, each on one pair of forked ranks. It prints each cell that passes.
 """
 
+import gc
 import os
 import signal
 import sys
@@ -37,10 +38,10 @@ ALONE = ("plain", "lora", "qlora", "bfloat16", "torchao", "8-bit", "bnb-8-bit")
 ON_RANKS = ("ddp", "fsdp2", "zero2", "zero3", "zero3-lora")
 
 
-def write_base(folder):
+def write_base(folder, vocab_size=21):
     torch.manual_seed(0)
     sizes = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2}
-    config = LlamaConfig(vocab_size=21, attention_dropout=0.1, pad_token_id=0, **sizes)
+    config = LlamaConfig(vocab_size=vocab_size, attention_dropout=0.1, pad_token_id=0, **sizes)
     LlamaForCausalLM(config).save_pretrained(folder)
     words = Tokenizer(models.WordLevel({f"w{number}": number for number in range(21)}, "w0"))
     special = {"pad_token": "w0", "bos_token": "w1", "eos_token": "w2"}
@@ -114,7 +115,7 @@ def plain_loop(base, setup, run, at):
     return model
 
 
-def transformers_job(kind, base, setup, run, at):
+def transformers_job(kind, base, setup, run, at, **given):
     options = {"max_steps": STEPS, "learning_rate": 0.01, "logging_steps": 2}
     options["optim"] = {"8-bit": "adamw_torch_8bit", "bnb-8-bit": "adamw_bnb_8bit"}.get(setup, "adamw_torch")
     if "zero" in setup:
@@ -123,6 +124,11 @@ def transformers_job(kind, base, setup, run, at):
             "use_cpu": False,
             "bf16": True,
         }
+    if setup == "zero2":  # as most configs have it: DeepSpeed makes the optimizer and the schedule
+        options["deepspeed"]["optimizer"] = {"type": "AdamW", "params": {"lr": "auto", "torch_adam": True}}
+        warmup = {"warmup_max_lr": "auto", "warmup_num_steps": "auto", "total_num_steps": "auto"}
+        options["deepspeed"]["scheduler"] = {"type": "WarmupDecayLR", "params": warmup}
+        options["warmup_steps"] = 2
     if dist.is_initialized():
         options["ddp_backend"] = "gloo"
     is_trl = kind is trl.SFTTrainer
@@ -142,7 +148,7 @@ def transformers_job(kind, base, setup, run, at):
             fsdp_version=2, auto_wrap_policy="transformer_based_wrap"
         )
         state.distributed_type, trainer.is_fsdp_enabled = DistributedType.FSDP, True
-    attach(trainer, run)
+    attach(trainer, run, **given)
     trainer.train()
     return trainer.model
 
@@ -161,7 +167,7 @@ class CpuDeepSpeed(DeepSpeedStrategy):
         return torch.device("cpu", 0)
 
 
-def lightning_job(base, setup, run, at):
+def lightning_job(base, setup, run, at, **given):
     class Module(pl.LightningModule):
         def __init__(self):
             super().__init__()
@@ -186,7 +192,7 @@ def lightning_job(base, setup, run, at):
     if "zero" in setup:
         options |= {"strategy": CpuDeepSpeed(config=zero_config(setup)), "precision": "bf16-true"}
     trainer, module = pl.Trainer(accelerator="cpu", **options), Module()
-    attach(trainer, run)
+    attach(trainer, run, **given)
     with suppress(SystemExit):
         trainer.fit(module, DataLoader(TOKENS, 3, shuffle=True))
     return module.model
@@ -284,6 +290,7 @@ if __name__ == "__main__":
     sys.modules["deepspeed.comm.torch"].build_shm_op = lambda: None
     transformers.training_args.is_torch_bf16_gpu_available = lambda: True  # it works on a CPU too
     PartialState._prepare_backend = lambda *_: ("gloo", DistributedType.MULTI_CPU)  # also under DeepSpeed
+    gc.freeze()  # trainers collect garbage at each start
     root = Path(sys.argv[1])
     write_base(root / "base")
     codes = [on_ranks(2, partial(on_a_rank, root, setup)) for setup in sys.argv[2:] or ON_RANKS]

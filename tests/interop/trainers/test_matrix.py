@@ -5,6 +5,7 @@ import sys
 import pytest
 import torch
 
+from loadstone import Run
 from tests.interop.trainers import matrix
 from tests.interop.trainers.jobs import ONLY_OUR_WARNINGS
 from tests.support import ROOT, run_python
@@ -28,6 +29,15 @@ def test_one_process(tmp_path, base, name, setup):
     with torch.compiler.set_stance("force_eager"):  # torchao's optimizer would call a C++ compiler
         matrix.check_cell(name, setup, base, tmp_path)
     matrix.check_export(name, setup, base, tmp_path)
+
+
+@pytest.mark.parametrize("name", ["Trainer", "Lightning"])
+def test_a_frozen_base_is_stored_once(tmp_path, name):
+    base = matrix.write_base(tmp_path / "base", vocab_size=8000)
+    run = Run.start(tmp_path / "run")
+    matrix.TRAINERS[name](base, "lora", run, None, every_n_steps=2)
+    stored = sum(path.stat().st_size for path in tmp_path.glob("run/**/*") if path.is_file())
+    assert len(run.steps) >= 3 and stored < 1.2 * (base / "model.safetensors").stat().st_size
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the ranks are forked, and DeepSpeed needs Linux")

@@ -221,4 +221,7 @@ class BatchTrainer(LoadstoneTrainer):
             return super()._get_eval_sampler(eval_dataset)
 
     def _prepare_inputs(self, inputs: Any) -> Any:
-        return with_float_pixels(self.processor, super()._prepare_inputs(inputs), self.model.dtype)
+        prepared = super()._prepare_inputs(inputs)
+        if "position_ids" in inputs:  # DeepSpeed rounds every float, and some models' positions are floats
+            prepared["position_ids"] = inputs["position_ids"].to(self.args.device)
+        return with_float_pixels(self.processor, prepared, self.model.dtype)
