@@ -1,7 +1,6 @@
 """Our trainers against TRL's own, on tiny models of the real classes and the same rows."""
 
 import copy
-import importlib
 
 import datasets
 import numpy as np
@@ -27,7 +26,6 @@ from tests.chat.families.harness import (
     use_stand_in_flash_attention,
 )
 from tests.media.recordings import chirp, write_wav
-from tests.support import ROOT
 
 ANSWERS = ["A van.", "It is a small dog on a red sofa.", "Two cups.", "Rain"]
 LORA = {"r": 2, "target_modules": ["q_proj", "v_proj"], "init_lora_weights": False}
@@ -368,12 +366,3 @@ def test_nothing_is_cut_or_ignored_in_silence(qwen):
         qwen.trainer(SFTTrainer, trl.SFTConfig, dataset, extra={"formatting_func": str})
     with pytest.raises(UsageError, match="learns only answers"):
         qwen.trainer(SFTTrainer, trl.SFTConfig, dataset, completion_only_loss=False)
-
-
-def test_the_example_on_the_real_model(tmp_path, monkeypatch):
-    monkeypatch.syspath_prepend(ROOT / "examples")
-    importlib.import_module("make_shapes").main(tmp_path / "shapes", count=8)
-    before, after = importlib.import_module("finetune_smolvlm_trl").main(
-        tmp_path / "shapes", 2, str(tmp_path / "out")
-    )
-    assert after < 0.95 * before

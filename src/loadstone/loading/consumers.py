@@ -17,6 +17,7 @@ from loadstone.errors import UsageError
 _TORCH = "torch.utils.data"
 _ACCELERATE = "accelerate.data_loader"
 _FABRIC = ("lightning.fabric.wrappers", "lightning_fabric.wrappers")
+_LIGHTNING = ("lightning.pytorch.loops.fit_loop", "pytorch_lightning.loops.fit_loop")
 _KEEPS_ORDER = ("loadstone.loading", _TORCH, _ACCELERATE)
 _DATA_CLASS = re.compile(r"\w*(Sampler|DataLoader)\w*\.\w+$")
 
@@ -89,6 +90,22 @@ def is_sharded_by_accelerate() -> bool:
         if kind in ("DataLoaderDispatcher", "IterableDatasetShard"):
             return True
     return False
+
+
+def find_fetcher() -> tuple[Any, int | None]:
+    """What fetches one pass of a DataLoader, and the epoch of accelerate or Lightning if they read that pass.
+
+    A forked worker still has the frames of the process that started it.
+    """
+    fetcher = None
+    for frame, module in _callers() if _TORCH in sys.modules else ():
+        if fetcher is None:
+            fetcher = frame.f_locals.get("self") if module == f"{_TORCH}._utils.fetch" else None
+        elif module == _ACCELERATE and frame.f_code.co_qualname == "DataLoaderShard.__iter__":
+            return fetcher, frame.f_locals["self"].iteration
+        elif module in _LIGHTNING and frame.f_code.co_qualname.startswith("_FitLoop."):
+            return fetcher, frame.f_locals["self"].epoch_progress.current.processed
+    return fetcher, None
 
 
 def is_starting_a_pass() -> bool:

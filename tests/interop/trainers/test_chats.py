@@ -175,5 +175,4 @@ def test_lightning_resumes_exactly_on_a_stream(tmp_path, proc, loading):
         model = fit(run := Run.start(tmp_path / "run", stop_on=[signal.SIGTERM]), at, how)
     assert_same_weights(model, expected)
     assert curves(run) == curves(whole) and run.steps[-1] == 12
-    if loading != "workers":  # which would repeat the first epoch's order without a run
-        assert_same_weights(model, fit())
+    assert_same_weights(model, fit())

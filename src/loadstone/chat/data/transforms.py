@@ -15,6 +15,8 @@ from loadstone.chat.data.views import BaseChatDataset
 from loadstone.chat.messages.parser import parse_messages
 from loadstone.chat.messages.rows import SAMPLE, Conversation
 from loadstone.errors import UsageError
+from loadstone.loading.consumers import is_starting_a_pass
+from loadstone.loading.loop_epoch import LoopEpoch
 from loadstone.rows.tables import mapped
 
 TransformFunction = Callable[[Any, np.random.Generator], Any]
@@ -51,25 +53,28 @@ def _with_chat(conversation: Conversation, chat: Any) -> Conversation:
 
 
 class Transform:
-    def __init__(self, function: TransformFunction, draws: Sequence[int] = (0, 0)) -> None:
+    def __init__(self, function: TransformFunction, draws: Sequence[int] = (0, 0, False)) -> None:
         if not callable(function):
             raise UsageError(f"transform must be a function of a chat and a generator, not {function!r:.60}.")
         self._function = function
         # In shared memory, since a DataLoader starts its workers before its sampler says which epoch it is.
         self._draws: Any = multiprocessing.RawArray("Q", list(draws))
+        """The seed, the epoch, and whether that was set."""
+        self._loop = LoopEpoch()
 
     @property
     def draws(self) -> tuple[int, ...]:
         """The seed and the epoch."""
-        return tuple(self._draws)
+        seed, epoch, is_set = self._draws
+        return seed, epoch if is_set else self._loop.current() or 0
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         if get_spawning_popen():
             return super().__reduce_ex__(protocol)
-        return Transform, (self._function, self.draws)
+        return Transform, (self._function, tuple(self._draws))
 
     def set_epoch(self, epoch: int, seed: int | None) -> None:
-        self._draws[1] = whole_number("epoch", epoch, least=0)
+        self._draws[1:] = whole_number("epoch", epoch, least=0), True
         if seed is not None:
             self._draws[0] = whole_number("seed", seed, least=-(2**63)) % 2**64
 
@@ -104,5 +109,6 @@ class Transformable(BaseChatDataset):
         return other
 
     def set_epoch(self, epoch: int, *, seed: int | None = None) -> None:
-        if self._transform:
+        # accelerate's own count is 0 at each evaluation, whose rows may be a view of this dataset.
+        if self._transform and (seed is not None or not is_starting_a_pass()):
             self._transform.set_epoch(epoch, seed)

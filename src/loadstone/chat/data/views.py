@@ -195,8 +195,8 @@ class BaseChatDataset(ABC):
     def set_epoch(self, epoch: int, *, seed: int | None = None) -> None:  # noqa: B027
         """Give the transform the draws of `epoch`, in a DataLoader's workers too.
 
-        A `Sampler` and the Trainer call this. Without `seed`, that stays as it is. Raises `UsageError` for
-        an epoch under 0.
+        Until this is called, each pass of a DataLoader is another epoch. Without `seed`, that stays as it is.
+        Raises `UsageError` for an epoch under 0.
         """
 
     @property

@@ -54,6 +54,11 @@ def set_epoch(dataset: Any, epoch: int) -> None:
     """A stream's order and a transform's draws follow from the epoch, which trainers tell only samplers."""
     if type(dataset).__module__.startswith("loadstone.") and hasattr(dataset, "set_epoch"):
         dataset.set_epoch(epoch)
+    elif isinstance(dataset, torch.utils.data.Subset):
+        set_epoch(dataset.dataset, epoch)
+    elif isinstance(dataset, torch.utils.data.ConcatDataset | torch.utils.data.ChainDataset):
+        for part in dataset.datasets:
+            set_epoch(part, epoch)
 
 
 class LoaderRandomness:

@@ -9,6 +9,7 @@ from typing import Any, Self
 from loadstone.distributed import ALONE
 from loadstone.errors import UsageError
 from loadstone.loading.consumers import is_sharded_by_accelerate
+from loadstone.loading.loop_epoch import LoopEpoch
 from loadstone.loading.order import Uneven
 from loadstone.loading.streams.cursor import StreamCursor
 from loadstone.loading.streams.passes import Admitted, Unit
@@ -38,6 +39,8 @@ class Stream(ABC):
             drop_last=False,
         )
         """For a loop over the stream itself. A `Loader` has its own."""
+        self._loop: LoopEpoch | None = LoopEpoch()
+        """Until an epoch is set."""
 
     @property
     @abstractmethod
@@ -65,7 +68,7 @@ class Stream(ABC):
 
     def _changed(self, **attributes: Any) -> Self:
         changed = copy.copy(self)
-        vars(changed).update(attributes, cursor=copy.copy(self.cursor))
+        vars(changed).update(attributes, cursor=copy.copy(self.cursor), _loop=copy.copy(self._loop))
         changed.cursor.dataset = changed
         return changed
 
@@ -77,12 +80,13 @@ class Stream(ABC):
         return type(self)
 
     def set_epoch(self, epoch: int) -> None:
-        """Make the next loop that of `epoch`. Under a DataLoader with workers, call it before each loop.
+        """Make the next loop that of `epoch`. After that, a DataLoader with workers needs it each time.
 
         Raises `UsageError` for an epoch under 0.
         """
         is_sharded_by_accelerate()  # its workers cannot see who iterates, so this is the time to refuse
         self.cursor.set_epoch(epoch)
+        self._loop = None
 
     def __iter__(self) -> Iterator[Any]:
         """Yield this rank's samples, or in a DataLoader's worker that worker's."""
@@ -97,6 +101,8 @@ class Stream(ABC):
                 "accelerate shards this DataLoader, and so does the stream's world_size. Most samples would "
                 "never be seen. Leave out rank and world_size."
             )
+        if self._loop and (epoch := self._loop.current()) is not None:
+            self.cursor.set_epoch(epoch)
         place = (worker.id, worker.num_workers) if worker else (0, 1)
         return self.cursor.run(lambda units: self.dataset_of(units)[0], 0, ranks, *place)
 

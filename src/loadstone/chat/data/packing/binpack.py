@@ -3,6 +3,7 @@
 The search runs on the histogram of lengths, so its cost does not grow with the number of samples.
 """
 
+import math
 from bisect import bisect_left, bisect_right
 from collections import Counter
 from collections.abc import Callable, Mapping
@@ -87,6 +88,25 @@ def plan_slots(lengths: Array, capacity: int) -> tuple[Array, Array]:
     slots = np.array([length for row, rows in patterns for length in row * rows])
     sizes = np.repeat([len(row) for row, _ in patterns], [rows for _, rows in patterns])
     return slots, np.concatenate([[0], np.cumsum(sizes)])
+
+
+def rows_for_any_draw(lengths: Array, rows: int, capacity: int) -> int:
+    """Enough rows for these samples, which take `rows` now, when a transform draws them again.
+
+    A sample's share of a row varies between draws by no more than the shares vary between samples. The
+    margin is five standard deviations of the difference between two draws, and more for the gaps.
+    """
+    spread = (1 / (capacity // np.maximum(lengths, 1))).std()
+    return min(len(lengths), rows + math.ceil(5 * spread * math.sqrt(2 * len(lengths)) + math.sqrt(rows)))
+
+
+def split_rows(starts: Array, rows: int) -> Array:
+    """Cut the rows with the most samples in two, until there are `rows`."""
+    while (missing := rows + 1 - len(starts)) > 0:
+        counts = np.diff(starts)
+        cut = np.argsort(-counts, kind="stable")[:missing]
+        starts = np.union1d(starts, starts[cut] + counts[cut] // 2)
+    return starts
 
 
 def deal(lengths: Array, slots: Array, order: Array) -> Array:

@@ -9,11 +9,11 @@ import numpy as np
 
 from loadstone.arguments import flag, whole_number
 from loadstone.chat.data.indexing import Sample, digest_of, position_of
-from loadstone.chat.data.packing.binpack import deal, plan_slots
+from loadstone.chat.data.packing.binpack import deal, plan_slots, rows_for_any_draw, split_rows
 from loadstone.chat.data.packing.rows import join_rows, packed_batch, packed_length, past_max_length
 from loadstone.chat.data.views import BaseChatDataset
 from loadstone.chat.messages.rows import SAMPLE
-from loadstone.errors import MismatchError, UsageError
+from loadstone.errors import LimitError, MismatchError, UsageError
 from loadstone.loading import permutation
 from loadstone.tensors.frameworks import Array, Framework, check_framework
 
@@ -87,7 +87,23 @@ class PackedDataset(_Wrapper):
         self._arrangement: tuple[int, int] | None = None
         self._slots: _Slots | None = None
         self._dealt: _Deal | None = None
-        self._deal()
+        self._count: int | None = None
+        """The rows of every epoch, for samplers and trainers, which ask a dataset for its length once."""
+        rows = len(self._deal().rows)
+        if getattr(dataset, "draws", None):
+            self._count, self._dealt = rows_for_any_draw(dataset.lengths, rows, self.max_length), None
+
+    def in_epoch(self, epoch: int, *, seed: int = 0) -> Self:
+        """As the dataset's own, in as few rows as that epoch needs."""
+        changed = super().in_epoch(epoch, seed=seed)
+        if changed._count:
+            changed._count = changed._dealt = None
+        return changed
+
+    def set_epoch(self, epoch: int, *, seed: int | None = None) -> None:
+        """As the dataset's own."""
+        super().set_epoch(epoch, seed=seed)
+        self._deal()  # now, or each of a DataLoader's workers would
 
     def _deal(self) -> _Deal:
         """Planned again once a transform has changed the lengths."""
@@ -101,8 +117,13 @@ class PackedDataset(_Wrapper):
             self._slots = _Slots(lengths, *plan_slots(lengths, self.max_length))
         (seed, epoch), shuffle = self._arrangement or (0, 0), self._arrangement is not None
         members = deal(lengths, self._slots.sizes, _order(len(lengths), seed, epoch, shuffle))
-        rows = _order(len(self._slots.starts) - 1, seed, -1 - epoch, shuffle)
-        self._dealt = _Deal(lengths, self._slots.starts, members, rows)
+        starts = split_rows(self._slots.starts, self._count or 0)
+        if self._count and len(starts) - 1 > self._count:
+            raise LimitError(
+                f"The transform made this epoch's samples so much longer that they need {len(starts) - 1:,} "
+                f"packed rows, and not {self._count:,}. Read them with a Loader, or pack a ChatStream."
+            )
+        self._dealt = _Deal(lengths, starts, members, _order(len(starts) - 1, seed, -1 - epoch, shuffle))
         return self._dealt
 
     def arranged(self, *, seed: int = 0, epoch: int = 0, shuffle: bool = True) -> Self:
@@ -127,7 +148,7 @@ class PackedDataset(_Wrapper):
         return list(members[starts[row] : starts[row + 1]].tolist())
 
     def __len__(self) -> int:
-        return len(self._deal().rows)
+        return self._count or len(self._deal().rows)
 
     def _check_length(self, member: int, input_ids: Array) -> None:
         if len(input_ids) != (planned := self.dataset.lengths[member]):
