@@ -359,7 +359,7 @@ def test_the_plain_trainer_saves_the_processor_as_trained(tmp_path):
 def test_nothing_is_cut_or_ignored_in_silence(qwen):
     dataset = ChatDataset(qwen.rows("completion"), qwen.processor)
     with pytest.raises(TooLongError, match="trainer's max_length is 8"):
-        qwen.trainer(SFTTrainer, trl.SFTConfig, dataset, max_length=8).train()
+        qwen.trainer(SFTTrainer, trl.SFTConfig, dataset, max_length=8)
     with pytest.raises(UsageError, match='task="preference"'):
         qwen.trainer(DPOTrainer, trl.DPOConfig, dataset)
     with pytest.raises(UsageError, match="formatting_func"):

@@ -140,9 +140,11 @@ class Collating:
         self._parts.tokenizer.load()  # Once, for all of a DataLoader's forked workers.
         schema = Schema.of(self, task=task, train=train, columns=columns, keep=keep, plain_text=plain_text)
         schema = replace(schema, root=MediaRoot(Location.of(media_root or ""), limits=self.limits))
-        return partial(
+        collator: Any = partial(
             self._collate_rows, schema=schema, positions=positions, dummy_image=dummy_image, **padding
         )
+        collator.tokenizer = self  # what a Trainer without a processing_class saves
+        return collator  # type: ignore[no-any-return]
 
     def finish_pixels(self, batch: Mapping[str, Any], *, dtype: object = "float32") -> dict[str, Any]:
         """Return a uint8 `batch` or sample normalised to `dtype`, on the device where its pixels are."""

@@ -10,12 +10,15 @@ import lightning.pytorch as pl
 import pytest
 import torch
 import trl
+from peft import PromptTuningConfig, get_peft_model
 from torch.utils.data import DataLoader
-from transformers import AutoConfig, AutoModelForCausalLM, Trainer, TrainingArguments
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, Trainer, TrainingArguments
 
-from loadstone import ChatDataset, ChatStream, Loader, Processor, Run
-from loadstone.errors import MismatchError
-from loadstone.interop.trl import GRPOTrainer, SFTTrainer
+from loadstone import ChatDataset, ChatStream, Loader, Processor, Run, convert
+from loadstone.chat.data import PackedDataset
+from loadstone.errors import MismatchError, UsageError
+from loadstone.interop.trainers import attach
+from loadstone.interop.trl import DPOTrainer, GRPOTrainer, SFTTrainer
 from tests.chat import folders
 from tests.chat.families.generated import Generated
 from tests.chat.families.harness import TEXT_MODEL
@@ -26,6 +29,7 @@ from tests.interop.trainers.jobs import (
     arguments,
     assert_same_weights,
     curves,
+    gpt2,
     hf_trainer,
     interrupt,
     lightning_job,
@@ -107,6 +111,72 @@ def test_a_trainer_resumes_exactly_over_several_epochs(tmp_path, proc, kind, ope
         tmp_path,
     )
     assert Processor.from_pretrained(tmp_path / "run/files").fingerprint == proc.fingerprint
+
+
+@pytest.mark.parametrize("rows", [12, 14])
+def test_a_stream_resumes_from_a_checkpoint_folder_too(tmp_path, proc, rows):
+    def start(folder, at=None, resume=None):
+        stream = ChatStream(write_shards(tmp_path / "shards", rows), proc, shuffle=True, transform=varied)
+        return train(job(SFTTrainer, stream, proc, tmp_path / folder, at, save_steps=1), None, resume).model
+
+    start("out", 3)
+    for at in (4, 6, None):
+        model = start("out", at, True)
+    assert_same_weights(model, start("whole"))
+
+
+def test_packs_of_a_transform_resume_exactly(tmp_path, proc):
+    def make(*stop):
+        dataset = ChatDataset(write_shards(tmp_path / "shards", 16), proc, transform=varied)
+        return job(SFTTrainer, dataset, proc, tmp_path / "out", *stop, packing=True, max_length=99)
+
+    assert_resumes(make, tmp_path)
+
+
+def test_a_reference_model_that_follows_the_model_is_saved(tmp_path, proc):
+    rows = [{"prompt": f"Why {at}?", "chosen": "So.", "rejected": "No."} for at in range(12)]
+    options = {"sync_ref_model": True, "ref_model_sync_steps": 2, "max_steps": 5, "learning_rate": 0.01}
+
+    def start(name, at=None):
+        args, data = (
+            arguments(tmp_path / "out", trl.DPOConfig, **options),
+            ChatDataset(rows, proc, task="preference"),
+        )
+        trainer = DPOTrainer(llama(), llama(), args, train_dataset=data, callbacks=[Interrupt(at, "kill")])
+        return train(trainer, Run.start(tmp_path / name)).model
+
+    start("run", 4)
+    assert_same_weights(model := start("run"), start("whole"))
+    convert(tmp_path / "run", tmp_path / "export")
+    assert_same_weights(AutoModelForCausalLM.from_pretrained(tmp_path / "export"), model)
+
+
+@pytest.mark.parametrize("how", ["alone", "packed", "beside a stock tokenizer"])
+def test_the_final_folder_has_the_collators_processor(tmp_path, proc, how):
+    data, collator, stock = ChatDataset(write_shards(tmp_path / "shards", 3), proc), proc.collator(), None
+    if how == "packed":
+        collator = (data := PackedDataset(data)).collator()
+    if "stock" in how:
+        proc.save_pretrained(tmp_path / "stock")
+        stock = AutoTokenizer.from_pretrained(tmp_path / "stock")
+    trainer = Trainer(llama(), arguments(tmp_path / "out"), collator, data, processing_class=stock)
+    if stock:
+        attach(trainer, Run.start(tmp_path / "run"))
+    trainer.save_model(tmp_path / "final")
+    assert Processor.from_pretrained(tmp_path / "final").fingerprint == proc.fingerprint
+
+
+@pytest.mark.parametrize("cause", ["prompt tuning", "code of its own", "another type"])
+def test_packing_is_refused_where_the_live_model_would_leak(tmp_path, proc, cause):
+    model, data = llama(), ChatDataset(write_shards(tmp_path / "shards", 3), proc)
+    if cause == "prompt tuning":
+        model = get_peft_model(model, PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2))
+    elif cause == "code of its own":
+        model.__class__ = type("Own", (type(model),), {"__module__": "transformers_modules.own"})
+    else:
+        model = gpt2()
+    with pytest.raises(UsageError, match=f"see each other.*{cause}"):
+        SFTTrainer(model, arguments(tmp_path / "out", trl.SFTConfig), train_dataset=PackedDataset(data))
 
 
 def test_a_trainer_resumes_exactly_on_another_librarys_stream(tmp_path):

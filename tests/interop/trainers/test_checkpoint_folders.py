@@ -56,6 +56,12 @@ def test_a_run_begins_at_a_checkpoint_of_the_plain_trainer(tmp_path):
     assert_same_weights(resumed.model, plain.model)
 
 
+def test_true_finds_the_newest_checkpoint_of_the_plain_trainer(tmp_path):
+    train(hf_trainer(tmp_path / "out", 7))
+    train(hf_trainer(tmp_path / "out"), run := Run.start(tmp_path / "run"), True)
+    assert run.steps == [8, 10]
+
+
 def test_mlflow_logs_each_checkpoint(tmp_path, monkeypatch):
     settings = {"HF_MLFLOW_LOG_ARTIFACTS": "1", "MLFLOW_TRACKING_URI": (tmp_path / "mlruns").as_uri()}
     settings |= {

@@ -7,6 +7,7 @@ import lightning.pytorch as pl
 import numpy as np
 import pytest
 import torch
+from lightning.pytorch.tuner import Tuner
 from torch import nn
 from torch.utils.data import DataLoader, WeightedRandomSampler
 
@@ -16,6 +17,7 @@ from loadstone.interop.trainers import attach
 from loadstone.loading import Sampler
 from tests.interop.trainers.jobs import (
     ONLY_OUR_WARNINGS,
+    QUIET,
     TOKENS,
     Regression,
     assert_same_weights,
@@ -133,6 +135,29 @@ def test_a_changed_rate_is_refused_and_more_epochs_are_recorded(tmp_path):
         model = lightning_job(Run.start(tmp_path))
     assert "model.rate" not in str([str(each.message) for each in caught])
     assert_same_weights(model, lightning_job())
+
+
+def test_a_job_that_stopped_early_stays_stopped(tmp_path):
+    options = {"callbacks": [partial(pl.callbacks.EarlyStopping, "val_loss", 1e9, patience=1)]}
+    first = lightning_job(Run.start(tmp_path), **options)
+    assert_same_weights(lightning_job(run := Run.start(tmp_path), **options), first)
+    assert run.steps[-1] == first.global_step == 8
+
+
+def test_the_steps_of_a_tuner_are_not_saved(tmp_path):
+    trainer = pl.Trainer(max_epochs=1, limit_val_batches=0, default_root_dir=tmp_path, **QUIET)
+    attach(trainer, run := Run.start(tmp_path / "run"), every_n_steps=5)
+
+    class Tuned(Regression):
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), self.hparams.rate)
+
+    Tuner(trainer).lr_find(module := Tuned(), shuffled(), num_training=20, max_lr=1e-3, attr_name="rate")
+    assert run.steps == []
+    trainer.fit(module, shuffled())
+    assert run.steps == [5, 8]
+    with pytest.raises(UsageError, match="Tuner"):
+        lightning_job(Run.start(tmp_path / "other"), callbacks=[pl.callbacks.LearningRateFinder])
 
 
 def test_moments_follow_their_parameters_by_name(tmp_path):

@@ -177,6 +177,33 @@ def test_patience_goes_on_running_out(tmp_path):
 
     job(7, Run.start(tmp_path / "run"))
     assert job(None, Run.start(tmp_path / "run")) == job(None, None) == 8
+    assert job(None, Run.start(tmp_path / "run")) == 8
+
+
+def test_another_order_is_refused_within_an_epoch(tmp_path):
+    train(hf_trainer(tmp_path / "out", 3), Run.start(tmp_path / "run"))
+    with pytest.raises(MismatchError, match="data_seed=None"):
+        train(hf_trainer(tmp_path / "out", data_seed=1), Run.start(tmp_path / "run"))
+
+
+def test_evaluations_before_and_after_training_leave_the_curves_true(tmp_path):
+    options = {"load_best_model_at_end": True, "greater_is_better": True}
+    for at in (7, None):
+        attach(trainer := hf_trainer(tmp_path / "out", at, **options), run := Run.start(tmp_path / "run"))
+        trainer.evaluate()
+        train(trainer)
+    before = curves(run)
+    scores = trainer.evaluate(ROWS[4:])
+    assert curves(run) == before and run.history("validation").steps() == [0, 2, 4, 6, 8, 10]
+    summary = run.history("summary")
+    assert summary["eval_loss"] == [scores["eval_loss"]]
+    assert summary.steps("eval_loss") == [trainer.state.best_global_step] != [10]
+
+
+def test_the_trials_of_a_search_are_refused(tmp_path):
+    attach(trainer := hf_trainer(tmp_path / "out"), Run.start(tmp_path / "run"))
+    with pytest.raises(UsageError, match="Each trial"):
+        trainer.train(trial={"learning_rate": 0.5})
 
 
 def test_what_cannot_be_saved_is_refused_before_the_first_step(tmp_path):

@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple, Self, cast
 from loadstone.arguments import check_choice, flag
 from loadstone.chat.data.identity import Keys
 from loadstone.chat.data.indexing import Sample, digest_of
-from loadstone.chat.data.packing.rows import join_rows, packed_batch, packed_length, past_max_length
+from loadstone.chat.data.packing.rows import packed_batch, packed_collator, packed_length, past_max_length
 from loadstone.chat.data.parsed import ParsedDataset, Plans
 from loadstone.chat.data.problems import Problem
 from loadstone.chat.data.records import Record, RecordReader
@@ -258,7 +258,7 @@ class ChatStream(Stream):
             raise UsageError("This stream is not packed. Collate its samples with processor.collator().")
         check_framework(framework)
         dummy = self.dummy_image if dummy_image is None else flag("dummy_image", dummy_image)
-        return partial(join_rows, self.processor, framework=framework, dummy_image=dummy)
+        return packed_collator(self.processor, framework=framework, dummy_image=dummy)
 
     def finish_on_device(self, batch: Any) -> Any:
         return finished(batch, self.processor)

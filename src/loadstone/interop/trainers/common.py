@@ -1,7 +1,7 @@
 """What the two trainers' adapters share."""
 
-from collections.abc import Callable, Mapping
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from operator import attrgetter
@@ -51,6 +51,16 @@ def skip(undo: ExitStack, owner: Any, *methods: str) -> None:
     """Until `undo` closes, these methods do nothing."""
     for method in methods:
         wrap(undo, owner, method, lambda *_, **__: None)
+
+
+@contextmanager
+def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
+    own = getattr(owner, name)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        setattr(owner, name, own)
 
 
 def overrides(owner: Any, base: type, method: str) -> bool:

@@ -89,7 +89,14 @@ class _RunCallback(pl.Callback):  # type: ignore[misc]
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         """In the process that trains, once the ranks are connected."""
-        if stage == "fit":
+        finders = (pl.callbacks.LearningRateFinder, pl.callbacks.BatchSizeFinder)
+        if finder := next((each for each in trainer.callbacks if isinstance(each, finders)), None):
+            if stage == "fit" and not finder._early_exit:
+                raise UsageError(
+                    f"The trial steps of {type(finder).__name__} would be saved as the job's. Search with "
+                    "Lightning's Tuner before you call fit."
+                )
+        elif stage == "fit":
             self._undo = ExitStack()
             _Fit(trainer, self._run, self._options).take_part(self._undo)
 
@@ -201,6 +208,8 @@ class _Fit:
             getattr(each, name, None) for each in self._batches.loaders for name in ("collate_fn", "dataset")
         )
         self._files = model.files(run, *parts, trainer.lightning_module, trainer.datamodule)
+        for callback in trainer.early_stopping_callbacks if self._resumed else ():
+            trainer.should_stop |= bool(callback.stopped_epoch)
         is_finished = bool(self._resumed) and trainer.fit_loop.done
         fit()
         for callback in trainer.callbacks if is_finished else ():

@@ -8,7 +8,8 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from transformers import Trainer, TrainerCallback
+from transformers import EarlyStoppingCallback, Trainer, TrainerCallback
+from transformers.trainer_utils import get_last_checkpoint
 
 from loadstone.errors import MismatchError, UsageError, warn
 from loadstone.interop.trainers import transformers_state
@@ -18,6 +19,7 @@ from loadstone.interop.trainers.common import (
     Options,
     as_settings,
     log_numbers,
+    replaced,
     require,
     resume,
     skip,
@@ -25,7 +27,7 @@ from loadstone.interop.trainers.common import (
 )
 from loadstone.interop.trainers.data import check_data, describe_data
 from loadstone.interop.trainers.deepspeed_engine import Engine
-from loadstone.interop.trainers.model_files import RunFiles, TrainedModel
+from loadstone.interop.trainers.model_files import RunFiles, TrainedModel, processor_of
 from loadstone.interop.trainers.transformers_batches import Batches
 from loadstone.interop.trainers.transformers_loader import TrainerLoader, stream_loader
 from loadstone.loading import Loader
@@ -45,6 +47,8 @@ _RESTORED = (
     "optim_args",
     "seed",
 )
+# With another of these, the same step is another place in the data.
+_ORDER = ("data_seed", "train_sampling_strategy", "dataloader_drop_last")
 _METHODS = (
     "_init_training_state",
     "_prepare_for_training",
@@ -74,6 +78,7 @@ def attach(trainer: Any, run: Run, options: Options) -> None:
     callback = _RunCallback(trainer, run, options)
     wrap(ExitStack(), trainer, "train", callback.train)
     wrap(ExitStack(), trainer, "_save_checkpoint", lambda *_, **__: callback.save())
+    wrap(ExitStack(), trainer, "_save", callback.save_model)
     trainer.add_callback(callback)
 
 
@@ -107,12 +112,15 @@ class _RunCallback(TrainerCallback):  # type: ignore[misc]
         self._saved_step: int | None = None
         self._best_step: int | None = None
         """The best step that has a save."""
+        self._loaded_step: int | None = None
+        """That of the best model, once it is loaded."""
         self._is_stopping = self._has_stepped = False
         self._saves_after_epoch = self._saves_after_step = self._is_mid_step = False
 
     def _objects(self) -> dict[str, Any]:
         trainer, engine = self._trainer, self._engine
         return {
+            "reference": trainer.ref_model if getattr(trainer.args, "sync_ref_model", False) else None,
             "model": engine.model if engine else trainer.model,
             "optimizer": engine.optimizer if engine else trainer.optimizer,
             "scheduler": trainer.lr_scheduler,
@@ -122,6 +130,11 @@ class _RunCallback(TrainerCallback):  # type: ignore[misc]
     def train(self, train: Method, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
         """A checkpoint folder that is named is where a run without saves begins."""
         trainer, run = self._trainer, self._run
+        if kwargs.get("trial", args[0] if args else None) is not None:
+            raise UsageError(
+                "Each trial of a search would resume the one before. Search without attach, or make a "
+                "trainer and a run for each trial."
+            )
         self._reset()
         self._settings = _settings_of(trainer)
         folder = None if isinstance(resume_from_checkpoint, bool) else resume_from_checkpoint
@@ -132,6 +145,8 @@ class _RunCallback(TrainerCallback):  # type: ignore[misc]
                 warn(f"The run goes on from its save of step {self._saved_step}, not from {folder}.")
         else:
             run.resume()
+            if resume_from_checkpoint is True and Path(trainer.args.output_dir).is_dir():
+                folder = get_last_checkpoint(trainer.args.output_dir)
             if folder and Path(folder, RUN).is_dir():  # what a callback uploaded
                 self._source = Run.open(Path(folder, RUN))
                 self._source.restore(trainer=self._progress)
@@ -171,8 +186,16 @@ class _RunCallback(TrainerCallback):  # type: ignore[misc]
                 0 if args.ignore_data_skip else place[1] * args.gradient_accumulation_steps,
             )
         state.compute_steps(args, state.max_steps)  # or the saved intervals would come back
-        is_finished = state.global_step >= state.max_steps  # else it takes one step more
-        return (state.num_train_epochs, 0) if is_finished else self._place
+        is_finished = state.global_step >= state.max_steps or self._has_stopped_early()
+        return (state.num_train_epochs, 0) if is_finished else self._place  # else it takes one step more
+
+    def _has_stopped_early(self) -> bool:
+        transformers_state.restore_callbacks(self._trainer)
+        return any(
+            each.early_stopping_patience_counter >= max(each.early_stopping_patience, 1)
+            for each in self._trainer.callback_handler.callbacks
+            if isinstance(each, EarlyStoppingCallback)
+        )
 
     def _prepare(self, prepare: Method, max_steps: int, loader: Any, folder: str | None) -> tuple[Any, Any]:
         """The optimizer and the wrapped model exist after this. Nothing is restored until all checks pass."""
@@ -192,12 +215,13 @@ class _RunCallback(TrainerCallback):  # type: ignore[misc]
         run._ranks().together(self._check_job)
         run._record_settings(self._settings, restored={f"trainer.{name}" for name in _RESTORED})
         if progress and folder:
-            resume(self._source, trainer.state.global_step, self._objects())
+            objects = self._objects() | ({} if progress.get("has_reference") else {"reference": None})
+            resume(self._source, trainer.state.global_step, objects)
             transformers_state.load_subclass_files(trainer, folder)
             self._batches.resume(progress.get("batches", {}), is_same_data=progress.get("data") == self._data)
             self._best_step = progress.get("best_step", trainer.state.best_global_step)
         run._check_savable(**self._objects())
-        self._files = TrainedModel(trainer.model).files(run, trainer.data_collator, trainer, dataset)
+        self._files = TrainedModel(trainer.model).files(run, trainer, trainer.data_collator, dataset)
         return model, loader
 
     def _check_job(self) -> None:
@@ -212,11 +236,30 @@ class _RunCallback(TrainerCallback):  # type: ignore[misc]
                     "product of per_device_train_batch_size, gradient_accumulation_steps and the ranks, or "
                     "pass check_data=False to attach."
                 )
+            for name, value in self._progress.get("order", {}).items():
+                if value != self._order()[name] and self._place[1]:
+                    raise MismatchError(
+                        f"{where} stopped within an epoch that had {name}={value!r}, so samples would be "
+                        "repeated or skipped. Set that back, or pass check_data=False to attach."
+                    )
+        if self._engine and getattr(self._trainer.args, "sync_ref_model", False):
+            raise UsageError("A run cannot hold DeepSpeed's reference model. Leave out sync_ref_model.")
         if self._engine and self._progress.get("deepspeed"):
             self._engine.check_layout(self._progress["deepspeed"], where)
 
     def _batch_size(self) -> int:
         return int(self._trainer.get_total_train_batch_size(self._trainer.args))
+
+    def _order(self) -> dict[str, Any]:
+        return {name: getattr(self._trainer.args, name, None) for name in _ORDER}
+
+    def save_model(self, save: Method, *given: Any, **options: Any) -> None:
+        """The final folder gets the processor that the run has."""
+        trainer = self._trainer
+        with replaced(
+            trainer, "processing_class", processor_of(trainer, trainer.data_collator, trainer.train_dataset)
+        ):
+            save(*given, **options)
 
     def save(self) -> None:
         run, state = self._run, self._trainer.state
@@ -225,6 +268,8 @@ class _RunCallback(TrainerCallback):  # type: ignore[misc]
         progress = transformers_state.progress_of(self._trainer, run._ranks()) | {
             "data": self._data,
             "batch_size": self._batch_size(),
+            "order": self._order(),
+            "has_reference": self._objects()["reference"] is not None,
             "batches": self._batches.state_dict(),
             "best_step": self._best_step,
             "deepspeed": self._engine and self._engine.layout,
@@ -280,6 +325,7 @@ class _RunCallback(TrainerCallback):  # type: ignore[misc]
         if args.load_best_model_at_end and self._best_step and not self._is_stopping:
             if self._best_step in self._run.steps:
                 self._run._load(self._best_step, model=self._objects()["model"])
+                self._loaded_step = self._best_step
             else:
                 warn(
                     f"The save of the best step, {self._best_step}, is gone, so the last model stays loaded."
@@ -291,4 +337,11 @@ class _RunCallback(TrainerCallback):  # type: ignore[misc]
             return
         prefix = next((p for p in ("eval_", "test_") if any(name.startswith(p) for name in logs)), "")
         split = {"eval_": "validation", "test_": "test", "": "train"}[prefix]
-        log_numbers(self._run, split, state.global_step, {k.removeprefix(prefix): v for k, v in logs.items()})
+        step = self._loaded_step or state.global_step
+        metrics = {name.removeprefix(prefix): value for name, value in logs.items()}
+        if split == "validation" and step and not self._trainer.is_in_train and self._has_scores(step):
+            split, metrics = "summary", logs  # they may be of other data, and must not choose the best save
+        log_numbers(self._run, split, step, metrics)
+
+    def _has_scores(self, step: int) -> bool:
+        return step in self._run.history("validation").steps()

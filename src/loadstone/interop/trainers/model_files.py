@@ -4,7 +4,6 @@ import copy
 import json
 import tempfile
 from collections.abc import Iterable, Iterator
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -85,8 +84,8 @@ class TrainedModel:
         if self._model is None:
             return {}
         with tempfile.TemporaryDirectory(prefix="loadstone-") as folder:
-            if processors := _processors_of(owners):
-                processors[0].save_pretrained(folder)
+            if (processor := processor_of(*owners)) is not None:
+                processor.save_pretrained(folder)
             self._save_configs(Path(folder))
             return read_folder(Path(folder))
 
@@ -115,16 +114,14 @@ class TrainedModel:
         (folder / "loadstone.json").write_text(json.dumps(notes, indent=2), encoding="utf-8")
 
 
-def _processors_of(owners: Iterable[Any]) -> list[Any]:
-    """loadstone's own come first, since they made the inputs and hold the options."""
-    found = []
-    for owner in owners:
-        if isinstance(owner, partial):  # as the collators of a Processor and of a PackedDataset are
-            found += [getattr(owner.func, "__self__", None), *owner.args[:1]]
-        owner = getattr(owner, "__self__", owner)
-        found += [getattr(owner, name, None) for name in _PROCESSORS]
+def processor_of(*owners: Any) -> Any:
+    """loadstone's own comes first, since it made the inputs and holds the options."""
+    found = (
+        getattr(getattr(owner, "__self__", owner), name, None) for owner in owners for name in _PROCESSORS
+    )
     savable = [each for each in found if hasattr(each, "save_pretrained")]
-    return sorted(savable, key=lambda each: not is_instance(each, "loadstone.chat.processor", "Processor"))
+    ours = [each for each in savable if is_instance(each, "loadstone.chat.processor", "Processor")]
+    return next(iter(ours or savable), None)
 
 
 def _changed_base_keys(model: Any) -> list[str]:

@@ -1,6 +1,6 @@
 """loadstone's data in the transformers `Trainer`, which takes only torch's `DataLoader`."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset
@@ -33,6 +33,13 @@ class TrainerLoader(DataLoader):  # type: ignore[misc]
 
     def set_epoch(self, epoch: int) -> None:
         self.loader.set_epoch(epoch)
+
+    def resume(self, state: Mapping[str, Any]) -> int:
+        """Returns the epoch of the next batch. The Trainer would end the job at a pass that is empty."""
+        self.loader.load_state_dict(state)
+        if next(iter(self.loader), None) is not None:
+            self.loader.load_state_dict(state)
+        return self.loader.epoch
 
 
 def stream_loader(trainer: Any) -> TrainerLoader:

@@ -62,7 +62,7 @@ def load_subclass_files(trainer: Any, folder: str) -> None:
 
 
 def take_up(trainer: Any, progress: Mapping[str, Any]) -> None:
-    """So that the next logged values are the means of the same steps, and patience goes on running out."""
+    """So that the next logged values are the means of the same steps."""
     trainer._tr_loss += progress["loss_since_logged"]
     trainer._globalstep_last_logged = progress["step_last_logged"]
     for name, value in progress.get("trl", {}).items():
@@ -70,6 +70,11 @@ def take_up(trainer: Any, progress: Mapping[str, Any]) -> None:
             trainer._metrics["train"].update(value)
         else:
             setattr(trainer, name, send_to_device(value, trainer.args.device))
+    restore_callbacks(trainer)  # again, since some reset themselves when training begins
+
+
+def restore_callbacks(trainer: Any) -> None:
+    """Their counters, and not their arguments, so that patience goes on running out and can be raised."""
     for name, callbacks in _exportable(trainer.callback_handler.callbacks).items():
         saved = trainer.state.stateful_callbacks.get(name, [])
         for callback, state in zip(callbacks, saved if isinstance(saved, list) else [saved], strict=False):

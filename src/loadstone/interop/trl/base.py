@@ -3,10 +3,11 @@ and its collator through the attributes that the transformers `Trainer` makes pu
 
 import copy
 import inspect
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+import json
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Any, ClassVar
 
 import datasets
@@ -17,13 +18,15 @@ from loadstone.chat.data.views import BaseChatDataset
 from loadstone.chat.messages.rows import Task
 from loadstone.chat.processor import Processor
 from loadstone.errors import UsageError
+from loadstone.interop.trainers.common import replaced
 from loadstone.interop.trainers.data import set_epoch
-from loadstone.interop.trainers.transformers_loader import stream_loader
+from loadstone.interop.trainers.transformers_loader import TrainerLoader, stream_loader
 from loadstone.interop.trl.batches import Collator, Items, sides_of, with_float_pixels
 from loadstone.interop.trl.processors import as_transformers
 from loadstone.interop.trl.prompts import Prompts, StreamedPrompts
 
 _BY_LENGTH = ("group_by_length", "batch_rebalance")
+_STREAM_STATE = "stream_state.json"
 
 Arguments = dict[str, Any]
 
@@ -41,16 +44,6 @@ def _source_of(data: Any) -> BaseChatDataset | ChatStream | None:
     return source if isinstance(source, BaseChatDataset | ChatStream) else None
 
 
-@contextmanager
-def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
-    own = getattr(owner, name)
-    setattr(owner, name, value)
-    try:
-        yield
-    finally:
-        setattr(owner, name, own)
-
-
 class LoadstoneTrainer(Trainer):  # type: ignore[misc]
     _task: ClassVar[Task]
     _config: ClassVar[Any]
@@ -62,7 +55,7 @@ class LoadstoneTrainer(Trainer):  # type: ignore[misc]
         self, *positional: Any, processor: Processor | None = None, keep: Iterable[str] = (), **named: Any
     ) -> None:
         given = inspect.signature(super().__init__).bind(*positional, **named).arguments
-        settings = given["args"] = copy.copy(given.get("args")) or self._config()
+        settings = given["args"] = self._own_settings(given.get("args"))
         for name, instead in self._refused.items():
             if given.get(name) or getattr(settings, name, None):
                 raise UsageError(f"{name} does not apply to loadstone's data. {instead}")
@@ -88,6 +81,12 @@ class LoadstoneTrainer(Trainer):  # type: ignore[misc]
         )
         self.train_dataset = self._items(train, packs=self._packs(is_training=True))
         self.eval_dataset = _each(evaluation, self._for_evaluation)
+
+    def _own_settings(self, args: Any) -> Any:
+        """A copy. As in TRL, plain `TrainingArguments` will do."""
+        if args is None or isinstance(args, self._config):
+            return copy.copy(args) or self._config()
+        return self._config(**args.to_dict() | {"hub_token": args.hub_token})
 
     @staticmethod
     def _choose_processor(processor: Processor | None, given: Arguments) -> Processor:
@@ -180,6 +179,8 @@ class LoadstoneTrainer(Trainer):  # type: ignore[misc]
 class BatchTrainer(LoadstoneTrainer):
     """A trainer whose batches loadstone builds."""
 
+    _stream_loader: TrainerLoader | None = None
+
     def _items(self, dataset: Any, *, packs: bool) -> Any:
         max_length = self._settings.max_length
         if isinstance(dataset, ChatStream):
@@ -187,13 +188,34 @@ class BatchTrainer(LoadstoneTrainer):
             return stream.with_items(partial(sides_of, max_length=None if stream.max_length else max_length))
         if packs and not isinstance(dataset, PackedDataset):
             dataset = PackedDataset(dataset, max_length=max_length)
-        return Items(dataset, max_length)
+        items = Items(dataset, max_length)
+        items.check_lengths()
+        return items
 
     def get_train_dataloader(self) -> Any:
         """As TRL's. Of a stream, each rank reads only its share."""
         if isinstance(self.train_dataset, ChatStream):
-            return stream_loader(self)
+            self._stream_loader = stream_loader(self)
+            return self._stream_loader
         return super().get_train_dataloader()
+
+    def _save_rng_state(self, output_dir: str) -> None:
+        """And a stream's place. The Trainer would read all earlier batches again, as those of one epoch."""
+        super()._save_rng_state(output_dir)
+        if self._stream_loader is not None and self.args.should_save:
+            state = self._stream_loader.loader.state_dict()
+            Path(output_dir, _STREAM_STATE).write_text(json.dumps(state), encoding="utf-8")
+
+    def _init_training_state(
+        self, max_steps: int, steps: int, epochs: int, folder: str | None, trial: Any
+    ) -> Any:
+        place = super()._init_training_state(max_steps, steps, epochs, folder, trial)
+        path = Path(folder or "", _STREAM_STATE)
+        if self._stream_loader is None or self.args.ignore_data_skip or not (folder and path.is_file()):
+            return place
+        if self.state.global_step >= max_steps:
+            return epochs, 0
+        return self._stream_loader.resume(json.loads(path.read_bytes())), 0
 
     def _collator(self) -> Collator:
         # On several ranks, one whose batch has no image would leave the others waiting in the vision tower.

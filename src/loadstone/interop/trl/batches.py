@@ -50,18 +50,38 @@ class Items:
             return [int(dataset.dataset.lengths[dataset.indices(row)].sum()) for row in range(len(self))]
         return list(dataset.lengths.tolist())
 
+    def check_lengths(self) -> None:
+        """Now, and not hours into the job. A transform would have to be run on every row for it."""
+        dataset, limit = self.dataset, self.max_length
+        if isinstance(dataset, PackedDataset) or limit is None or dataset.draws:
+            return
+        if (dataset.processor.max_length or limit + 1) > limit and len(dataset):
+            row = int(dataset.lengths.argmax())
+            _check_length(f"Row {row}", int(dataset.lengths[row]), limit)
+
     def set_epoch(self, epoch: int) -> None:
         self.dataset.set_epoch(epoch)
 
     def __getitem__(self, index: int) -> Sides | list[Sides]:
         if isinstance(self.dataset, PackedDataset):
-            return [self.dataset.dataset.example(member).sides for member in self.dataset.indices(index)]
+            return [example.sides for example in self.dataset.examples([index])]
         return sides_of(self.dataset, index, self.max_length, f"Row {index}")
+
+
+def is_packed(items: Any) -> bool:
+    """`items` is a trainer's dataset."""
+    if isinstance(items, Items):
+        return isinstance(items.dataset, PackedDataset)
+    return bool(items is not None and items.max_length)
 
 
 def sides_of(dataset: BaseChatDataset, index: int, max_length: int | None, name: str = "A row") -> Sides:
     sides = dataset.example(index).sides
-    length = max(len(side.input_ids) for side in sides.values())
+    _check_length(name, max(len(side.input_ids) for side in sides.values()), max_length)
+    return sides
+
+
+def _check_length(name: str, length: int, max_length: int | None) -> None:
     if max_length is not None and length > max_length:
         raise TooLongError(
             f"{name} has {length:,} tokens, and the trainer's max_length is {max_length:,}. "
@@ -69,7 +89,6 @@ def sides_of(dataset: BaseChatDataset, index: int, max_length: int | None, name:
             length,
             max_length,
         )
-    return sides
 
 
 @dataclass(frozen=True)
@@ -90,10 +109,10 @@ class Collator:
         )
 
     def supervised(self, items: list[Any]) -> dict[str, Any]:
-        is_packed = isinstance(items[0], list)
-        rows = [[sides[SAMPLE] for sides in (item if is_packed else [item])] for item in items]
+        has_packs = isinstance(items[0], list)
+        rows = [[sides[SAMPLE] for sides in (item if has_packs else [item])] for item in items]
         samples = [sample for row in rows for sample in row]
-        if not (is_packed or self.padding_free):
+        if not (has_packs or self.padding_free):
             return self._padded(samples)
         rows = rows if self.separate_rows and not self.padding_free else [samples]
         batch = self.processor._pack_rows(rows, "torch", self.pad_to_multiple_of, self.dummy_image)

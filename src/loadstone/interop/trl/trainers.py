@@ -6,9 +6,11 @@ from typing import Any, ClassVar
 import trl
 
 from loadstone.chat.data import ChatStream
+from loadstone.chat.families.packing import LANGUAGE_MODELS
 from loadstone.errors import UsageError
-from loadstone.interop.trl.base import Arguments, BatchTrainer, LoadstoneTrainer, replaced
-from loadstone.interop.trl.batches import TOKENS
+from loadstone.interop.trainers.common import replaced
+from loadstone.interop.trl.base import Arguments, BatchTrainer, LoadstoneTrainer
+from loadstone.interop.trl.batches import TOKENS, is_packed
 from loadstone.interop.trl.prompts import PromptReader, Prompts, StreamedPrompts
 from loadstone.interop.trl.rollouts import MediaRollouts
 
@@ -35,6 +37,31 @@ class SFTTrainer(BatchTrainer, trl.SFTTrainer):  # type: ignore[misc]
     def __init__(self, *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, **options)
         self.data_collator = replace(self._collator(), separate_rows=self._takes_separate_rows()).supervised
+        sets = self.eval_dataset.values() if isinstance(self.eval_dataset, dict) else [self.eval_dataset]
+        if self._settings.padding_free or any(map(is_packed, [self.train_dataset, *sets])):
+            self.processor.check_packable()
+            if reason := self._packing_refusal():
+                raise UsageError(
+                    f"Packed samples could see each other: {reason}. Leave out packing and padding_free."
+                )
+
+    def _packing_refusal(self) -> str:
+        """What the processor cannot tell from the model's folder."""
+        model, parallelism = self.model, getattr(self.accelerator, "parallelism_config", None)
+        if parallelism is not None and parallelism.cp_enabled:
+            return "context parallelism drops the mask between them"
+        if hasattr(model, "active_peft_config"):
+            if model.active_peft_config.is_prompt_learning:
+                return "prompt tuning drops their positions"
+            model = model.get_base_model()
+        if any(kind.__module__.startswith("transformers_modules.") for kind in type(model).__mro__):
+            return "the model runs code of its own, and not that of transformers"
+        folder, text = self.processor._parts.model.config, model.config.get_text_config().model_type
+        types = {folder.text("model_type"), folder.section("text_config").text("model_type")} - {""}
+        is_alike = LANGUAGE_MODELS.get(text) == self.processor._parts.family.packing
+        if types and types.isdisjoint({model.config.model_type, text}) and not is_alike:
+            return f"the processor is that of another type of model than {text!r}"
+        return ""
 
     def _takes_separate_rows(self) -> bool:
         """Flash attention and the kernels of layers with a state find samples only in a batch of one row."""

@@ -1,8 +1,7 @@
 """Waste less on padding: pack several samples into a row, or batch samples of like length."""
 
 import copy
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -10,8 +9,9 @@ import numpy as np
 from loadstone.arguments import flag, whole_number
 from loadstone.chat.data.indexing import Sample, digest_of, position_of
 from loadstone.chat.data.packing.binpack import deal, plan_slots, rows_for_any_draw, split_rows
-from loadstone.chat.data.packing.rows import join_rows, packed_batch, packed_length, past_max_length
+from loadstone.chat.data.packing.rows import packed_batch, packed_collator, packed_length, past_max_length
 from loadstone.chat.data.views import BaseChatDataset
+from loadstone.chat.examples import Example
 from loadstone.chat.messages.rows import SAMPLE
 from loadstone.errors import LimitError, MismatchError, UsageError
 from loadstone.loading import permutation
@@ -175,15 +175,19 @@ class PackedDataset(_Wrapper):
         """
         check_framework(framework)
         dummy = self.dummy_image if dummy_image is None else flag("dummy_image", dummy_image)
-        return partial(join_rows, self.dataset.processor, framework=framework, dummy_image=dummy)
+        return packed_collator(self.dataset.processor, framework=framework, dummy_image=dummy)
 
     def get_batch(self, indices: Array) -> dict[str, Any]:
         """The joined rows. A `Loader` with no `collate` of its own calls this."""
+        return packed_batch(self.examples(indices), self.dataset.processor, self.dummy_image)
+
+    def examples(self, indices: Iterable[int]) -> list[Example]:
+        """The samples of these rows, with their pixels in uint8."""
         examples = []
         for member in (member for index in indices for member in self.indices(index)):
             examples.append(self.dataset.example(member))
             self._check_length(member, examples[-1].sides[SAMPLE].input_ids)
-        return packed_batch(examples, self.dataset.processor, self.dummy_image)
+        return examples
 
 
 class GroupedDataset(_Wrapper):

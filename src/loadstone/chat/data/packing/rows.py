@@ -1,6 +1,7 @@
 """What packed datasets and packed streams share."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 from loadstone.arguments import whole_number
@@ -27,7 +28,13 @@ def past_max_length(row: str, length: int, max_length: int, count: int = 1) -> L
     )
 
 
-def join_rows(processor: Processor, rows: Sequence[list[Any]], **options: Any) -> dict[str, Any]:
+def packed_collator(processor: Processor, **options: Any) -> Callable[[Sequence[Any]], dict[str, Any]]:
+    collator: Any = partial(_join_rows, processor, **options)
+    collator.tokenizer = processor  # what a Trainer without a processing_class saves
+    return collator  # type: ignore[no-any-return]
+
+
+def _join_rows(processor: Processor, rows: Sequence[list[Any]], **options: Any) -> dict[str, Any]:
     if not rows or not all(isinstance(row, list) for row in rows):
         raise UsageError("Expected a list of packed rows. Collate other samples with the processor.")
     return processor.pack((sample for row in rows for sample in row), **options)
