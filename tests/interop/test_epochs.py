@@ -55,14 +55,6 @@ def test_each_pass_of_a_dataloader_is_an_epoch(opened, epochs, kind, workers):
     assert [sorted(ids for batch in loader for ids in batch) for _ in range(3)] == epochs
 
 
-def test_spawned_workers_count_the_passes_too(opened, epochs):
-    from operator import itemgetter
-
-    options = {"num_workers": 1, "multiprocessing_context": "forkserver"}
-    loader = DataLoader(opened(), None, collate_fn=itemgetter("input_ids"), **options)
-    assert [sorted(tuple(ids.tolist()) for ids in loader) for _ in range(2)] == epochs[:2]
-
-
 def test_an_epoch_that_is_set_stays(opened, epochs):
     (dataset := opened()).set_epoch(2)
     loader = DataLoader(dataset, 12, collate_fn=ids_of)

@@ -335,6 +335,7 @@ def test_rows_with_audio_give_the_models_own_loss(tmp_path, name):
     expected = tiny_model(job.row)(**batch).loss.item()
     for packing in {False, job.processor.packable}:
         trainer = job.trainer(SFTTrainer, trl.SFTConfig, dataset, extra=extra, packing=packing)
+        trainer.aux_loss_enabled = False  # TRL adds the router's, and the model does not
         assert first_step(trainer)[0] == pytest.approx(expected, rel=1e-4)
     pairs = ChatDataset(
         [row | {"chosen": "Yes.", "rejected": "No."} for row in rows], job.processor, task="preference"

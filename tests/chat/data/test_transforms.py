@@ -112,3 +112,13 @@ def test_a_picture_that_is_replaced_never_overfills_a_row(processor, tmp_path):
     write_image(path, (512, 512))
     with pytest.raises(MismatchError, match=r"Row 0 has \d+ tokens, and had"):
         next(iter(Loader(packed, batch_size=1)))
+
+
+def test_spawned_workers_count_the_passes_of_a_dataloader(tmp_path, processor):
+    dataset = ChatDataset(write_shards(tmp_path, [4]), processor, keep=["id"], transform=vary)
+    options = {"collate_fn": processor.collator(keep=["id"]), "multiprocessing_context": "spawn"}
+    theirs, ours = (
+        torch.utils.data.DataLoader(dataset, 2, num_workers=1, **options),
+        Loader(dataset, batch_size=4),
+    )
+    assert [lengths(theirs), lengths(theirs)] == [lengths(ours), lengths(ours)]

@@ -50,6 +50,24 @@ class Cosine(Regression):
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "interval": "step"}}
 
 
+class Unfreeze(pl.callbacks.BaseFinetuning):
+    def freeze_before_training(self, module):
+        self.freeze(module.net[0])
+
+    def finetune_function(self, module, epoch, optimizer):
+        if epoch == 1:
+            self.unfreeze_and_add_param_group(module.net[0], optimizer)
+
+
+class Simple(Regression):
+    def __init__(self, rate=0.01):
+        super().__init__(rate)
+        self.hparams.pop("activation", None)  # Lightning cannot load a class from its own checkpoints
+
+    def configure_optimizers(self):
+        return torch.optim.Adam([each for each in self.parameters() if each.requires_grad], self.hparams.rate)
+
+
 def seeded():
     return torch.Generator().manual_seed(3)
 
@@ -144,15 +162,23 @@ def test_a_job_that_stopped_early_stays_stopped(tmp_path):
     assert run.steps[-1] == first.global_step == 8
 
 
+def test_layers_that_were_unfrozen_stay_so(tmp_path):
+    options = {"module": Simple, "callbacks": [Unfreeze]}
+    for at in (7, 11, None):
+        model = lightning_job(Run.start(tmp_path), at, **options)
+    assert_same_weights(model, lightning_job(**options))
+
+
+def test_averaging_that_cannot_resume_is_refused(tmp_path):
+    with pytest.raises(UsageError, match="Use Lightning's WeightAveraging"):
+        lightning_job(Run.start(tmp_path), callbacks=[partial(pl.callbacks.StochasticWeightAveraging, 0.01)])
+
+
 def test_the_steps_of_a_tuner_are_not_saved(tmp_path):
     trainer = pl.Trainer(max_epochs=1, limit_val_batches=0, default_root_dir=tmp_path, **QUIET)
     attach(trainer, run := Run.start(tmp_path / "run"), every_n_steps=5)
 
-    class Tuned(Regression):
-        def configure_optimizers(self):
-            return torch.optim.SGD(self.parameters(), self.hparams.rate)
-
-    Tuner(trainer).lr_find(module := Tuned(), shuffled(), num_training=20, max_lr=1e-3, attr_name="rate")
+    Tuner(trainer).lr_find(module := Simple(), shuffled(), num_training=20, max_lr=1e-3, attr_name="rate")
     assert run.steps == []
     trainer.fit(module, shuffled())
     assert run.steps == [5, 8]

@@ -8,7 +8,7 @@ import torch
 from peft import LoraConfig, get_peft_model
 from torch import nn
 from torch.utils.data import RandomSampler
-from transformers import EarlyStoppingCallback, Trainer, default_data_collator
+from transformers import EarlyStoppingCallback, Trainer, TrainerCallback, default_data_collator
 
 from loadstone import LoadstoneWarning, Run, convert
 from loadstone.errors import MismatchError, UsageError
@@ -50,6 +50,12 @@ class OwnFile(Trainer):
         self.weight = float(Path(checkpoint, "w").read_text())
 
 
+class Freeze(TrainerCallback):
+    def on_step_end(self, args, state, control, model, **_):
+        if state.global_step == 2:
+            model.transformer.wpe.requires_grad_(False)
+
+
 def masking(rows):
     batch = default_data_collator(rows)
     return batch | {"input_ids": batch["input_ids"] * (torch.rand(batch["input_ids"].shape) > 0.3)}
@@ -62,6 +68,8 @@ CASES = {
     "a random collator": {"given": {"data_collator": masking}},
     "persistent workers": {"dataloader_num_workers": 1, "dataloader_persistent_workers": True},
     "evaluation after each epoch": {"eval_strategy": "epoch"},
+    "evaluation at each start": {"eval_on_start": True},
+    "a callback that freezes a layer": {"given": {"callbacks": [Freeze]}},
     "a subclass with a file of its own": {"kind": OwnFile},
 }
 
@@ -77,6 +85,9 @@ def test_it_resumes_exactly(tmp_path, case):
         trainer = train(hf_trainer(tmp_path / "out", at, how, **options), run)
         assert run.steps[-1] == saved
     assert_same_weights(trainer.model, plain.model)
+    if case == "evaluation at each start":  # which also scores the steps where the job stopped
+        assert run.history("validation").steps() == [0, 1, 2, 4, 6, 7, 8, 10]
+        return
     assert curves(run) == curves(whole) and run.history("train").steps("loss") == [3, 6, 9]
     assert (run.settings["own"], run.settings["trainer"]["learning_rate"]) == (1, 0.1)
     assert not list(tmp_path.glob("out/*"))

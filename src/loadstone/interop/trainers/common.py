@@ -67,6 +67,25 @@ def overrides(owner: Any, base: type, method: str) -> bool:
     return method in vars(owner) or getattr(type(owner), method, None) is not getattr(base, method)
 
 
+class Frozen:
+    """The parameters that a job froze or unfroze as it ran. No state dict says so."""
+
+    def __init__(self, module: Any) -> None:
+        self._module = module
+        self._at_start = self._flags()
+
+    def _flags(self) -> dict[str, bool]:
+        return {name: parameter.requires_grad for name, parameter in self._module.named_parameters()}
+
+    def changes(self) -> dict[str, bool]:
+        return {name: flag for name, flag in self._flags().items() if flag != self._at_start.get(name, flag)}
+
+    def apply(self, changes: Mapping[str, bool]) -> None:
+        for name, parameter in self._module.named_parameters():
+            if name in changes:
+                parameter.requires_grad_(changes[name])
+
+
 def resume(run: Run, step: int, objects: Mapping[str, Any]) -> None:
     """The trainer's own state was read first, from the save of `step`. All else must come from there too."""
     if (found := run.resume(**objects, trainer={})) != step:

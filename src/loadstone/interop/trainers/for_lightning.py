@@ -13,6 +13,7 @@ from typing import Any
 
 from loadstone.errors import MismatchError, UsageError, warn
 from loadstone.interop.trainers.common import (
+    Frozen,
     Method,
     Options,
     as_settings,
@@ -97,6 +98,11 @@ class _RunCallback(pl.Callback):  # type: ignore[misc]
                     "Lightning's Tuner before you call fit."
                 )
         elif stage == "fit":
+            if any(isinstance(each, pl.callbacks.StochasticWeightAveraging) for each in trainer.callbacks):
+                raise UsageError(
+                    "StochasticWeightAveraging makes its scheduler anew at a resume, so the job would not "
+                    "go on as it was saved. Use Lightning's WeightAveraging."
+                )
             self._undo = ExitStack()
             _Fit(trainer, self._run, self._options).take_part(self._undo)
 
@@ -121,6 +127,7 @@ class _Fit:
     """One call of `fit`."""
 
     _files: RunFiles
+    _frozen: Frozen
 
     def __init__(self, trainer: Any, run: Run, options: Options) -> None:
         self._trainer, self._run, self._options = trainer, run, options
@@ -191,9 +198,11 @@ class _Fit:
         if hasattr(trainer.strategy, "deepspeed_engine"):
             self._engine = Engine(trainer.strategy.deepspeed_engine)
         self._batches.data()  # before use can change what a dataset holds
+        self._frozen = Frozen(trainer.lightning_module)
         if self._resumed:
             run._ranks().together(self._check_job)
             self._restore()
+            self._frozen.apply(self._resumed.get("requires_grad", {}))
         model = TrainedModel(trainer.lightning_module)
         settings = {"trainer": {name: getattr(trainer, name) for name in _TRAINER_SETTINGS}}
         for name, owner in (("model", trainer.lightning_module), ("data", trainer.datamodule)):
@@ -269,6 +278,7 @@ class _Fit:
             "trainer": {
                 "checkpoint": kept | {"lr_schedulers": []},
                 "live_model": live_model,
+                "requires_grad": self._frozen.changes(),
                 "monitored": dict(trainer.callback_metrics),
                 "deepspeed": self._engine and self._engine.layout,
                 **self._batches.state_dict(),

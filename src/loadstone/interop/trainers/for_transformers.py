@@ -4,6 +4,7 @@ A callback can neither replace a checkpoint nor start a resume, so those methods
 """
 
 import tempfile
+from collections.abc import Iterable
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ from loadstone.errors import MismatchError, UsageError, warn
 from loadstone.interop.trainers import transformers_state
 from loadstone.interop.trainers.checkpoint_folders import RUN, CheckpointFolders
 from loadstone.interop.trainers.common import (
+    Frozen,
     Method,
     Options,
     as_settings,
@@ -96,6 +98,7 @@ def _settings_of(trainer: Any) -> Any:
 class _RunCallback(TrainerCallback):  # type: ignore[misc]
     _batches: Batches
     _files: RunFiles
+    _frozen: Frozen
     _engine: Engine | None
     _data: list[dict[str, Any]]
 
@@ -214,6 +217,7 @@ class _RunCallback(TrainerCallback):  # type: ignore[misc]
         self._batches.go_to(*self._place)
         run._ranks().together(self._check_job)
         run._record_settings(self._settings, restored={f"trainer.{name}" for name in _RESTORED})
+        self._frozen = Frozen(trainer.model)
         if progress and folder:
             objects = self._objects() | ({} if progress.get("has_reference") else {"reference": None})
             resume(self._source, trainer.state.global_step, objects)
@@ -269,6 +273,7 @@ class _RunCallback(TrainerCallback):  # type: ignore[misc]
             "data": self._data,
             "batch_size": self._batch_size(),
             "order": self._order(),
+            "requires_grad": self._frozen.changes(),
             "has_reference": self._objects()["reference"] is not None,
             "batches": self._batches.state_dict(),
             "best_step": self._best_step,
@@ -284,6 +289,7 @@ class _RunCallback(TrainerCallback):  # type: ignore[misc]
         require(self._trainer, "_tr_loss", "_globalstep_last_logged")
         if self._progress:
             transformers_state.take_up(self._trainer, self._progress)
+            self._frozen.apply(self._progress.get("requires_grad", {}))
 
     def on_epoch_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._batches.begin_epoch()
@@ -339,9 +345,12 @@ class _RunCallback(TrainerCallback):  # type: ignore[misc]
         split = {"eval_": "validation", "test_": "test", "": "train"}[prefix]
         step = self._loaded_step or state.global_step
         metrics = {name.removeprefix(prefix): value for name, value in logs.items()}
-        if split == "validation" and step and not self._trainer.is_in_train and self._has_scores(step):
-            split, metrics = "summary", logs  # they may be of other data, and must not choose the best save
-        log_numbers(self._run, split, step, metrics)
+        is_scheduled = self._has_stepped and self._trainer.is_in_train
+        if split != "validation" or is_scheduled or not self._has_scores(step, metrics):
+            log_numbers(self._run, split, step, metrics)
+        elif step and not self._trainer.is_in_train:  # perhaps of other data, so it must not choose the best
+            log_numbers(self._run, "summary", step, logs)
 
-    def _has_scores(self, step: int) -> bool:
-        return step in self._run.history("validation").steps()
+    def _has_scores(self, step: int, names: Iterable[str]) -> bool:
+        history = self._run.history("validation")
+        return all(name in history and step in history.steps(name) for name in names if name != "epoch")
