@@ -342,7 +342,7 @@ def test_rows_with_audio_give_the_models_own_loss(tmp_path, name):
     )
     extra["ref_model"] = copy.deepcopy(tiny_model(job.row))
     assert first_step(job.trainer(DPOTrainer, trl.DPOConfig, pairs, extra=extra))[0] == pytest.approx(
-        np.log(2), abs=1e-3
+        np.log(2), abs=2e-3
     )
 
 

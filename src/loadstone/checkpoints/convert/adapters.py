@@ -68,6 +68,8 @@ def _parted(model: Model) -> tuple[Model, _Peft]:
             "model.peft_config['default'].save_pretrained(folder) writes it. For the tensors as they are, "
             "convert to a .safetensors file."
         )
+    if (keys := model.files.run.adapter_keys) and set(keys.values()) <= model.weights.keys():
+        return model, _Peft(stored, {key: model.weights[saved] for key, saved in keys.items()}, {})
     if not live.is_live(model.weights):
         return model, _Peft(stored, model.weights, {})
     names = live.adapter_names(model.weights)

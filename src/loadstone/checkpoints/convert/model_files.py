@@ -67,6 +67,8 @@ class RunNotes(msgspec.Struct):
     adapter: str | None = None
     trained: list[str] = []
     """The keys of the base model that were trained beside an adapter."""
+    adapter_keys: dict[str, str] = {}
+    """For other methods than LoRA: the saved key of each tensor of the adapter's file."""
 
 
 @dataclass(frozen=True)

@@ -111,6 +111,8 @@ class TrainedModel:
             stored.save_pretrained(str(folder if name == "default" else folder / name))
         if _is_peft(model):
             notes |= {"adapter": model.active_adapters[0], "trained": _changed_base_keys(model)}
+            if model.active_peft_config.peft_type != "LORA":
+                notes["adapter_keys"] = _adapter_keys(model)
         (folder / "loadstone.json").write_text(json.dumps(notes, indent=2), encoding="utf-8")
 
 
@@ -137,6 +139,24 @@ def _changed_base_keys(model: Any) -> list[str]:
         if (parameter.requires_grad or id(parameter) in embeddings)
         and model.peft_config.keys().isdisjoint(key.split("."))
     ]
+
+
+def _adapter_keys(model: Any) -> dict[str, str]:
+    """The live key of each tensor in the adapter's file. Empty if PEFT computes some of them."""
+    from peft import get_peft_model_state_dict
+
+    name = model.active_adapters[0]
+    tensors = [*model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False)]
+    live = {_plain(key): tensor for key, tensor in tensors}
+    if model.active_peft_config.is_prompt_learning:  # PEFT would run the encoder, on this rank alone
+        stored = {"prompt_embeddings": live.get(f"prompt_encoder.{name}.embedding.weight")}
+    else:
+        stored = get_peft_model_state_dict(model, dict(live), name, save_embedding_layers=False)
+    keys, found = {id(tensor): key for key, tensor in reversed(live.items())}, set(map(id, stored.values()))
+    is_whole = all(id(tensor) in found for tensor in live.values() if tensor.requires_grad)
+    if not (is_whole and found <= keys.keys()) or _was_resized(model.get_base_model()):
+        return {}
+    return {key: keys[id(tensor)] for key, tensor in stored.items()}
 
 
 def _was_resized(base: Any) -> bool:

@@ -1,5 +1,6 @@
 """TRL's three trainers, with what each needs beside the shared data path."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, ClassVar
 
@@ -15,6 +16,12 @@ from loadstone.interop.trl.prompts import PromptReader, Prompts, StreamedPrompts
 from loadstone.interop.trl.rollouts import MediaRollouts
 
 _MASKED_ATTENTION = ("sdpa", "eager", "flex_attention")
+
+
+def _types_in(config: Mapping[str, Any]) -> set[str]:
+    """The model types of a config and of those inside it."""
+    inner = (_types_in(value) for value in config.values() if isinstance(value, Mapping))
+    return {config.get("model_type") or ""}.union(*inner) - {""}
 
 
 class SFTTrainer(BatchTrainer, trl.SFTTrainer):  # type: ignore[misc]
@@ -56,8 +63,10 @@ class SFTTrainer(BatchTrainer, trl.SFTTrainer):  # type: ignore[misc]
             model = model.get_base_model()
         if any(kind.__module__.startswith("transformers_modules.") for kind in type(model).__mro__):
             return "the model runs code of its own, and not that of transformers"
-        folder, text = self.processor._parts.model.config, model.config.get_text_config().model_type
-        types = {folder.text("model_type"), folder.section("text_config").text("model_type")} - {""}
+        text, types = (
+            model.config.get_text_config().model_type,
+            _types_in(self.processor._parts.model.config.values),
+        )
         is_alike = LANGUAGE_MODELS.get(text) == self.processor._parts.family.packing
         if types and types.isdisjoint({model.config.model_type, text}) and not is_alike:
             return f"the processor is that of another type of model than {text!r}"
