@@ -10,7 +10,7 @@ import trl
 from loadstone.chat.processor import Processor
 from loadstone.chat.resized import Resized
 from loadstone.errors import UsageError
-from loadstone.interop.trl.base import replaced
+from loadstone.interop.trainers.common import replaced
 from loadstone.interop.trl.batches import with_float_pixels
 from loadstone.interop.trl.prompts import BEYOND_TRL, RESIZED
 
