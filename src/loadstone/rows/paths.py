@@ -13,6 +13,7 @@ from loadstone.io.versions import Stat
 from loadstone.limits import Limits
 from loadstone.rows.shard_sets import (
     DELTA_LOG,
+    refuse_compressed_copies,
     refuse_missing_shards,
     refuse_several_splits,
     stale_in_delta_table,
@@ -86,6 +87,7 @@ def _folder_files(folder: Location, limits: Limits) -> list[Location]:
             "Name the data file. A folder of images needs a metadata.jsonl."
         )
     refuse_several_splits(folder, paths, is_chosen=False)
+    refuse_compressed_copies(folder, paths)
     refuse_missing_shards(folder, paths, lambda _: True, has_gaps=_is_sparks(names))
     return [(folder / path).pinned(names.get(path)) for path in paths]
 

@@ -32,6 +32,16 @@ def refuse_several_splits(where: object, paths: Collection[str], *, is_chosen: b
         )
 
 
+def refuse_compressed_copies(folder: Location, paths: Collection[str]) -> None:
+    """Unpacking a file often leaves the packed one beside it."""
+    names = set(paths)
+    if packed := next((path for path in paths if path.rpartition(".")[0] in names), None):
+        raise UsageError(
+            f"{folder}: it holds both {packed} and {packed.rpartition('.')[0]}, so each row would count "
+            "twice. Remove one, or name the files with a pattern."
+        )
+
+
 def _missing(paths: Collection[str], has_gaps: bool) -> Iterator[str]:
     sets: dict[tuple[str, str, int], dict[int, int]] = defaultdict(dict)
     for path in paths:

@@ -2,6 +2,7 @@
 
 import ast
 import base64
+import gzip
 import io
 import json
 import pickle
@@ -16,6 +17,7 @@ from PIL import Image
 
 from loadstone import ChatDataset, ChatStream, LoadstoneError, Processor
 from loadstone.chat.data import check
+from loadstone.chat.messages.row_formats.columns import STANDARD_NAME
 from loadstone.errors import FormatError, UsageError
 from tests.chat.data.support import TEMPLATE, llava_row, turns, write_image, write_rows, write_video
 from tests.io.stores import no_cloud, web  # noqa: F401
@@ -471,58 +473,32 @@ def picture(side):
 
 
 NAMES = [
-    *(
-        "zorp",
-        "id",
-        "note",
-        "text",
-        "content",
-        "value",
-        "name",
-        "input",
-        "prompt",
-        "question",
-        "answer",
-        "response",
-    ),
-    *(
-        "system",
-        "history",
-        "reasoning",
-        "thinking",
-        "image",
-        "images",
-        "url",
-        "path",
-        "data",
-        "source",
-        "label",
-    ),
-    *(
-        "parts",
-        "arguments",
-        "summary",
-        "signature",
-        "reference",
-        "output",
-        "title",
-        "tool_call_id",
-        "index",
-        "chosen",
-    ),
+    *("zorp", "id", "note", "value", "name", "url", "path", "data", "source", "parts", "arguments"),
+    *("summary", "signature", "reference", "title", "tool_call_id", "index", "contents", "instructions"),
+    *("type", "role", "from", "user", "assistant"),
+    *STANDARD_NAME,
+]
+PAIRS = [
+    {"prompt": "What?", "chosen": "A van.", "rejected": "A bus."},
+    {"chosen": turns("What?"), "rejected": turns("What?", "A bus.")},
+    {"input": {"messages": [QUESTION]}, "preferred_output": [ANSWER], "non_preferred_output": [ANSWER]},
+    PLAIN | {"rejected_response": "A bus."},
+    QA | {"label": True},
 ]
 
 
-@pytest.mark.parametrize("task", ["sft", "prompt"])
+@pytest.mark.parametrize("task", ["sft", "prompt", "preference"])
 def test_a_word_or_picture_anywhere_reaches_the_sample_or_is_refused(task, processor):
     rng, reached = random.Random(task), 0
-    for _ in range(900):
-        row = pickle.loads(pickle.dumps(json.loads(json.dumps(rng.choice(shapes()), default=list))))
+    for _ in range(1500):
+        shape = rng.choice(PAIRS if task == "preference" else shapes())
+        row = json.loads(json.dumps(shape, default=list))
         for each in containers(row):
             each.update({"bytes": bytes(each["bytes"])} if "bytes" in each else {})
         holder, name, is_picture = rng.choice(list(containers(row))), rng.choice(NAMES), rng.random() < 0.3
         value = picture(112) if is_picture else "The word xyzzy lies in here"
-        if name in holder:
+        # Only a pair uses a rejected answer.
+        if name in holder or (holder is row and task != "preference" and is_rejected(name)):
             continue
         holder[name] = rng.choice([value, value, [value], {rng.choice(NAMES): value}])
         try:
@@ -530,21 +506,25 @@ def test_a_word_or_picture_anywhere_reaches_the_sample_or_is_refused(task, proce
             sample, reference = dataset[0], dataset.reference(0) if task == "prompt" else None
         except LoadstoneError:
             continue
+        sides = [sample[side] for side in ("chosen", "rejected") if side in sample] or [sample]
         if is_picture:
-            is_there = [1, 8, 8] in sample.get("image_grid_thw", np.zeros(0)).tolist() or "PNG" in repr(
-                reference
-            )
+            grids = [grid for each in sides for key in each if "grid" in key for grid in each[key].tolist()]
+            is_there = [1, 8, 8] in grids or "PNG" in repr(reference)
         else:
-            is_there = "xyzzy" in processor.decode(sample["input_ids"]) + repr(reference)
+            is_there = "xyzzy" in repr([reference, *(processor.decode(each["input_ids"]) for each in sides)])
         # A prompt holds back every answer, with all that belongs to it.
         assert is_there or (task == "prompt" and is_answer(row, holder, name)), row
         reached += is_there
     assert reached > 20
 
 
+def is_rejected(name):
+    return STANDARD_NAME.get(name, "").startswith("rejected")
+
+
 def is_answer(row, holder, name):
     if holder is row:
-        return name in ("answer", "response", "output", "reasoning", "thinking", "chosen")
+        return STANDARD_NAME.get(name) in ("response", "reasoning", "chosen", "objects")
     last = next(
         row[key]
         for key in reversed(("messages", "conversations", "texts", "contents", "completion", "output"))
@@ -630,6 +610,7 @@ def test_choices_are_not_advised_for_an_answer_that_is_an_index(processor):
         (QA | {"answer": True}, '"answer" is True'),
         (QA | {"question": ["One?", "Two?"]}, "lists 2 questions"),
         ({"question": {"0": "What?"}, "answer": {"0": "A van."}}, 'orient="records"'),
+        ({"messages": {"0": [QUESTION, ANSWER]}}, 'orient="records"'),
         ({"1": QA, "2": QA}, "a row under each key"),
         ({"messages": [{"author": "user", "content": "Hi"}]}, "no role .*author"),
     ],
@@ -649,3 +630,17 @@ def test_a_tsv_file_may_have_no_quoting(tmp_path, processor):
 def test_a_second_rejected_answer_is_not_dropped(processor):
     row = {"prompt": "What?", "chosen": "A van.", "rejected": "A bus.", "rejected_response": PASSAGE}
     assert '"rejected_response" holds' in refusal([row], processor, task="preference")
+
+
+def test_values_of_numpy_and_pandas_are_plain_ones(processor):
+    import pandas as pd
+
+    row = {"question": "What?", "answer": np.int64(3), "image": pd.NA, "note": pd.NA}
+    assert ChatDataset([row], processor).chat(0)["messages"] == turns("What?", "3")
+
+
+def test_a_folder_with_a_file_and_its_packed_copy_is_refused(tmp_path, processor):
+    data = write_rows(tmp_path / "a.jsonl", [QA])
+    (tmp_path / "a.jsonl.gz").write_bytes(gzip.compress(data.read_bytes()))
+    assert "would count twice" in refusal(tmp_path, processor)
+    assert len(ChatDataset(tmp_path / "*.jsonl", processor)) == 1

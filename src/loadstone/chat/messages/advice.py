@@ -134,7 +134,8 @@ def for_unread(schema: _Schema, findings: Sequence[Verdict], rows: Rows, places:
             'The rows also lack an answer or a medium. In `columns`, map the answer\'s column to "response", '
             'pictures to "images", and what the model is not to see to None.'
         )
-    if any(each.kind == TEXT and not each.target and "[]" not in each.column for each in findings):
+    texts = (each for each in findings if each.kind == TEXT and not each.target and "[]" not in each.column)
+    if any(meaning_of(each.path).column != "response" for each in texts):
         steps.append(_AS_INPUT)
     if any(each.kind == CHOICES and not each.target for each in findings):
         steps.append('To train on choices, give each answer as its letter, and map the choices to "input".')

@@ -44,12 +44,16 @@ def as_list(value: Any) -> Any:
 
 
 def without_nulls(mapping: Mapping[str, Any]) -> Row:
-    """NaN counts as null, because pandas fills a missing cell with it."""
     return {
         key: value if type(value) in _PLAIN else as_list(value)
         for key, value in mapping.items()
-        if value is not None and not (isinstance(value, float) and math.isnan(value))
+        if value is not None and (type(value) in _SIZED or not _is_missing(value))
     }
+
+
+def _is_missing(value: Any) -> bool:
+    """pandas fills a missing cell with NaN or NA."""
+    return math.isnan(value) if isinstance(value, float) else type(value).__name__ == "NAType"
 
 
 def is_empty(value: Any) -> bool:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from numbers import Real
 from typing import Any
 
 from loadstone.chat.messages.conversation import Message
@@ -81,9 +82,16 @@ def unwrap_request(row: Row, origins: dict[str, str]) -> None:
         )
 
 
+def _refuse_whole_column(value: Any, column: str) -> None:
+    """By default pandas saves a table as one object, with each column keyed by row numbers."""
+    if isinstance(value, Mapping) and value and all(str(key).isdecimal() for key in value):
+        raise RowError(f'"{column}" holds a value for each row number. Save the table with orient="records".')
+
+
 def read_turns(parser: Parser, value: Any, column: str) -> list[Message]:
     if type(value) is not list:
         value = parsed(value, f'"{column}"')
+        _refuse_whole_column(value, column)
         if isinstance(value, Mapping) and all(isinstance(as_list(items), list) for items in value.values()):
             # Hugging Face's Sequence feature stores a list of objects as an object of lists.
             if len({len(items) for items in value.values()}) > 1:
@@ -110,15 +118,17 @@ def read_answer(parser: Parser, value: Any, column: str) -> list[Message]:
 
 def _as_content(value: Any, column: str) -> Any:
     """A column's value as a turn has it. A number is text, as in a CSV file."""
-    if type(value) in (int, float):
+    if isinstance(value, Real) and not isinstance(value, bool):
         return str(value)
     if isinstance(value, str) or is_empty(value):
         return value
     items = value if isinstance(value, list) else [value]
     if not all(isinstance(item, str) or (isinstance(item, Mapping) and may_be_part(item)) for item in items):
-        is_column = isinstance(value, Mapping) and all(str(key).isdecimal() for key in value)
-        fix = 'Save the table with orient="records".' if is_column else "Store it as text, such as JSON."
-        raise RowError(f'"{column}" is {describe_value(value)}, which is neither text nor parts. {fix}')
+        _refuse_whole_column(value, column)
+        raise RowError(
+            f'"{column}" is {describe_value(value)}, which is neither text nor parts. '
+            "Store it as text, such as JSON."
+        )
     return value
 
 
