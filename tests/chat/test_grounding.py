@@ -156,11 +156,13 @@ def test_truncation_leaves_no_half_tag():
         assert "<b" not in text and text.count("<|box_start|>") == text.count("<|box_end|>")
 
 
-def test_a_box_outside_its_image_is_written_to_the_edge_and_planned_as_given():
-    text, plan = answer_of("qwen2-vl", "<bbox>", {"bbox": [[-50, 240, 700, 900]]}, pad=True)
+def test_a_small_overhang_is_clipped_and_a_box_further_out_is_refused():
+    text, plan = answer_of("qwen2-vl", "<bbox>", {"bbox": [[-10, 240, 660, 490]]}, pad=True)
     assert text == "<|box_start|>(0,500),(1000,875)<|box_end|>"
-    assert plan.media[0].boxes == (Box("", (-50, 240, 700, 900)),)
-    assert answer_of("qwen2-vl", "<bbox>", {"bbox": [[700, 0, 800, 48]]})[0].count("1000") == 2
+    assert plan.media[0].boxes == (Box("", (-10, 240, 660, 490)),)
+    for box in ([300, 300, 700, 900], [700, 0, 800, 48], [645, 0, 660, 48]):
+        with pytest.raises(UsageError, match="outside"):
+            answer_of("qwen2-vl", "<bbox>", {"bbox": [box]})
 
 
 def test_a_prompt_keeps_the_boxes_of_the_answer_that_it_lacks():

@@ -22,6 +22,7 @@ from loadstone.chat.messages.accounting import (
 )
 from loadstone.chat.messages.errors import RowError, UnknownFormatError, UnreadValueError
 from loadstone.chat.messages.row_formats.columns import STANDARD_NAME
+from loadstone.chat.messages.row_formats.media_columns import names_files
 from loadstone.chat.messages.row_values import is_empty, words_of
 from loadstone.chat.messages.schema import LOST, Decisions, Inspection, Schema, as_row, split_named
 from loadstone.chat.processor import Processor
@@ -153,7 +154,8 @@ class Survey:
             ):
                 continue
             name = schema.columns.names.get(key) or origins.get(key, key)
-            roles[key] = STANDARD_NAME.get(name) or (name if name != key else "media")
+            unnamed = "media" if names_files(key) else "read"
+            roles[key] = STANDARD_NAME.get(name) or (name if name != key else unnamed)
             if key in row and name in STANDARD_NAME and roles[key] in _ALWAYS_READ:
                 self._longest[key] = _READ
         roles |= {name: role for name, role in reader.roles.items() if name}

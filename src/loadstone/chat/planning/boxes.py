@@ -79,12 +79,13 @@ class BoxWriter:
 def box_of(region: Region, size: Size) -> Box:
     sides = size * 2 if region.relative else (1,) * 4
     numbers = tuple(value * side for value, side in zip(region.coordinates, sides, strict=False))
-    for value, side in zip(numbers, size * 2, strict=False):
-        if max(-value, value - side) > max(_OVERHANG * side, 2):
-            raise UsageError(
-                f"{list(numbers)} lies outside image {region.image}, which is {size[0]}x{size[1]}. "
-                'Give boxes in the pixels of the upright image, or from 0 to 1 with "bbox_type": "norm1".'
-            )
+    edges = zip(numbers, size * 2, strict=False)
+    is_far = any(max(-value, value - side) > max(_OVERHANG * side, 2) for value, side in edges)
+    if is_far or (len(numbers) == 4 and not _touches(numbers, size)):
+        raise UsageError(
+            f"{list(numbers)} lies outside image {region.image}, which is {size[0]}x{size[1]}. "
+            'Give boxes in the pixels of the upright image, or from 0 to 1 with "bbox_type": "norm1".'
+        )
     return Box(region.label, numbers)
 
 
