@@ -2,6 +2,7 @@
 
 import sys
 import threading
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Literal
@@ -9,6 +10,8 @@ from typing import Literal
 from loadstone.errors import printable
 
 Advance = Callable[[int], None]
+
+_REDRAW_SECONDS = 0.1
 
 # A terminal has room for one live bar: nested and concurrent ones stay silent.
 _terminal = threading.Lock()
@@ -32,10 +35,19 @@ def progress(
             bars.DownloadColumn() if unit == "bytes" else bars.MofNCompleteColumn(),
             bars.TimeRemainingColumn(),
             console=Console(stderr=True),
+            auto_refresh=False,  # its thread would keep workers from being forked
             transient=True,
             redirect_stdout=False,
         ) as bar:
-            task = bar.add_task(printable(description), total=total)
-            yield lambda amount: bar.advance(task, amount)
+            task, drawn = bar.add_task(printable(description), total=total), 0.0
+
+            def advance(amount: int) -> None:
+                nonlocal drawn
+                bar.advance(task, amount)
+                if time.monotonic() - drawn > _REDRAW_SECONDS:
+                    drawn = time.monotonic()
+                    bar.refresh()
+
+            yield advance
     finally:
         _terminal.release()

@@ -185,6 +185,24 @@ def is_alive(process):
         return False
 
 
+def test_forked_and_new_workers_write_the_same(model, tmp_path):
+    """The job has used torch's threads, which a fork does not have. A second thread rules a fork out."""
+    script = """
+import sys, threading, torch, loadstone
+from loadstone.chat.data import prepare
+model, out = sys.argv[1:]
+(torch.ones(1000, 1000) @ torch.ones(1000, 1000)).sum()
+picture = torch.arange(3 * 400 * 400).reshape(400, 400, 3).to(torch.uint8).transpose(0, 1)
+rows = [{"image": picture, "question": f"{n}?", "answer": "."} for n in range(4)]
+processor = loadstone.Processor.from_pretrained(model)
+prepare(rows, processor, f"{out}/forked", shard_rows=1, workers=2)
+threading.Thread(target=threading.Event().wait, daemon=True).start()
+prepare(rows, processor, f"{out}/new", shard_rows=1, workers=2)
+"""
+    subprocess.run([sys.executable, "-c", script, model, tmp_path], check=True, timeout=300)
+    assert files_of(tmp_path / "forked") == files_of(tmp_path / "new")
+
+
 def test_a_dead_worker_is_an_error():
     with pytest.raises(LoadstoneError, match="worker process died"):
         list(LocalEngine(2)(os._exit, [1, 1]))
@@ -204,7 +222,7 @@ def test_the_engine_reads_only_a_little_ahead():
     results.close()
 
 
-def test_a_bad_row_stops_it_and_a_mended_one_goes_on(processor, tmp_path):
+def test_a_bad_row_stops_it_and_a_fixed_one_goes_on(processor, tmp_path):
     write_image(tmp_path / "a.png")
     data = write_rows(tmp_path / "a.jsonl", map(llava_row, ["a.png"] * 5 + ["b.png"]))
     with pytest.raises(FormatError, match=r"(?s)a\.jsonl:6 \(row 5\): missing file.*--skip-bad"):

@@ -1,9 +1,11 @@
 """Run one function over batches of rows, on the cores of this machine."""
 
+import multiprocessing
 import os
 import pickle
 import shutil
 import signal
+import sys
 import tempfile
 import threading
 import time
@@ -34,31 +36,41 @@ _work: Work
 """In a worker: what it runs. It holds the tokenizer, so it is sent once and not with each batch."""
 
 
-def _end_with(parent: int, work_file: str) -> None:
+def _end_with(parent: int, folder: str) -> None:
     """A worker that outlived a killed job would go on writing beside the job's next run."""
     while os.getppid() == parent:
         time.sleep(0.1)
-    shutil.rmtree(os.path.dirname(work_file), ignore_errors=True)
+    shutil.rmtree(folder, ignore_errors=True)
     os._exit(1)
 
 
-def _start_worker(parent: int, work_file: str) -> None:
+def _start_worker(parent: int, folder: str, inherited: Work | None) -> None:
     global _work
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     if os.name == "posix":  # on Windows a process keeps its parent's id for good
-        threading.Thread(target=_end_with, args=(parent, work_file), daemon=True).start()
-    _work = pickle.loads(Path(work_file).read_bytes())
+        threading.Thread(target=_end_with, args=(parent, folder), daemon=True).start()
+    os.environ.update(_ONE_THREAD)
+    if torch := sys.modules.get("torch"):  # its threads have stayed with the parent
+        torch.set_num_threads(1)
+    _work = inherited or pickle.loads(Path(folder, "work").read_bytes())
+
+
+def _can_fork() -> bool:
+    """A fork starts at once, with the tokenizer loaded. Another thread might hold a lock that it needs."""
+    return sys.platform == "linux" and threading.active_count() == 1
 
 
 @contextmanager
 def _pool(work: Work, workers: int) -> Iterator[Any]:
-    # Through a private file, because on a pipe each worker would have to load it before the next could start.
     with tempfile.TemporaryDirectory(prefix="loadstone-work-", ignore_cleanup_errors=True) as folder:
-        work_file = os.path.join(folder, "work")
-        write_atomically(work_file, pickle.dumps(work))
-        pool = _loky().ProcessPoolExecutor(
-            workers, initializer=_start_worker, initargs=(os.getpid(), work_file), env=_ONE_THREAD
-        )
+        if forks := _can_fork():
+            starting: dict[str, Any] = {"context": multiprocessing.get_context("fork")}
+        else:
+            # Through a file, because on a pipe each worker would have to load it before the next could start.
+            write_atomically(os.path.join(folder, "work"), pickle.dumps(work))
+            starting = {"env": _ONE_THREAD}
+        given = os.getpid(), folder, work if forks else None
+        pool = _loky().ProcessPoolExecutor(workers, initializer=_start_worker, initargs=given, **starting)
         try:
             yield pool
         except BrokenExecutor as error:
