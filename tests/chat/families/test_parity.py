@@ -21,6 +21,8 @@ def test_each_registration_says_what_its_family_takes():
     for name in set(registrations()) - _WITHOUT_ROW:
         rows = [row for row in harness.all_rows() if row.family == name]
         taken = {kind for row in rows for kind in (*row.takes, *["audio"] * row.hears)}
+        if name == "smolvlm":  # Its row is the first SmolVLM. test_video.py has SmolVLM2's video.
+            taken.add("video")
         assert {each.name for each in registrations()[name].takes} == taken, name
 
 

@@ -62,6 +62,7 @@ KINDS = {
     "animation.gif": {"codec": "gif", "pix_fmt": "rgb8", "rate": 25},
     "mpeg4.mp4": {"codec": "mpeg4", "options": {"bf": "2"}},
     "mpeg4.avi": {"codec": "mpeg4", "options": {"bf": "2"}, "audio": True},
+    "mpeg4_no_b_frames.avi": {"codec": "mpeg4", "options": {"g": "7"}, "audio": True},
     "mpeg2.mkv": {"codec": "mpeg2video", "options": {"bf": "2"}},
     "mjpeg.avi": {"codec": "mjpeg", "pix_fmt": "yuvj420p"},
     "prores.mov": {"codec": "prores", "pix_fmt": "yuv422p10le", "frames": 20},

@@ -37,6 +37,11 @@ def test_keyframe_mode_decodes_one_packet_a_frame(clip_path, decoded):
     assert decoded == [0, 12, 24, 36]
 
 
+def test_an_avi_without_b_frames_is_not_decoded_in_full(tmp_path, decoded):
+    read_video(write_clip(tmp_path / "a.avi", codec="mpeg4", options={"g": "12"}), indices=[26])
+    assert decoded == [24, 25, 26]
+
+
 @pytest.mark.parametrize("suffix", ["mp4", "mkv"])
 def test_far_frames_are_reached_by_seeking(suffix, tmp_path, monkeypatch):
     video = probe_video(write_clip(tmp_path / f"long.{suffix}", 240))

@@ -1,8 +1,12 @@
 """What the first bytes of a packet say, read without a decoder."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
+
+_MPEG4_PICTURE = re.compile(rb"\0\0\x01\xb6(.)", re.DOTALL)
+_MPEG4_AFTER_SETTINGS = re.compile(rb"\0\0\x01[\xb3\xb6]")
 
 
 class BrokenPacket(Exception):
@@ -122,6 +126,13 @@ def _av1_picture(packet: memoryview) -> Picture:
     if not 0 < packet[0] >> 3 < 16:  # the type of the first unit, after a bit that must be 0
         raise BrokenPacket
     return Picture()
+
+
+def mpeg4_picture(packet: memoryview) -> Picture:
+    """Only a packet with one picture, which is no B-frame, counts as a reference. DivX packs two into one."""
+    kinds = [first[0] >> 6 for first in _MPEG4_PICTURE.findall(packet)]
+    settings = _MPEG4_AFTER_SETTINGS.split(bytes(packet), 1)[0] if kinds == [0] else b""
+    return Picture(kinds[:1] == [0], len(kinds) == 1 and kinds != [2], parameters=settings)
 
 
 PICTURE_READERS = {"vp8": _vp8_picture, "vp9": _vp9_picture, "av1": _av1_picture}

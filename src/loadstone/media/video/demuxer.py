@@ -8,7 +8,14 @@ from typing import Any, Self
 from loadstone.errors import FormatError
 from loadstone.extras import require
 from loadstone.media.file import MediaFile
-from loadstone.media.video.bitstream import PICTURE_READERS, BrokenPacket, NalFormat, Picture, has_hole
+from loadstone.media.video.bitstream import (
+    PICTURE_READERS,
+    BrokenPacket,
+    NalFormat,
+    Picture,
+    has_hole,
+    mpeg4_picture,
+)
 from loadstone.media.video.containers.detect import Container
 from loadstone.media.video.containers.tracks import Track
 
@@ -66,6 +73,8 @@ class Demuxer:
     def picture(self, packet: Any) -> Picture:
         if self.nal:
             return self.nal.picture(memoryview(packet))
+        if self.codec == "mpeg4" and not self.container.has_times_of_showing:
+            return mpeg4_picture(memoryview(packet))
         describe = PICTURE_READERS.get(self.codec)
         return describe(memoryview(packet)) if describe else _ANY_PICTURE
 

@@ -107,8 +107,10 @@ def _stamps_tell_all(stream: Demuxer, packets: Array) -> bool:
     """Whether each packet gives one frame, and the frames' order is that of their stamps."""
     stamps = packets["stamp"][packets["is_shown"] == 1]
     if stream.codec == "mpeg4":
-        if not stream.container.has_times_of_showing or packets["size"].min() <= _EMPTY_MPEG4_BYTES:
+        if packets["size"].min() <= _EMPTY_MPEG4_BYTES:
             return False
+        if not stream.container.has_times_of_showing:  # Without B-frames, the two orders are the same.
+            return bool(packets["is_reference"].all() and (np.diff(stamps) > 0).all())
     elif stream.codec == "vp9" and stream.container.demuxer == "matroska" and len(stamps) < len(packets):
         return False  # a hidden picture with a packet of its own is rare, and more often damage
     elif not _gives_a_frame_a_packet(stream) or (stream.codec in ("h264", "hevc") and not stream.nal):
