@@ -5,6 +5,7 @@ import contextlib
 import io
 import struct
 
+import av
 import numpy as np
 import pytest
 import torch
@@ -14,6 +15,7 @@ from loadstone.errors import FormatError, LimitError, MissingFileError, UsageErr
 from loadstone.media import read_audio
 from loadstone.media.audio import probe_audio
 from tests.media.recordings import (
+    add_sound,
     chirp,
     plain_decode,
     reference,
@@ -275,6 +277,24 @@ def test_a_videos_sound_keeps_the_time_of_its_frames(files, tmp_path, suffix):
             wanted = expected[round(start * 16_000) : end and round(end * 16_000)]
             assert abs(len(found) - len(wanted)) < 500
             assert loudness(found) == pytest.approx(loudness(wanted), abs=0.06), (at, start)
+
+
+def test_an_mp3_that_ends_in_zeros_is_cut_off(files):
+    data = (files / "a.mp3").read_bytes()
+    with pytest.raises(FormatError, match="cut off"):
+        read_audio(data[: len(data) // 2].ljust(len(data), b"\0"))
+    assert np.array_equal(read_audio(data + bytes(5000), end=4), read_audio(data, end=4))
+
+
+def test_a_mix_that_would_erase_the_sound_is_refused(tmp_path):
+    opposite = chirp(1) * np.float32([1, -1])
+    with av.open(str(tmp_path / "a.flac"), "w") as container:
+        add_sound(container, "flac", opposite, 16_000)()
+    for source in (tmp_path / "a.flac", {"array": opposite, "sample_rate": 16_000}):
+        with pytest.raises(UsageError, match="channels cancel"):
+            read_audio(source)
+    late = write_wav(tmp_path / "a.wav", np.pad(chirp(1, 44_100, 2), ((44_100, 0), (0, 0))), 44_100)
+    assert not read_audio(late, end=0.9).any() and len(read_audio(late, end=1)) == 16_000
 
 
 def test_the_limit_is_on_the_span(files):

@@ -72,6 +72,18 @@ def test_a_plan_finds_a_cut_file(small, format):
             small.plan([user(image(cut))])
 
 
+@pytest.mark.parametrize(("format", "options"), [("WEBP", {}), ("WEBP", {"lossless": True}), ("AVIF", {})])
+def test_zeros_in_place_of_coded_pixels_are_refused(format, options):
+    options = options | {"method": 0, "speed": 10}
+    data = encoded(PHOTO, format, **options)
+    at = len(data) // 2
+    for broken in (data[:at] + bytes(4096) + data[at + 4096 :], data[:at].ljust(len(data), b"\0")):
+        with pytest.raises(FormatError, match="damaged"):
+            read_image(broken)
+    assert np.array_equal(read_image(encoded(PHOTO, format, xmp=bytes(9000), **options)), read_image(data))
+    assert read_image(encoded(Image.new("RGB", (2000, 2000)), format, **options)).max() < 4
+
+
 def test_pages_of_a_tiff_are_never_dropped(small):
     pages = [Image.new("RGB", (56 * number, 56), (number, 0, 0)) for number in (1, 2, 3)]
     data = encoded(pages[0], "TIFF", save_all=True, append_images=pages[1:])

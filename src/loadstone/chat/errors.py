@@ -24,4 +24,5 @@ class AspectRatioError(LimitError):
 
 def locate(error: LoadstoneError, where: str) -> None:
     """Put the place in the conversation at the start of an error's message."""
-    error.args = (f"{where}: {error.args[0]}", *error.args[1:])
+    joint = "." if str(error.args[0]).startswith("content[") else ": "
+    error.args = (f"{where}{joint}{error.args[0]}", *error.args[1:])

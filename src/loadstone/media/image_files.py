@@ -35,6 +35,7 @@ _DEEP_COLOUR = re.compile("RGB[AX]?;16[BLN]")
 _STRIPS = (273, 279), (324, 325)
 """The tags with the offsets and lengths of a TIFF's strips, and of its tiles."""
 _ENDINGS = {"JPEG": jpeg.END, "MPO": jpeg.END, "JPEG2000": jpeg.END, "PNG": png.END, "GIF": b"\0;"}
+_HOLE = bytes(4096)
 _PNG_TAIL_BYTES = 1 << 16
 
 # Pillow loads lazily and without a lock, and callers share one image among threads.
@@ -86,6 +87,24 @@ def _check_pixels(image: Image.Image, data: bytes) -> None:
         png.check(data)
     elif image.format in ("JPEG", "MPO"):
         jpeg.check(data)
+    elif image.format in ("WEBP", "AVIF") and _HOLE in data:
+        # Their decoders make pixels of zeros. Tags and raw alpha may hold such a run, unlike coded pixels.
+        if image.format == "WEBP":
+            coded = [content for kind, content in _riff_chunks(data) if kind.startswith(b"VP8")]
+        else:
+            has_own = any(_HOLE in own for own in image.info.values() if isinstance(own, bytes))
+            at = data.find(b"mdat")
+            coded = [] if has_own else [data[at : at - 4 + int.from_bytes(data[at - 4 : at])]]
+        if any(_HOLE in content for content in coded):
+            raise ValueError("a stretch of its pixels is zeros")
+
+
+def _riff_chunks(data: bytes) -> Iterator[tuple[bytes, bytes]]:
+    position = 12
+    while position + 8 <= len(data):
+        kind, length = struct.unpack_from("<4sI", data, position)
+        yield kind, data[position + 8 : position + 8 + length]
+        position += 8 + length + length % 2
 
 
 def _check_end(file: BinaryIO, image: Any) -> None:

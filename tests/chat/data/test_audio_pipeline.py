@@ -12,6 +12,7 @@ import pytest
 
 from loadstone import ChatDataset, ChatStream, Loader, PreparedDataset, Processor
 from loadstone.chat.data import PackedDataset, check, prepare
+from loadstone.errors import UsageError
 from loadstone.media import read_audio
 from tests.chat.data.support import write_rows
 from tests.chat.families import harness
@@ -157,6 +158,25 @@ def test_a_recording_stays_on_one_side_of_a_split_and_others_differ(omni, tmp_pa
     ).split(0.5)
     heard = [{sample["input_features"].tobytes() for sample in side} for side in (train, test)]
     assert all(heard) and not heard[0] & heard[1]
+
+
+def test_an_offset_and_a_duration_choose_a_span(omni, tmp_path):
+    path = str(write_wav(tmp_path / "a.wav", chirp(3)))
+    [expected] = (omni(chat, train=True) for chat in exchanges([audio(path, start=0.5, end=1.5)]))
+    rows = [row | {"offset": 0.5, "duration": 1} for row in columns([path])]
+    with pytest.raises(UsageError, match=r'"offset": "audio\.offset"'):
+        ChatDataset(rows, omni)
+    assert_same(ChatDataset(rows, omni, columns={"offset": "audio.offset"})[0], expected)
+    assert_same(omni(exchanges([audio(path, offset=0.5, duration=1)])[0], train=True), expected)
+    assert ChatDataset([columns([path])[0] | {"duration": 3}], omni).plan(0).media[0].audio_seconds == 3
+
+
+def test_stereo_samples_may_be_lists(omni):
+    rows = columns(
+        {"array": own, "sampling_rate": 8000} for own in (chirp(1, 8000, 2).T.tolist(), chirp(1, 8000, 2))
+    )
+    lists, array = ChatDataset(rows, omni)
+    assert np.array_equal(lists["input_features"], array["input_features"])
 
 
 def test_a_loader_moves_a_batch_with_its_flag_and_positions(omni, tmp_path):

@@ -5,7 +5,7 @@ from difflib import get_close_matches
 from functools import lru_cache
 from typing import Any
 
-from loadstone.arguments import flag, positive_number, whole_number
+from loadstone.arguments import flag, positive_number, seconds, whole_number
 from loadstone.chat.messages.row_values import is_empty
 from loadstone.chat.modalities import MODALITIES
 from loadstone.errors import UsageError
@@ -27,6 +27,13 @@ def read_options(kind: str, keys: Mapping[str, Any]) -> dict[str, Any]:
             options[known[key]] = _checked(known[key], value)
         else:
             refuse_misspelling(key, kind)
+    if "offset" in options:  # As in NeMo's manifests. Without an offset, a duration only describes the file.
+        span = {"start": (start := seconds("offset", options.pop("offset")))}
+        if not is_empty(keys.get("duration")):
+            span["end"] = start + seconds("duration", keys["duration"])
+        if not span.keys().isdisjoint(options):
+            raise UsageError("offset and duration choose a span, and so do start and end. Keep one pair.")
+        options |= span
     if ("resized_width" in options) != ("resized_height" in options):
         raise UsageError("resized_width and resized_height go together. Give both.")
     if not is_empty(keys.get("mask_boxes")):

@@ -97,13 +97,20 @@ def _unwrapped(modality: Modality, value: Any) -> tuple[Any, Row]:
     return source, inner | {key: keys[key] for key in keys if key not in (found[0], *spare)}
 
 
+def _are_samples(value: list[Any]) -> bool:
+    """Numbers, or equally long lists of them for several channels."""
+    rows = value if isinstance(value[0], list) else [value]
+    is_even = all(isinstance(row, list) and len(row) == len(rows[0]) for row in rows)
+    return is_even and all(isinstance(sample, Number) for row in rows for sample in row)
+
+
 def source_of(modality: Modality, value: Any) -> Any:
     """A path, a URL, bytes or a medium in memory, or for a video also a list of frames."""
     value = _unwrapped(modality, value)[0]
     if isinstance(value, list):
         if value and modality.has_frames:
             return [source_of(IMAGE, frame) for frame in value]
-        if value and modality is AUDIO and all(isinstance(sample, Number) for sample in value):
+        if value and modality is AUDIO and _are_samples(value):
             return np.asarray(value)
     elif isinstance(value, str) and is_base64_image(value):
         return _from_base64(value)

@@ -65,7 +65,7 @@ AUDIO = Modality(
     "audio",
     "wave?|mp3|flac|og[ga]|m4a|aac|opus|aiff?|wma",
     _SPAN
-    | _own("sampling_rate")
+    | _own("sampling_rate", "offset")
     | {"sample_rate": "sampling_rate", "audio_start": "start", "audio_end": "end"},
 )
 MODALITIES: Mapping[str, Modality] = {each.name: each for each in (IMAGE, VIDEO, AUDIO)}

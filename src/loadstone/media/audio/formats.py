@@ -27,6 +27,7 @@ _DEMUXERS = {
 _KILOBITS = 32, 40, 48, 56, 64, 80, 96, 112, 128, 160, 192, 224, 256, 320
 _KILOBITS_AT_LOW_RATES = 8, 16, 24, 32, 40, 48, 56, 64, 80, 96, 112, 128, 144, 160
 _OGG_SERIAL = re.compile(rb"OggS\0[\0-\7].{8}(....)", re.DOTALL)
+_LONGEST_FRAME = 1441
 _LONGEST_OGG_PAGE = 65_307
 _PATTERNS = {name: re.compile(pattern, re.DOTALL) for name, pattern in _DEMUXERS.items()}
 
@@ -61,8 +62,8 @@ def identify(file: MediaFile) -> wav.Pcm | Format:
             return wav.read_header(file, raw, start, size) or Format(name)
         if head.startswith(b"OggS") and _is_chained(raw, head, size):
             raise file.joined("it ends with another stream than it begins with")
-    if name == "mp3" or (start and not name):
-        return _mp3(head, start, size)
+        if name == "mp3" or (start and not name):
+            return _mp3(raw, head, start, size)
     if name:
         return Format(name)
     if (name := demuxer_of(head)) and name != "gif":
@@ -96,7 +97,7 @@ def _walk_frames(data: bytes, at: int, end: int) -> tuple[int, int]:
     return at, frames
 
 
-def _mp3(head: bytes, start: int, size: int) -> Format:
+def _mp3(raw: BinaryIO, head: bytes, start: int, size: int) -> Format:
     """The first frame may be a Xing header, with the counts of the file's frames and bytes."""
     found = re.search(rb"(Xing|Info)\0\0\0[\x03\x07\x0b\x0f](.{8})", head[:64], re.DOTALL)
     if not found:
@@ -104,7 +105,9 @@ def _mp3(head: bytes, start: int, size: int) -> Format:
     frames, stated = struct.unpack(">II", found[2])
     is_even = found[1] == b"Info" and 0 <= size - start - stated < 256
     end, even = start + stated, frames * is_even
-    return Format("mp3", is_short=size < end, even_frames=even, end=end, start=start, stated_frames=frames)
+    raw.seek(max(end - _LONGEST_FRAME, 0))
+    is_short = size < end or not any(raw.read(_LONGEST_FRAME))  # An unfinished download can end in zeros.
+    return Format("mp3", is_short=is_short, even_frames=even, end=end, start=start, stated_frames=frames)
 
 
 def has_stated_frames(file: MediaFile, form: Format) -> bool:

@@ -1,9 +1,10 @@
 """Probe and decode audio of any input kind. The probe gives the exact length that the decode has."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -29,6 +30,7 @@ _RATES = range(1_000, 1_536_001)
 _NEVER = 1e9
 _MOST_CHANNELS = 64
 """An array with more is a spectrogram."""
+_SILENT, _AUDIBLE = 0.001, 0.03
 _LOUDEST = 16
 """Gain and mixing leave floats above 1. Far above it, they are integers that were never scaled."""
 
@@ -135,7 +137,7 @@ def decode_audio(recording: Recording) -> Array:
 
     They may be the caller's own memory.
     """
-    own, rate, span, content = recording.source_rate, recording.rate, recording.span, recording.content
+    own, rate, span = recording.source_rate, recording.rate, recording.span
     if span.start < 0:
         heard = (
             decode_audio(replace(recording, span=range(span.stop))) if span.stop > 0 else np.empty(0, "f4")
@@ -145,18 +147,12 @@ def decode_audio(recording: Recording) -> Array:
     margin, step = 0 if own == rate else filter_length(own, rate), own // math.gcd(own, rate)
     first = max(span.start * own // rate - margin, 0) // step * step
     count = min(-(-span.stop * own // rate) + margin, recording.source_end) - first
-    if isinstance(content, np.ndarray):
-        samples = resample_array(content[first : first + count], own, rate)
-    elif isinstance(form := content[1], Pcm):
-        samples = resample_array(form.read(_file(content[0]), first, count), own, rate)
+    if (stored := _stored(recording, first, count)) is not None:
+        samples = resample_array(stored, own, rate)
     else:
-        with open_track(_file(content[0]), form) as track:
-            at, frames = track.frames(first)
-            if at > first:
-                raise FormatError(
-                    f"{recording.name}: its index misses {first / own:g} s. Convert it to FLAC."
-                )
-            samples = resample_frames(in_chunks(frames, first - at, count), rate)
+        with _decoded(recording, first, count) as frames:
+            samples = resample_frames(frames, rate)
+    peak = _peak(samples)
     samples = samples[span.start - first * rate // own :][: len(span)]
     missing = len(span) - len(samples)
     # A decoder may give a few samples fewer than the packets promise.
@@ -165,19 +161,51 @@ def decode_audio(recording: Recording) -> Array:
             f"{recording.name}: the audio is damaged, or has changed ({missing / rate:.2f} of "
             f"{recording.seconds:.2f} seconds do not decode). Download or copy it again."
         )
-    if samples.dtype.kind == "f" and not np.isfinite(samples).all():
+    if not math.isfinite(peak):
         raise FormatError(f"{recording.name}: some samples are not numbers. Make the recording again.")
+    if recording.channels > 1 and peak < _SILENT and _source_peak(recording, first, count) > _AUDIBLE:
+        raise UsageError(
+            f"{recording.name}: its channels cancel each other, so mixing them would erase the sound. "
+            'Keep one, with `ffmpeg -i FILE -af "pan=mono|c0=c0" audio.flac`.'
+        )
     return np.pad(samples, (0, missing)) if missing else samples
 
 
 def stored_samples(recording: Recording) -> Array | None:
     """The span in the source's own rate and channels, or None where that takes a decoder."""
-    own, content = recording.source_rate, recording.content
+    own = recording.source_rate
     first, end = (at * own // recording.rate for at in (recording.span.start, recording.span.stop))
-    count = max(min(end, recording.source_end) - first, 1)
-    if isinstance(content, np.ndarray):
+    return _stored(recording, first, max(min(end, recording.source_end) - first, 1))
+
+
+def _stored(recording: Recording, first: int, count: int) -> Array | None:
+    if isinstance(content := recording.content, np.ndarray):
         return content[first : first + count]
     return content[1].read(_file(content[0]), first, count) if isinstance(content[1], Pcm) else None
+
+
+@contextmanager
+def _decoded(recording: Recording, first: int, count: int) -> Iterator[Iterator[Any]]:
+    """Those samples of a compressed track, as PyAV's frames."""
+    media, form = recording.content
+    with open_track(_file(media), cast(Format, form)) as track:
+        at, frames = track.frames(first)
+        if at > first:
+            seconds = first / recording.source_rate
+            raise FormatError(f"{recording.name}: its index misses {seconds:g} s. Convert it to FLAC.")
+        yield in_chunks(frames, first - at, count)
+
+
+def _source_peak(recording: Recording, first: int, count: int) -> float:
+    if (stored := _stored(recording, first, count)) is not None:
+        return _peak(stored)
+    with _decoded(recording, first, count) as frames:
+        return max((_peak(frame.to_ndarray()) for frame in frames), default=0)
+
+
+def _peak(samples: Array) -> float:
+    ends = np.array([samples.min(), samples.max()]) if samples.size else np.zeros(1)
+    return float(np.abs(as_float(ends)).max())
 
 
 def is_array(source: object) -> bool:
@@ -206,7 +234,7 @@ def _unwrapped(source: Any, rate: int | None) -> tuple[Any, int | None]:
     if not isinstance(source, Mapping):
         return source, rate
     if source.get("array") is not None:
-        return source["array"], source.get("sampling_rate") or rate
+        return source["array"], source.get("sampling_rate") or source.get("sample_rate") or rate
     return source.get("bytes") or source.get("path") or source, rate
 
 
