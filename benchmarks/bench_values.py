@@ -1,6 +1,7 @@
-"""Casting, dequantizing and statistics, in CPU time, from file to file. torch has one thread."""
+"""Casting, dequantizing and statistics, in CPU time, from file to synced file. torch has one thread."""
 
 import json
+import os
 import time
 from functools import partial
 
@@ -153,6 +154,8 @@ def conversion_row(folder, work, peer_name, stored, config, dtype, dequantize):
         parts = load_file(source)
         layers = ({key: parts[f"{n}.{key}"] for key in stored} for n in range(LAYERS))
         save_file({f"{n}.weight": dequantize(layer).contiguous() for n, layer in enumerate(layers)}, theirs)
+        with theirs.open("rb") as file:
+            os.fsync(file.fileno())
 
     seconds, peer = cpu_race(partial(loadstone.convert, source, ours, dtype=dtype, force=True), with_peer)
     if not loadstone.diff(ours, theirs).equal:

@@ -281,3 +281,12 @@ def test_marks_of_a_whole_model_follow_its_layers(convert):
     convert(layers("bc", weight=W, weight_scale=S), header=HEADER, exclude="c", rename_keys={"b": "x"})
     assert json.loads(convert.header["_quantization_metadata"])["layers"] == {"x": MARK}
     assert '\\"c' not in convert.header["loadstone.metadata"]
+
+
+@pytest.mark.parametrize("stored", [FP8, torch.float8_e5m2, torch.float8_e4m3fnuz])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_every_code_of_fp8(convert, loops, stored, dtype):
+    codes = torch.arange(256, dtype=torch.uint8).view(stored).reshape(8, 32)
+    found = convert({"fc.weight": codes, "fc.weight_scale": torch.tensor(0.3)}, dtype=dtype)
+    expected = (codes.float() * torch.tensor(0.3)).to(dtype)
+    torch.testing.assert_close(found["fc.weight"], expected, rtol=0, atol=0, equal_nan=True)

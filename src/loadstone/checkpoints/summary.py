@@ -73,7 +73,7 @@ def summarize(
         "weights": weights and {"path": choice.path, **weights},
         "other_candidates": choice.others,
         "is_shard": bool(shard and shard.has_partial_tensors),
-        "notes": checkpoint._weights.problems + checkpoint._weights.notes,
+        "notes": checkpoint._weights.notes + checkpoint._weights.problems,
         "totals": totals(listed.values()),
         "tensors": {
             path: {"dtype": dtype, "shape": values.shape, "bytes": nbytes, "meta": values.is_meta}

@@ -58,9 +58,10 @@ def cast(tensor: Tensor, element: DType, *, name: str = "", in_cache: bool = Fal
         values = values_in(tensor, box, checked)
         if cast_into(values, out):
             largest = np.abs(values[np.isfinite(values)].astype(np.float64)).max()
+            example = ", such as bfloat16" if element.name == "float16" else ""
             raise UsageError(
                 f"{name or tensor} holds {largest:g}, which is too large for {element.name}. "
-                f"Choose a dtype with a wider range{', such as bfloat16' * (element.name == 'float16')}."
+                f"Choose a dtype with a wider range{example}."
             )
 
     return computed_from(tensor.shape, element, fill, [tensor], in_cache=in_cache)

@@ -344,5 +344,9 @@ def test_experts_that_are_published_with_swapped_axes(tmp_path):
 
 def test_random_states_are_not_offered_as_weights(tmp_path):
     weights = tiny("llama").state_dict()
-    state = {"model": weights, "ema": weights, "loop": {"began": {"generator": torch.get_rng_state()}}}
+    state = {
+        "model": weights,
+        "ema": tiny("llama", 1).state_dict(),
+        "loop": {"began": {"generator": torch.get_rng_state()}},
+    }
     assert loadstone.convert(saved(state), tmp_path / "a.safetensors").other_candidates == ("ema",)

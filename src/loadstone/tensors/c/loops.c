@@ -93,49 +93,101 @@ typedef struct {
     int bits, high_first, kind;
 } Decoding;
 
+/* How a code becomes its value. A gather is slow, so the usual tables of 256 values are computed instead. */
+enum { NIBBLES, GATHERED, SIGNED, OFFSET, E4M3 };
+
+INLINE __m256 values_of(const uint8_t *codes, const float *table, int form) {
+    __m128i bytes = _mm_loadl_epi64((const __m128i *)codes);
+    if (form == GATHERED) return _mm256_i32gather_ps(table, _mm256_cvtepu8_epi32(bytes), 4);
+    if (form == OFFSET) bytes = _mm_xor_si128(bytes, _mm_set1_epi8(-128));
+    if (form != E4M3) return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(bytes));
+    /* Its bits, in the places that they have in float16, give a 256th of the value. */
+    __m128i halves = _mm_and_si128(_mm_slli_epi16(_mm_cvtepi8_epi16(bytes), 7), _mm_set1_epi16(~0x4000));
+    __m128i is_nan = _mm_cmpeq_epi16(_mm_and_si128(halves, _mm_set1_epi16(0x3f80)), _mm_set1_epi16(0x3f80));
+    halves = _mm_xor_si128(halves, _mm_and_si128(is_nan, _mm_set1_epi16(0x3f80 ^ 0x7e00)));
+    return _mm256_mul_ps(_mm256_cvtph_ps(halves), _mm256_set1_ps(256));
+}
+
+/* The form that gives every bit of the table. */
+static VECTOR int form_of(const float *table) {
+    uint8_t codes[256];
+    float values[256];
+    for (int i = 0; i < 256; i++) codes[i] = i;
+    for (int form = SIGNED; form <= E4M3; form++) {
+        for (int i = 0; i < 256; i += LANES) _mm256_storeu_ps(values + i, values_of(codes + i, table, form));
+        if (!memcmp(values, table, sizeof values)) return form;
+    }
+    return GATHERED;
+}
+
+/* A group's 16 values are rounded once, and then looked up a byte at a time. Gives how many were written. */
+INLINE Py_ssize_t nibbles_to_halves(const uint8_t *codes, int high_first, __m256 low, __m256 high, char *to,
+                                    Py_ssize_t count, int kind) {
+    char rounded[32];
+    store(rounded, low, kind);
+    store(rounded + 16, high, kind);
+    __m128i apart = _mm_setr_epi8(0, 2, 4, 6, 8, 10, 12, 14, 1, 3, 5, 7, 9, 11, 13, 15);
+    __m128i first = _mm_shuffle_epi8(_mm_loadu_si128((const __m128i *)rounded), apart);
+    __m128i second = _mm_shuffle_epi8(_mm_loadu_si128((const __m128i *)(rounded + 16)), apart);
+    __m128i low_bytes = _mm_unpacklo_epi64(first, second), high_bytes = _mm_unpackhi_epi64(first, second);
+    Py_ssize_t i = 0;
+    for (; i + 16 <= count; i += 16) {
+        __m128i bytes = _mm_loadl_epi64((const __m128i *)(codes + i / 2)), shifted = _mm_srli_epi16(bytes, 4);
+        __m128i index = high_first ? _mm_unpacklo_epi8(shifted, bytes) : _mm_unpacklo_epi8(bytes, shifted);
+        index = _mm_and_si128(index, _mm_set1_epi8(15));
+        __m128i lows = _mm_shuffle_epi8(low_bytes, index), highs = _mm_shuffle_epi8(high_bytes, index);
+        _mm_storeu_si128((__m128i *)(to + 2 * i), _mm_unpacklo_epi8(lows, highs));
+        _mm_storeu_si128((__m128i *)(to + 2 * i + 16), _mm_unpackhi_epi8(lows, highs));
+    }
+    return i;
+}
+
 /* One group of one row. `count` is a multiple of LANES. */
 INLINE void decode_as(const Decoding *job, const uint8_t *codes, float scale, float zero, char *to,
-                      Py_ssize_t count, int bits, int kind) {
+                      Py_ssize_t count, int form, int kind) {
     const float *table = job->table.buf;
     __m256 scales = _mm256_set1_ps(scale), zeros = _mm256_set1_ps(zero);
     __m256 low = _mm256_mul_ps(_mm256_sub_ps(_mm256_loadu_ps(table), zeros), scales);
     __m256 high = _mm256_mul_ps(_mm256_sub_ps(_mm256_loadu_ps(table + LANES), zeros), scales);
     __m256i shifts = job->high_first ? _mm256_setr_epi32(4, 0, 12, 8, 20, 16, 28, 24)
                                      : _mm256_setr_epi32(0, 4, 8, 12, 16, 20, 24, 28);
-    for (Py_ssize_t i = 0; i < count; i += LANES) {
+    Py_ssize_t i = 0;
+    if (form == NIBBLES && kind != FLOAT32) i = nibbles_to_halves(codes, job->high_first, low, high, to, count, kind);
+    for (; i < count; i += LANES) {
         __m256 values;
-        if (bits == 4) {
+        if (form == NIBBLES) {
             int32_t word;
             memcpy(&word, codes + i / 2, 4);
             __m256i index = _mm256_srlv_epi32(_mm256_set1_epi32(word), shifts);
             values = _mm256_blendv_ps(_mm256_permutevar8x32_ps(low, index), _mm256_permutevar8x32_ps(high, index),
                                       _mm256_castsi256_ps(_mm256_slli_epi32(index, 28)));
         } else {
-            __m256i index = _mm256_cvtepu8_epi32(_mm_loadl_epi64((const __m128i *)(codes + i)));
-            values = _mm256_mul_ps(_mm256_sub_ps(_mm256_i32gather_ps(table, index, 4), zeros), scales);
+            values = _mm256_mul_ps(_mm256_sub_ps(values_of(codes + i, table, form), zeros), scales);
         }
         store(to + i * size_of(kind), values, kind);
     }
 }
 
-INLINE void decode_rows_as(const Decoding *job, int bits, int kind) {
+INLINE void decode_rows_as(const Decoding *job, int form, int kind) {
     const float *scale = job->scales.buf, *zero = job->zeros.buf;
     const uint8_t *codes = job->codes.buf;
     char *to = job->out.buf;
     for (Py_ssize_t row = 0; row < job->rows; row++) {
         for (Py_ssize_t done = 0; done < job->width; done += job->group) {
             Py_ssize_t count = job->width - done < job->group ? job->width - done : job->group;
-            decode_as(job, codes, *scale++, job->zeros.len ? *zero++ : 0, to, count, bits, kind);
-            codes += count * bits / 8;
+            decode_as(job, codes, *scale++, job->zeros.len ? *zero++ : 0, to, count, form, kind);
+            codes += form == NIBBLES ? count / 2 : count;
             to += count * size_of(kind);
         }
     }
 }
 
 static VECTOR void decode_rows(const Decoding *job) {
-#define FORM(b, k) \
-    if (job->bits == b && job->kind == k) decode_rows_as(job, b, k);
-    FORM(4, FLOAT32) FORM(4, FLOAT16) FORM(4, BFLOAT16) FORM(8, FLOAT32) FORM(8, FLOAT16) FORM(8, BFLOAT16)
+    int form = job->bits == 4 ? NIBBLES : form_of(job->table.buf);
+#define KIND(f, k) \
+    if (form == f && job->kind == k) decode_rows_as(job, f, k);
+#define FORM(f) KIND(f, FLOAT32) KIND(f, FLOAT16) KIND(f, BFLOAT16)
+    FORM(NIBBLES) FORM(GATHERED) FORM(SIGNED) FORM(OFFSET) FORM(E4M3)
 }
 
 static int is_consistent(Decoding *job) {
