@@ -350,3 +350,30 @@ def test_random_states_are_not_offered_as_weights(tmp_path):
         "loop": {"began": {"generator": torch.get_rng_state()}},
     }
     assert loadstone.convert(saved(state), tmp_path / "a.safetensors").other_candidates == ("ema",)
+
+
+def test_trained_values_that_the_loader_would_skip_are_refused(tmp_path, out):
+    model = tiny("llama")
+    for key in ("model.bridge.weight", "model.layers.0.self_attn.sinks"):
+        source = shard(model.state_dict() | {key: torch.ones(2)}, tmp_path / key, model.config)
+        with pytest.raises(MismatchError, match=f"{key}, which that model has no place for"):
+            loadstone.convert(source, out)
+    source = shard(model.state_dict() | {"v_head.weight": torch.ones(2)}, tmp_path / "head", model.config)
+    assert "does not use v_head.weight" in loadstone.convert(source, out).notes[-1]
+
+
+def test_a_base_does_not_excuse_a_config_of_other_tensors(tmp_path, out):
+    (model := tiny("llama")).save_pretrained(tmp_path / "base")
+    model.config.attention_bias = True
+    with pytest.raises(MismatchError, match="lacks"):
+        loadstone.convert(
+            shard(model.state_dict(), tmp_path / "ck", model.config), out, base=tmp_path / "base"
+        )
+
+
+def test_a_config_never_stores_or_loads_the_weights_in_another_way(tmp_path, out):
+    model = tiny("llama", quantization_config={"quant_method": "fp8"}, dtype="float16").half()
+    loadstone.convert(source := shard(model.state_dict(), tmp_path / "ck", model.config), out)
+    assert_same(loaded(type(model), out).state_dict(), model.state_dict())
+    with pytest.raises(UsageError, match="does not describe the result"):
+        loadstone.convert(source, out / "model.safetensors", dtype="bfloat16", force=True)

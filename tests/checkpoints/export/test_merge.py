@@ -15,6 +15,7 @@ from tests.checkpoints.export.models import (
     QWEN_VISION,
     ROPE,
     TEXT,
+    VISION,
     assert_same,
     loaded,
     names_in,
@@ -378,3 +379,37 @@ def test_a_live_peft_model_takes_its_base_and_then_its_adapter(prepared, tmp_pat
     for name in ("base", "adapter"):
         assert not loadstone.load_into(other, tmp_path / name, strict=False).unexpected_keys
     assert_same(other.state_dict(), wrapped.state_dict())
+
+
+def test_an_adapter_that_lacks_what_its_config_names_is_refused(prepared, tmp_path):
+    prepared(tiny("llama"), target_modules=r".*\.(q|v)_proj", modules_to_save=["lm_head"])
+    whole = stored(tmp_path / "adapter")
+    for part, problem in (("lm_head", "lm_head was trained"), (".1.", "no weights for them")):
+        save_file(
+            {k: v for k, v in whole.items() if part not in k}, tmp_path / "adapter/adapter_model.safetensors"
+        )
+        with pytest.raises(MismatchError, match=problem):
+            merge(tmp_path)
+
+
+def test_a_base_of_another_type_with_the_same_shapes_is_refused(prepared, tmp_path):
+    prepared(tf.GemmaForCausalLM(tf.GemmaConfig(**TEXT, head_dim=8)), **ATTENTION)
+    tiny("llama").save_pretrained(tmp_path / "base")
+    with pytest.raises(MismatchError, match="trained on a GemmaForCausalLM"):
+        merge(tmp_path)
+
+
+def test_no_option_gives_an_adapter_that_peft_passes_over(prepared, tmp_path):
+    prepared(tiny("llama"), **ATTENTION)
+    loadstone.convert(
+        tmp_path / "adapter", tmp_path / "out", strip_prefix="base_model.model", max_shard_size=200
+    )
+    assert_same(load_file(tmp_path / "out/adapter_model.safetensors"), stored(tmp_path / "adapter"))
+
+
+def test_torchs_own_attention_layer(prepared, tmp_path):
+    wrapped = prepared(
+        tf.SiglipVisionModel(tf.SiglipVisionConfig(**VISION)), target_modules=["head.attention"]
+    )
+    found = loaded(tf.SiglipVisionModel, merge(tmp_path)).state_dict()
+    assert_same(found, wrapped.merge_and_unload().state_dict(), atol=1e-6)

@@ -14,6 +14,8 @@ from loadstone.checkpoints.transforms.architectures import (
     first_parts,
     is_custom,
     named_class,
+    nested_configs,
+    table,
 )
 from loadstone.checkpoints.transforms.configs import DTYPE, QUANTIZATION
 from loadstone.checkpoints.transforms.keys import listed
@@ -92,13 +94,16 @@ def _parted(model: Model) -> tuple[Model, _Peft]:
 def as_adapter(model: Model) -> Model:
     """The folder that `PeftModel.from_pretrained` loads."""
     model, peft = _parted(model)
+    weights = peft.adapter
+    if is_lora(peft.config) and not any(key.startswith(live.PREFIX) for key in weights):
+        weights = {live.PREFIX + key: tensor for key, tensor in weights.items()}  # PEFT skips any other key
     if peft.frozen:
         model = model.noting("This is the adapter alone. Pass --base MODEL to merge it into its base.")
     # Beside config.json, transformers would look for the base's weights in this folder.
     files = model.files.without(r"(generation_|\w*quant\w*_)?config\.json")
     return replace(
         model,
-        weights=peft.adapter,
+        weights=weights,
         config=None,
         files=files,
         file_name=ADAPTER_WEIGHTS,
@@ -114,12 +119,28 @@ def merged_into(model: Model, base: Model) -> Model:
         parts = {path: part for path, part in base.parts.items() if path != ADAPTER_WEIGHTS}
         base = replace(base, parts=parts, files=base.files.without(ADAPTER_CONFIG))
     model, peft = _parted(model)
+    _refuse_other_type(model, peft, base)
     config = _config_for(model, base)
     result = _merged(_adapter(model, peft, base), base, config, peft.config.get("task_type"))
     is_own = peft.frozen and base.source == model.source
     if is_own or named_class(result.config or {}) != named_class(base.config or {}):
         result = replace(result, checked_against=None)  # the base is no check of itself, or of another head
     return _reporting(model, result)
+
+
+def _refuse_other_type(model: Model, peft: _Peft, base: Model) -> None:
+    """Many model types share their keys and shapes. PEFT records the class of some adapters' models."""
+    recorded = peft.config.get("auto_mapping")
+    name = recorded.get("base_model_class") if isinstance(recorded, dict) else None
+    if not (isinstance(name, str) and name in table().classes and architecture_of(base.config, base.weights)):
+        return
+    if table().classes[name].type not in [
+        each.get("model_type") for each in nested_configs(base.config or {})
+    ]:
+        raise MismatchError(
+            f"{model.name}: the adapter was trained on a {name}, and {base.name} is another type of model. "
+            "Pass the model that it was trained on as --base."
+        )
 
 
 def own_base(model: Model) -> Model:

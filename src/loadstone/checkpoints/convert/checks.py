@@ -45,6 +45,18 @@ class Differences:
     unused: list[str] = field(default_factory=list)
     """Other keys that it passes over, such as those of another head."""
 
+    def count_as_lost(self, weights: Weights) -> None:
+        """In a live model's state, unused values inside a module that is used took part in its output."""
+        used = first_parts(weights.keys() - {*self.unused})
+        inside = [
+            key
+            for key in self.unused
+            if key.partition(".")[0] in used and is_float(weights[key]) and ".pooler." not in key
+            if weights[key].size > 1 and weights[key].shape[:2] != (1, 1)  # earlier releases stored masks
+        ]
+        self.lost += inside
+        self.unused = [key for key in self.unused if key not in inside]
+
     @property
     def problems(self) -> list[str]:
         kinds = {

@@ -11,6 +11,7 @@ from typing import Any
 from loadstone.checkpoints.convert import adapters, export, steps
 from loadstone.checkpoints.convert.destination import Destination, write_result
 from loadstone.checkpoints.convert.model import Model, Selection, Sources
+from loadstone.checkpoints.convert.model_files import ADAPTER_WEIGHTS
 from loadstone.checkpoints.convert.shard_writer import WeightFiles
 from loadstone.checkpoints.transforms.keys import Patterns
 from loadstone.checkpoints.transforms.precision import float_dtype
@@ -89,7 +90,7 @@ def convert(
         strip_prefix: Removed from the keys that have it, after `include` and `exclude`.
         rename_keys: Dotted parts of keys, and what replaces them, after `strip_prefix`. "^old" matches only
             at the start, and an empty replacement drops the parts. All apply at once, so names can swap.
-        max_shard_size: Split the result past this size, such as "5GB".
+        max_shard_size: Split the result past this size, such as "5GB". An adapter stays one file.
         force: Replace an earlier result.
         world_size: As in `open`.
         rename: As in `open`.
@@ -253,8 +254,10 @@ def _write(
     model = steps.in_dtype(model, output.dtype, output.keep_dtype, base)
     model = steps.for_destination(model, place, output.dtype)
     groups = {**model.parts, **({model.file_name: model} if model.weights else {})}
+    # PEFT reads no shards.
+    sizes = {path: None if path == ADAPTER_WEIGHTS else output.shard_bytes for path in groups}
     files = [
-        WeightFiles(path, each.weights, each.header, output.shard_bytes, sources.reading)
+        WeightFiles(path, each.weights, each.header, sizes[path], sources.reading)
         for path, each in groups.items()
     ]
     written = write_result(

@@ -27,6 +27,7 @@ from loadstone.checkpoints.transforms.architectures import (
 )
 from loadstone.checkpoints.transforms.configs import (
     DTYPE,
+    changed_fields,
     is_quantized,
     vocabularies,
     with_dtype,
@@ -34,11 +35,12 @@ from loadstone.checkpoints.transforms.configs import (
     without_quantization,
 )
 from loadstone.checkpoints.transforms.layout import InMemory, has_unknown_layout, published_layout
-from loadstone.checkpoints.transforms.precision import main_dtype
+from loadstone.checkpoints.transforms.precision import FLOATS, main_dtype
 from loadstone.checkpoints.transforms.ties import same_values, tied_keys, untied
 from loadstone.checkpoints.transforms.wrappers import unwrapped
 from loadstone.checkpoints.weights.quantized.groups import groups_in
 from loadstone.errors import MismatchError, UsageError
+from loadstone.tensors.sink import Weights
 
 _AS_IT_IS = "For the tensors as they are, convert to a .safetensors file of another name."
 
@@ -64,6 +66,10 @@ def _with_current_config(model: Model) -> Model:
     config = model.config
     if model.is_loadable or not config or not model.weights:
         return model
+    if is_quantized(config) and not _has_quantized_parts(model.weights):
+        config = without_quantization(config)
+        model = replace(model, files=model.files.without(QUANTIZATION_FILE))
+        model = model.noting("No weight is quantized, so the config no longer says so.")
     dtype = main_dtype(model.weights)
     is_current = dtype in (config.get(key) for key in DTYPE)
     if not (is_current or model.has_master_weights or model.dequantized or is_quantized(config)):
@@ -71,6 +77,13 @@ def _with_current_config(model: Model) -> Model:
     if name := _class_of(model, config):
         config = {**config, "architectures": [name]}
     return replace(model, config=config)
+
+
+def _has_quantized_parts(weights: Weights) -> bool:
+    return bool(groups_in(weights)) or any(
+        "scale" in key.rpartition(".")[2] or (len(tensor.shape) > 1 and tensor.dtype_name not in FLOATS)
+        for key, tensor in weights.items()
+    )
 
 
 def _class_of(model: Model, config: Config) -> str | None:
@@ -181,7 +194,10 @@ def _like(model: Model, base: Model) -> Model:
             f"{model.name} does not fit {base.name}: {'; '.join(found.problems)}. Pass the model that was "
             "trained as --base, or correct the keys with --select, --exclude or --rename-key."
         )
-    model = replace(_with_ties(model), file_name=base.file_name, checked_against=base.name)
+    is_changed = bool(changed_fields(config or {}, base.config or {}))
+    model = replace(
+        _with_ties(model), file_name=base.file_name, checked_against=base.name, has_own_config=is_changed
+    )
     if is_quantized(model.config):
         return published(model)
     ours, theirs = InMemory(model.weights, architecture), InMemory(base.weights, architecture)
@@ -237,12 +253,15 @@ def checked(model: Model) -> Model:
     problems = list(checks.outline_problems(model.weights, config, architecture))
     name = architecture.name if architecture else named_class(config)
     against = f"the outermost modules of {name}" if architecture and architecture.modules else None
-    references = [] if problems or model.checked_against or not name else built_references(name, config)
+    is_checked = model.checked_against and not model.has_own_config
+    references = [] if problems or is_checked or not name else built_references(name, config)
     if references:
         # Where the table lacks this model's rules, the keys must be those of one layout as they stand.
         is_known = architecture and architecture.has_all_rules
         results = (checks.differences(model.weights, config, architecture, each) for each in references)
         found = next(results) if is_known else min(results, key=lambda each: len(each.missing))
+        if not model.is_loadable:
+            found.count_as_lost(model.weights)
         problems, against = found.problems, references[0].name
         if found.unused:
             model = model.noting(f"{name} does not use {keys.listed(found.unused)}.")
@@ -283,6 +302,6 @@ def _checked_without_class(model: Model, config: Config) -> Model:
 def _not_the_model(model: Model, name: str | None, problems: list[str]) -> MismatchError:
     return MismatchError(
         f"{model.name} is not the {name or 'model'} of its config.json: {'; '.join(problems)}. Check "
-        "that the config belongs to these weights, or correct the keys with --select, --strip-prefix "
-        f"or --rename-key. {_AS_IT_IS}"
+        "that the config belongs to these weights, or correct the keys with --select, --exclude, "
+        f"--strip-prefix or --rename-key. {_AS_IT_IS}"
     )

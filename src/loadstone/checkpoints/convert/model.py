@@ -90,6 +90,8 @@ class Model:
     left_out: Mapping[str, str] = field(default_factory=dict)
     notes: tuple[str, ...] = ()
     checked_against: str | None = None
+    has_own_config: bool = False
+    """Whether the config differs from the base's, and so may call for other tensors than the base has."""
 
     @property
     def is_adapter(self) -> bool:

@@ -20,7 +20,7 @@ from loadstone.checkpoints.convert.model_files import (
 from loadstone.checkpoints.formats.folders import config_in
 from loadstone.checkpoints.transforms import keys, mean
 from loadstone.checkpoints.transforms.architectures import architecture_of, named_class
-from loadstone.checkpoints.transforms.configs import changed_fields, with_dtype, without_quantization
+from loadstone.checkpoints.transforms.configs import DTYPE, changed_fields, with_dtype, without_quantization
 from loadstone.checkpoints.transforms.precision import FLOAT32, is_float, main_dtype, stays_float32
 from loadstone.checkpoints.weights.quantized.groups import groups_in
 from loadstone.errors import MismatchError, UsageError
@@ -129,7 +129,7 @@ def for_destination(model: Model, place: Destination, dtype: DType | None) -> Mo
         _refuse_other_kind(model, place)
     in_place = model.files.folder is not None and model.files.folder.is_same(place.folder)
     if place.name or in_place or CONFIG not in model.files.contents:
-        _refuse_other_config(model, place)
+        _refuse_other_config(model, place, dtype)
     if place.name:
         if model.parts and place.is_model:
             raise UsageError(f"{model.name}: it has weights in several files. Convert it to a folder.")
@@ -163,14 +163,16 @@ def _real_config(model: Model) -> dict[str, object]:
     return without_quantization(model.config or {}) if model.dequantized else dict(model.config or {})
 
 
-def _refuse_other_config(model: Model, place: Destination) -> None:
+def _refuse_other_config(model: Model, place: Destination, dtype: DType | None) -> None:
     """The config that is there already is not written again, so it must fit as it is."""
     if not place.is_model or model.config is None or not (there := config_in(place.folder)):
         return
     ours = _real_config(model)
     if named_class(there) in (None, named_class(ours)):
         there, ours = ({**each, "architectures": None} for each in (there, ours))
-    if with_dtype(there, "float32") != with_dtype(ours, "float32"):
+    named = {there.get(key) for key in DTYPE if isinstance(there.get(key), str)}
+    is_rounded_again = dtype is not None and bool(named & {"float16", "bfloat16"} - {dtype.name})
+    if is_rounded_again or with_dtype(there, "float32") != with_dtype(ours, "float32"):
         raise UsageError(
             f"{place.folder / CONFIG} does not describe the result, and would load it as another model. "
             "Convert to a new folder."

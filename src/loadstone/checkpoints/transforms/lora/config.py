@@ -48,6 +48,11 @@ class LoraConfig(msgspec.Struct, kw_only=True):
         start = self.init_lora_weights
         return isinstance(start, str) and start.lower() not in _PLAIN_STARTS
 
+    def targets(self, name: str) -> bool:
+        if isinstance(self.target_modules, str):
+            return bool(re.fullmatch(self.target_modules, name))
+        return is_named(name, self.target_modules)
+
     def rank_of(self, name: str) -> int:
         return int(_by_pattern(self.rank_pattern, name, self.r))
 
@@ -77,6 +82,8 @@ def lora_config(stored: Mapping[str, Any], where: object) -> LoraConfig:
         config = msgspec.convert(stored, LoraConfig)
         for pattern in (*(config.rank_pattern or ()), *(config.alpha_pattern or ())):
             re.compile(f"({pattern})")
+        if isinstance(config.target_modules, str):
+            re.compile(config.target_modules)
         if min([config.r, *(config.rank_pattern or {}).values()]) < 1:
             raise ValueError("a rank is below 1")
     except (msgspec.ValidationError, re.error, ValueError) as error:

@@ -36,6 +36,11 @@ def merged(
     return _Merge(adapter, base, config, architecture).result()
 
 
+def _lies_in(key: str, module: str) -> bool:
+    """PEFT takes every module whose name ends so."""
+    return f"{module}." in key
+
+
 class _Merge:
     def __init__(
         self, adapter: Adapter, base: Weights, config: Config | None, architecture: Architecture | None
@@ -70,6 +75,7 @@ class _Merge:
         for layer in self._adapter.layers:
             self._add(layer)
         self._refuse_missing_layers()
+        self._refuse_missing_modules()
         apart = [c for c, first in self._ties.items() if not self._are_equal(self._get(c), self._get(first))]
         if apart and self._architecture:
             self._config = untied(self._architecture, self._config or {})
@@ -93,9 +99,18 @@ class _Merge:
         )
 
     def _is_saved_module(self, key: str) -> bool:
-        parts = key.split(".")
-        modules = (".".join(parts[:count]) for count in range(1, len(parts)))
-        return any(m.endswith(saved) for m in modules for saved in self._adapter.config.modules_to_save or ())
+        return any(_lies_in(key, saved) for saved in self._adapter.config.modules_to_save or ())
+
+    def _refuse_missing_modules(self) -> None:
+        for saved in self._adapter.config.modules_to_save or ():
+            names = [name for name in self._model.names if _lies_in(name, saved)]
+            if names and not any(
+                _lies_in(key, saved) for key in (*self._changed, *self._adapter.replacements)
+            ):
+                raise MismatchError(
+                    f"{self._adapter.name}: its config says that {saved} was trained, and it has no weights "
+                    "for that. Check that the config belongs to these weights, and that none is missing."
+                )
 
     def _replace(self) -> None:
         """Saved modules, trained biases and saved embeddings take the place of the base's."""
@@ -173,7 +188,8 @@ class _Merge:
 
     def _add(self, layer: Layer) -> None:
         key = f"{layer.module}.weight"
-        if name := self._model.find(key) or self._parameter_for(layer):
+        attention = f"{layer.module}.in_proj_weight"  # of torch's MultiheadAttention
+        if name := self._model.find(key) or self._model.find(attention) or self._parameter_for(layer):
             if name in self._adapted:
                 raise self._misfit(f"it has two layers for {name}")
             self._adapted.add(name)
@@ -266,7 +282,6 @@ class _Merge:
         count = own.get("num_hidden_layers")
         if config.layers_to_transform is not None or config.exclude_modules or type(count) is not int:
             return
-        targets = config.target_modules if isinstance(config.target_modules, list) else None
         kinds = {re.sub(r"\.\d+\.", ".", name) for name in self._adapted}
         ignored = self._architecture.ignored if self._architecture else []
         missing = [
@@ -274,7 +289,7 @@ class _Merge:
             for name in self._model.names
             if name not in self._changed
             and re.sub(r"\.\d+\.", ".", name) in kinds
-            and is_named(name.removesuffix(".weight"), targets)
+            and config.targets(name.removesuffix(".weight"))
             and all(int(number) < count for number in re.findall(r"\.(\d+)\.", name)[:1])
             and not matches(ignored, name)
         ]
