@@ -32,6 +32,9 @@ COMMANDS = {
         "average a.pt a.safetensors -o mean.safetensors",
     ],
     "2,000 LoRA layers": ["convert adapter merged.safetensors --base a.pt"],
+    "a run of 100 saves": ["runs show saved/run --verify"],
+    "100 files of rows": [f"check files {CHAT_OPTIONS}"],
+    "20 rows of 200 turns": [f"check turns.jsonl {CHAT_OPTIONS}"],
     "50 runs of 100 rows": ["runs list runs", "runs report runs", "runs export runs --tensorboard events"],
     "a run of 20,000 rows": ["runs show long/run"],
     "20 pickled runs": ["runs import pickled"],
@@ -54,8 +57,28 @@ def write_run(folder: Path, name: str, steps: int) -> None:
     run.close()
 
 
+def write_text_rows(folder: Path, scale: int) -> None:
+    def row(number: int, exchanges: int) -> str:
+        turns = [
+            {"role": role, "content": f"Turn {at} of row {number}."}
+            for at, role in enumerate(["user", "assistant"] * exchanges)
+        ]
+        return json.dumps({"messages": turns}) + "\n"
+
+    (folder / "files").mkdir()
+    for number in range(100 * scale):
+        rows = (row(10 * number + at, 1) for at in range(10))
+        (folder / "files" / f"{number:05}.jsonl").write_text("".join(rows))
+    (folder / "turns.jsonl").write_text("".join(row(number, 100 * scale) for number in range(20)))
+
+
 def write_inputs(folder: Path, scale: int) -> None:
     folder.mkdir()
+    write_text_rows(folder, scale)
+    saved = loadstone.Run.create(folder / "saved", name="run", keep_last=None)
+    for step in range(100 * scale):
+        saved.save(step, weights={"weight": np.full(64, step)})
+    saved.close()
     torch.save({f"layers.{at}.weight": torch.rand(64, 128) for at in range(2000 * scale)}, folder / "a.pt")
     (folder / "adapter").mkdir()
     shapes = {"lora_A": (4, 128), "lora_B": (64, 4)}
