@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from loadstone.runs import Run
     from loadstone.tensors.tensor import Tensor
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "ChatDataset",
