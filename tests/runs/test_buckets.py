@@ -11,7 +11,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from loadstone import LoadstoneWarning, Run
+from loadstone import LoadstoneWarning, Run, load_into
 from loadstone.errors import FileError, FormatError, MissingFileError, OutageError
 from loadstone.io import locks
 from loadstone.runs.metrics import log_file
@@ -58,6 +58,8 @@ def test_a_job_saves_prunes_and_resumes_and_every_command_reads_it(s3, tmp_path,
     command("convert", run.path, tmp_path / "model.safetensors")
     converted = load_file(tmp_path / "model.safetensors")
     assert all(torch.equal(converted[key], value) for key, value in model.state_dict().items())
+    load_into(empty := adapted().to("meta"), run.path, storage_options=s3.options)
+    assert_same(empty.state_dict(), model.state_dict())
     s3.put("old/model.pkl", pickle.dumps({"w": np.ones(2)}))
     s3.put("old/settings.pkl", pickle.dumps({"lr": 2}))
     cli(
@@ -73,6 +75,8 @@ def test_a_job_saves_prunes_and_resumes_and_every_command_reads_it(s3, tmp_path,
 def test_a_missing_or_foreign_folder_is_named(s3):
     with pytest.raises(MissingFileError, match="nowhere: no such"):
         Run.open(s3.uri("nowhere"), storage_options=s3.options)
+    with pytest.raises(MissingFileError, match="no such bucket"):
+        Run.start("s3://no-such-bucket/run", storage_options=s3.options)
     s3.put("run/settings.json", b"mine")
     with pytest.raises(FormatError, match="not a run folder"):
         start(s3)

@@ -163,6 +163,8 @@ def test_the_report_draws_no_counter_and_no_single_point(tmp_path, cli):
         run.log(
             "train", step, loss=1 / step, epoch=step / 3, num_tokens=step**2, reward=math.log(step), lr=step
         )
+    for step in range(9, 30):
+        run.log("train", step, seconds=7.5 + step * 0.3)
     run.log("summary", 8, runtime=12.5)
     assert cli("runs", "report", tmp_path / "runs", "-o", tmp_path / "report.html").returncode == 0
     page = Page(text := (tmp_path / "report.html").read_text(encoding="utf-8"))

@@ -13,6 +13,7 @@ import pytest
 
 from loadstone import Run
 from loadstone.errors import UsageError
+from loadstone.runs.saves import retention
 
 
 class Killed(BaseException):
@@ -117,6 +118,8 @@ def die_after(lives, patch):
 @pytest.mark.parametrize("seed", range(int(os.environ.get("LOADSTONE_SEEDS", "8"))))
 def test_no_newest_or_best_save_is_ever_lost(tmp_path, monkeypatch, seed):
     monkeypatch.setattr(os, "fsync", lambda _: None)
+    if seed % 2:  # as among very many saves
+        monkeypatch.setattr(retention, "_SAVES_A_USE", 1)
     machine = Machine(tmp_path / "run", seed, monkeypatch)
     moves = (
         [machine.save] * 4 + [machine.kill] * 3 + [machine.resume, machine.go_back, machine.forget_to_resume]
@@ -126,3 +129,19 @@ def test_no_newest_or_best_save_is_ever_lost(tmp_path, monkeypatch, seed):
         machine.check()
     machine.save()
     assert machine.check() <= machine.options["keep_last"] and not list(machine.path.glob("saves/*.partial"))
+
+
+@pytest.mark.parametrize("delay", [-1, 0, 1])
+def test_the_best_of_many_saves_stays_whenever_its_score_is_logged(tmp_path, monkeypatch, delay):
+    monkeypatch.setattr(os, "fsync", lambda _: None)
+    monkeypatch.setattr(retention, "_SAVES_A_USE", 1)
+    run, chance = Run.start(tmp_path, keep_last=4, keep_best="loss"), random.Random(delay)
+    losses = {step: chance.random() - step / 60 for step in range(1, 41)}
+    for step in range(41):
+        if step:
+            run.save(step)
+        if (scored := step - delay) in losses:
+            run.log("validation", scored, loss=losses[scored])
+        if 2 < step < 40:
+            assert run.best_step == min(range(1, min(step, scored) + 1), key=losses.get)
+            assert len(run.steps) <= 5

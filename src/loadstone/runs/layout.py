@@ -67,7 +67,10 @@ def names_in(folder: Location) -> set[str]:
 
 
 def is_run_folder(path: StrPath | Location, *, storage_options: StorageOptions | None = None) -> bool:
-    """Return whether `path` is a run folder, ours or pickled. It may still be damaged."""
+    """Return whether `path` is a run folder, ours or pickled. It may still be damaged.
+
+    `storage_options` are the settings and credentials for a URI.
+    """
     folder = Location.of(path, storage_options)
     try:
         names = set(folder.names()) if folder.is_folder() else set()

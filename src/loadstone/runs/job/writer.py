@@ -31,7 +31,7 @@ from loadstone.runs.saves.catalog import Catalog
 from loadstone.runs.saves.new_save import NewSave, Staged, stage
 from loadstone.runs.saves.plan import Probe
 from loadstone.runs.saves.random_state import RandomState
-from loadstone.runs.saves.retention import Retention
+from loadstone.runs.saves.retention import Ranking, Retention
 from loadstone.runs.saves.save import Save, list_saves
 from loadstone.runs.saves.sharing import Sharing
 
@@ -84,6 +84,7 @@ class Writer:
         self._job = ""
         """The name of this job's files of predictions, once it has any."""
         self._lineage, self._catalog, self._sharing = Lineage(), Catalog(folder.location), Sharing()
+        self._ranking = Ranking(folder.score)
         self._earlier: Save | None = None
         """The save that the one in progress may share tensors with."""
         self._probes: set[Probe] | None = None
@@ -93,7 +94,8 @@ class Writer:
 
     def __getstate__(self) -> dict[str, Any]:
         let_saves_finish()
-        return vars(self) | {"_claim": None, "_in_flight": None, "_snapshot": Snapshot()}
+        fresh = {"_snapshot": Snapshot(), "_ranking": Ranking(self.folder.score)}
+        return vars(self) | fresh | {"_claim": None, "_in_flight": None}
 
     def begin_job(self) -> None:
         self._claim = claim(self.folder, as_new_job=True)
@@ -255,7 +257,7 @@ class Writer:
         self._catalog.add(newest)
         try:
             self._sharing.trust(newest)
-            self.retention.prune(self._catalog, self.folder.damaged_saves, self.kept_step, self.folder.score)
+            self.retention.prune(self._catalog, self.folder.damaged_saves, self.kept_step, self._ranking)
         except LoadstoneError as error:
             self._catalog.forget()
             warn(f"No older save was removed. {error}")

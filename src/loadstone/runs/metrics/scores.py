@@ -48,8 +48,8 @@ class _Cache(msgspec.Struct):
 
 class Scores:
     def __init__(self, metrics: Path, goal: Goal, saves: Set[SaveId], series_from: SeriesFrom) -> None:
-        self._metrics, self._cache, self._goal, self._saves = metrics, metrics.with_name(SCORES), goal, saves
-        self._series_from = series_from
+        self._metrics, self._cache, self._goal = metrics, metrics.with_name(SCORES), goal
+        self._saves, self._series_from = set(saves), series_from
         self._offset = self._offset_before = 0
         self._settled: dict[SaveId, float] = {}
         self._steps = {step for _, step in saves}
@@ -62,7 +62,19 @@ class Scores:
                 self._offset = self._offset_before = cache.offset
                 self._recent.extend(cache.recent)
                 self._comes_late = cache.comes_late
-        self.by_save = self._catch_up()
+        changed = self._catch_up()
+        self.by_save = {save: score for save, score in (self._settled | changed).items() if save in saves}
+
+    def add(self, save: SaveId) -> dict[SaveId, float] | None:
+        """Take in one more save. Gives the scores that are new, or None if the metrics were edited."""
+        if self._checksum(self._offset) != self._checksum_at_offset:
+            return None
+        self._saves.add(save)
+        self._steps.add(save[1])
+        found = self._catch_up()
+        new = {each: v for each, v in found.items() if each in self._saves and self.by_save.get(each) != v}
+        self.by_save |= new
+        return new
 
     def _checksum(self, offset: int) -> int:
         with file_errors(self._metrics), open(self._metrics, "rb") as file:
@@ -70,23 +82,30 @@ class Scores:
             return int(crc32(file.read(offset - start) + file.readline()))
 
     def _catch_up(self) -> dict[SaveId, float]:
+        """Gives the scores in the rows that it reads. Those after the last mark are not settled yet."""
         opening: Record = {}
+        read: set[SaveId] = set()
         for end, line in lines_with(self._metrics, b'"saved"', b'"restored"', start=self._offset):
             mark = parse_line(line, labels=False)
             if not mark or "split" in mark or not concerns(mark, self._goal.split):
                 continue
             late = self._late(opening, end)
-            self._settled |= late | self._just_after(opening, end)
+            self._settled |= (found := late | self._just_after(opening, end))
+            read |= found.keys()
             if "saved" in mark and (opening or not self._offset):
                 found = self._just_before(opening, mark, end, {step for _, step in late})
                 self._settled.pop(save := (mark["saved"], mark["step"]), None)  # a failed save had its number
                 self._settled |= found
                 self._recent.append(save)
+                read.add(save)
             opening, self._offset_before, self._offset = mark, self._offset, end
-        known = self._settled | self._late(opening, None) | self._just_after(opening, None)
-        self.awaited = set(self._recent) - known.keys() if self._comes_late else set()
+        self._checksum_at_offset = self._checksum(self._offset)
+        found = {save: self._settled[save] for save in read if save in self._settled}
+        found |= self._late(opening, None) | self._just_after(opening, None)
+        unscored = (save for save in self._recent if save not in self._settled and save not in found)
+        self.awaited = set(unscored) if self._comes_late else set()
         """The saves whose score is likely still to come."""
-        return {save: score for save, score in known.items() if save in self._saves}
+        return found
 
     def _since_mark(self, end: int | None) -> Iterator[tuple[int, Iterator[Record]]]:
         lines = lines_with(self._metrics, quoted(self._goal.split), start=self._offset, end=end)
@@ -146,13 +165,13 @@ class Scores:
 
     def best(self, among: Set[SaveId]) -> SaveId | None:
         """The earliest of equals. NaN is never best, nor is a save whose step was saved and scored again."""
-        return self._first({save[1]: save for save in sorted(among & self.by_save.keys())}.values())
+        return self.first_of({save[1]: save for save in sorted(among & self.by_save.keys())}.values())
 
     def best_ever(self, among: Set[SaveId]) -> SaveId | None:
         """As `best`, unless a save that scored better had its step done again."""
-        return self._first([*filter(None, [self.best(among)]), *sorted(among & self.by_save.keys())])
+        return self.first_of([*filter(None, [self.best(among)]), *sorted(among & self.by_save.keys())])
 
-    def _first(self, saves: Iterable[SaveId]) -> SaveId | None:
+    def first_of(self, saves: Iterable[SaveId]) -> SaveId | None:
         scored = [save for save in saves if not math.isnan(self.by_save[save])]
         return min(scored, key=lambda save: self._goal.sort_key(self.by_save[save]), default=None)
 
@@ -167,7 +186,7 @@ class Scores:
         """For the job that writes to the run."""
         needed = {*self._saves, *self._recent}
         scores = [(*save, repr(score)) for save, score in self._settled.items() if save in needed]
-        place = self._offset, self._checksum(self._offset)
+        place = self._offset, self._checksum_at_offset
         cache = _Cache(1, str(self._goal), *place, scores, list(self._recent), self._comes_late)
         with suppress(OSError):
             (staged := self._cache.with_suffix(".new")).write_bytes(msgspec.json.encode(cache))

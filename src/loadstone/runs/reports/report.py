@@ -95,15 +95,17 @@ def _curves(shown: Sequence[_Shown], percent_as_fraction: bool) -> dict[tuple[st
 def _is_counter(metric: str, runs: _Curves) -> bool:
     """A counter, such as the epoch or the tokens seen, only repeats the step axis.
 
-    It grows and never falls, and either counts in whole numbers or grows in proportion to the step.
+    It grows and never falls, and either counts in whole numbers or grows evenly with the step.
     """
 
     def counts(steps: Sequence[int], values: Sequence[float]) -> bool:
         if not all(a <= b for a, b in pairwise(values)) or values[0] == values[-1] or not steps[-1]:
             return False
-        slope = values[-1] / steps[-1]
+        origin = (steps[0], values[0]) if len(steps) >= 10 and steps[0] != steps[-1] else (0, 0)
+        slope = (values[-1] - origin[1]) / (steps[-1] - origin[0])
         follows_steps = all(
-            abs(v - slope * s) <= abs(slope) + 0.01 * v for s, v in zip(steps, values, strict=True)
+            abs(v - origin[1] - slope * (s - origin[0])) <= abs(slope) + 0.01 * (v - origin[1])
+            for s, v in zip(steps, values, strict=True)
         )
         return follows_steps or all(value % 1 == 0 for value in values)
 
