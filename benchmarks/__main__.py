@@ -12,7 +12,7 @@ from benchmarks.harness import Row, figure
 
 HERE = Path(__file__).parent
 NAMES = sorted(path.stem.removeprefix("bench_") for path in HERE.glob("bench_*.py"))
-WARM_HEAP = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 36)}
+WARM_HEAP = {"MALLOC_MMAP_MAX_": "0", "MALLOC_ARENA_MAX": "1", "MALLOC_TRIM_THRESHOLD_": str(1 << 36)}
 # Workarounds for old OpenBLAS builds, which would slow the peers.
 UNSET = ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE", *WARM_HEAP)
 
