@@ -215,6 +215,18 @@ def test_torch_and_datasets(processor, workers):
     assert flat(ids_of(loader)) != first
 
 
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_look_by_one_rank_loses_no_row(folders, processor, workers):
+    options = {"keep": ["id"], "shuffle": True, "world_size": 2}
+    streams = [ChatStream(folders["jsonl"], processor, rank=rank, **options) for rank in range(2)]
+    collate = processor.collator(keep=["id"])
+    each = [torch.utils.data.DataLoader(own, 2, collate_fn=collate, num_workers=workers) for own in streams]
+    next(iter(each[0]))
+    first, second = (flat(flat(map(ids_of, each))) for _ in range(2))
+    assert sorted(first) == sorted(second) == list(range(80))
+    assert first != second
+
+
 @pytest.mark.parametrize(
     "step",
     [

@@ -16,6 +16,19 @@ from loadstone.loading.streams.passes import Admitted, Unit
 from loadstone.loading.streams.peers import OwnBoard
 from loadstone.loading.streams.windows import Source
 
+_LONGEST_LOOK = 1024  # samples of one worker, with those that it fetches ahead
+
+
+def _confirming(samples: Iterator[Any], loop: LoopEpoch) -> Iterator[Any]:
+    """A look at a batch is no epoch. One rank may take it alone, and would then deal the shards otherwise."""
+    count = 0
+    for count, sample in enumerate(samples, 1):
+        if count == _LONGEST_LOOK:
+            loop.confirm()
+        yield sample
+    if count:
+        loop.confirm()
+
 
 class Stream(ABC):
     """Samples from shards that are read as they are needed."""
@@ -101,10 +114,12 @@ class Stream(ABC):
                 "accelerate shards this DataLoader, and so does the stream's world_size. Most samples would "
                 "never be seen. Leave out rank and world_size."
             )
-        if self._loop and (epoch := self._loop.current()) is not None:
+        loop = self._loop
+        if loop and (epoch := loop.current(provisional=ranks.world_size > 1)) is not None:
             self.cursor.set_epoch(epoch)
         place = (worker.id, worker.num_workers) if worker else (0, 1)
-        return self.cursor.run(lambda units: self.dataset_of(units)[0], 0, ranks, *place)
+        samples = self.cursor.run(lambda units: self.dataset_of(units)[0], 0, ranks, *place)
+        return _confirming(samples, loop) if loop else samples
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "board": OwnBoard()}
