@@ -1,7 +1,8 @@
 """Chats with the pictures that agent and document data hold, from messages to torch tensors, for Qwen3-VL.
 
 The screenshots are drawn here: panels, lines of text and a small photo. Each of the small images has a size
-of its own, and no round repeats those of another, so that no cache of resize weights helps.
+of its own, and no round repeats those of another, so that no cache of resize weights helps. The floor is
+decoding the files, and writing the output once.
 """
 
 import itertools
@@ -14,8 +15,9 @@ import transformers
 from PIL import Image, ImageDraw, ImageFont
 
 import loadstone
-from benchmarks.bench_images import PHOTOS, quiet_peers, with_loadstone, with_transformers
+from benchmarks.bench_images import PHOTOS, floor_of, quiet_peers, with_loadstone, with_transformers
 from benchmarks.harness import SHARED, Row, race
+from loadstone.media.images import decode_image, probe_image
 
 WARM_HEAP = True
 
@@ -90,11 +92,16 @@ def rows(scratch: Path) -> Iterator[Row]:
         assert torch.equal(batch["input_ids"], expected["input_ids"])
         if "corners" not in work:  # transformers drops the alpha of a file.
             torch.testing.assert_close(batch["pixel_values"], expected["pixel_values"], rtol=0, atol=1e-5)
+        write = floor_of(np.zeros((1, 1, 3), np.uint8), batch, None)
         del batch, expected
         own, peers = itertools.cycle(others or [first]), itertools.cycle(others or [first])
-        seconds, peer_seconds = race(
+        files = itertools.cycle(inputs)
+        seconds, peer_seconds, least = race(
             lambda chats=own: with_loadstone(ours, next(chats)),
             lambda chats=peers: with_transformers(theirs, next(chats)),
+            lambda files=files, write=write: ([decode_image(probe_image(p)) for p in next(files)], write()),
             rounds=ROUNDS,
         )
-        yield Row(work, seconds, peer_name="transformers", peer=peer_seconds, speedup_target=target)
+        yield Row(
+            work, seconds, peer_name="transformers", peer=peer_seconds, floor=least, speedup_target=target
+        )

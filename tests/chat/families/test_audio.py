@@ -18,7 +18,7 @@ from tests.chat.families.test_models import assert_packing_is_invisible, logits_
 from tests.chat.support import assert_identical, assistant, audio, learnt, media, user, video
 from tests.media.recordings import chirp, with_sound, write_recording, write_wav
 
-each_ear = each_row(lambda row: row.hears)
+each_audio_family = each_row(lambda row: row.hears)
 each_omni = each_row(lambda row: "omni" in row.family)
 MASKS = "feature_attention_mask", "input_features_mask"
 LONGEST = {"qwen2-audio": 30, "gemma4": 30, "qwen2.5-omni": 40}
@@ -94,7 +94,7 @@ def assert_speech_equals_theirs(row, ours, theirs):
         assert set(batch) <= set(ours.model_input_names)
 
 
-@each_ear
+@each_audio_family
 def test_every_length_gives_the_batch_of_transformers(row):
     ours, theirs = small_processor(row), their_small_processor(row)
     edges = 641, 799, 800, 801, 16_000, 16_001, 16_161, 479_700, 479_999, 480_000
@@ -106,7 +106,7 @@ def test_every_length_gives_the_batch_of_transformers(row):
         assert (plan.vision_tokens, plan.media[0].audio_seconds) == (0, samples / 16_000)
 
 
-@each_ear
+@each_audio_family
 def test_a_generated_folder_gives_the_batch_of_transformers(row):
     folder, chats = (
         harness.edited(row.generated.write(harness.scratch()), row.generated.settings),
@@ -126,7 +126,7 @@ def mixed_questions(row):
     ]
 
 
-@each_ear
+@each_audio_family
 def test_less_padding_gives_the_logits_of_transformers_batch(row):
     ours, chats = small_processor(row), mixed_questions(row)
     batch = ours.collate(map(ours, chats), framework="torch")
@@ -145,15 +145,15 @@ def mixed_samples(row, **options):
     return [small_processor(row)([*chat, *answer], **options) for chat in chats]
 
 
-@each_ear
+@each_audio_family
 def test_a_mixed_batch_trains_and_generates_as_its_samples_do_alone(row):
     proc, model, samples = small_processor(row), tiny_model(row), mixed_samples(row, train=True)
     assert learnt(proc, samples[0]) == [f"Yes.{row.end}", f"A van.{row.end}"]
     model.zero_grad()
     result = model(**proc.collate(samples, framework="torch"))
     result.loss.backward()
-    ears = [p.grad for name, p in model.named_parameters() if "audio_tower" in name and p.grad is not None]
-    assert all(grad.isfinite().all() for grad in ears) and sum(grad.abs().sum() for grad in ears) > 0
+    grads = [p.grad for name, p in model.named_parameters() if "audio_tower" in name and p.grad is not None]
+    assert all(grad.isfinite().all() for grad in grads) and sum(grad.abs().sum() for grad in grads) > 0
     for sample, logits in zip(samples, result.logits, strict=True):
         alone = logits_of(row, proc.collate([sample], framework="torch"))[0]
         assert (logits[: len(alone)] - alone).abs().max() < 1e-3
@@ -166,7 +166,7 @@ def test_a_mixed_batch_trains_and_generates_as_its_samples_do_alone(row):
         assert (together[at] - alone[0]).abs().max() < 1e-3
 
 
-@each_ear
+@each_audio_family
 def test_packed_logits_equal_unpacked_ones(row, monkeypatch):
     assert_packing_is_invisible(row, mixed_samples(row, train=True), monkeypatch)
 
@@ -214,7 +214,7 @@ def test_a_sound_track_is_never_dropped(row):
             small_processor(row).plan([user(tone(8_000))])
 
 
-@each_ear
+@each_audio_family
 def test_a_clip_is_never_cut(row):
     proc, longest = small_processor(row), LONGEST.get(row.family)
 
@@ -233,7 +233,7 @@ def test_a_clip_is_never_cut(row):
         proc.plan(exchange(100))
 
 
-@each_ear
+@each_audio_family
 def test_every_way_to_a_batch_gives_the_same(row, tmp_path):
     proc, clips = small_processor(row), [write_wav(tmp_path / "a.wav", chirp(1.37))]
     clips += [
@@ -252,7 +252,7 @@ def test_every_way_to_a_batch_gives_the_same(row, tmp_path):
         proc.collate([{key: array for key, array in samples[0].items() if key != "input_features"}])
 
 
-@each_ear
+@each_audio_family
 def test_audio_settings_are_followed_or_refused(row):
     base, chats = harness.small_folder_of(row), [[user(tone(20_000))]]
     nested = harness._read(base / "processor_config.json").get("feature_extractor")

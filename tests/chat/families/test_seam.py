@@ -13,14 +13,16 @@ DRIVER = ("planning", "batching", "text", "data/packing", "data/prepared")
 MIRRORS = SOURCE / "chat" / "model" / "vocabulary.py"
 
 
-def outside_the_families():
+def outside_the_families(pattern):
+    """The modules whose text has `pattern`. Parsing all of them is slow."""
     paths = [path for path in SOURCE.rglob("*.py") if SOURCE / "chat" / "families" not in path.parents]
     assert len(paths) > 100
-    return [(path, ast.parse(path.read_bytes())) for path in paths if path != MIRRORS]
+    texts = {path: path.read_text(encoding="utf-8") for path in paths if path != MIRRORS}
+    return [(path, ast.parse(text)) for path, text in texts.items() if re.search(pattern, text.lower())]
 
 
 def test_no_module_imports_a_family():
-    for path, tree in outside_the_families():
+    for path, tree in outside_the_families("native"):
         imports = [
             ast.unparse(node) for node in ast.walk(tree) if isinstance(node, ast.Import | ast.ImportFrom)
         ]
@@ -31,7 +33,7 @@ def test_no_module_compares_with_the_name_of_a_family_or_of_its_models():
     names = {name for found in registrations().values() for name in (found.name, *found.model_types)} - {
         "text"
     }
-    for path, tree in outside_the_families():
+    for path, tree in outside_the_families("|".join(map(re.escape, names))):
         tests = [node for node in ast.walk(tree) if isinstance(node, ast.Compare | ast.MatchValue)]
         assert (
             not {n.value for test in tests for n in ast.walk(test) if isinstance(n, ast.Constant)} & names
@@ -42,7 +44,7 @@ def test_the_code_of_the_driver_holds_no_such_name():
     """Readers of rows are left out: a format of rows may be named after the model that brought it."""
     stems = {re.match("[a-z]+", name)[0] for name in registrations()} - {"text"}
     chat = SOURCE / "chat"
-    for path, tree in outside_the_families():
+    for path, tree in outside_the_families("|".join(stems)):
         if path.parent in (chat, *(chat / folder for folder in DRIVER)):
             for node in ast.walk(tree):
                 if isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant):

@@ -215,7 +215,7 @@ def _batches(runner: Runner, pairs: Sequence[Sequence[Trial]]) -> list[Example]:
 def _input_for(
     kind: Kind, trial: Trial, runner: Runner, outputs: Mapping[str, Output], slots: Mapping[str, int | None]
 ) -> VisionInput | AudioInput:
-    """The token and the key let a sample be checked for a lost array. The rest is the processor's affair."""
+    """The token and the key let a sample be checked for a lost array. The processor does the rest."""
     token = next(token for token, number in slots.items() if number in trial.arrays["input_ids"])
     key = max(
         outputs.keys() & trial.arrays.keys(),

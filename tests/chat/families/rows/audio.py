@@ -4,9 +4,15 @@ from tests.chat.families.generated import Generated
 from tests.chat.families.harness import Row
 from tests.chat.families.rows.qwen import EXPERTS, ROPE
 
-_EAR = {"d_model": 16, "encoder_layers": 1, "encoder_attention_heads": 2, "encoder_ffn_dim": 16}
-_EAR |= {"initializer_range": 0.2}
-_EYE = {"depth": 2, "num_heads": 2, "hidden_size": 32, "intermediate_size": 64, "out_hidden_size": 32}
+_AUDIO_TOWER = {"d_model": 16, "encoder_layers": 1, "encoder_attention_heads": 2, "encoder_ffn_dim": 16}
+_AUDIO_TOWER |= {"initializer_range": 0.2}
+_VISION_TOWER = {
+    "depth": 2,
+    "num_heads": 2,
+    "hidden_size": 32,
+    "intermediate_size": 64,
+    "out_hidden_size": 32,
+}
 _AREAS = {"min_pixels": 4096, "max_pixels": 40_000}
 _WHISPER = {"feature_extractor_type": "WhisperFeatureExtractor", "feature_size": 128}
 _BOTH = _WHISPER | {"image_processor_type": "Qwen2VLImageProcessor"}
@@ -27,8 +33,8 @@ _OMNI = Row(
     generated=_GENERATED,
     model={
         "text_config": {"rope_parameters": ROPE},
-        "vision_config": _EYE | {"fullatt_block_indexes": [1]},
-        "audio_config": _EAR | {"output_dim": 32},
+        "vision_config": _VISION_TOWER | {"fullatt_block_indexes": [1]},
+        "audio_config": _AUDIO_TOWER | {"output_dim": 32},
     },
     small={"image": _AREAS | {"chunk_length": 40}},
     sizes=((1, 1), (100, 20), (333, 500), (640, 480)),
@@ -49,7 +55,7 @@ ROWS = [
         family="qwen2-audio",
         folder="qwen2-audio",
         generated=Generated("qwen2_audio", audio=_CLIP, settings={"image": _WHISPER | {"do_rescale": None}}),
-        model={"text_config": {}, "audio_config": _EAR},
+        model={"text_config": {}, "audio_config": _AUDIO_TOWER},
         takes=(),
         hears=True,
         model_class="AutoModelForSeq2SeqLM",
@@ -67,8 +73,8 @@ ROWS = [
         model={
             "position_id_per_seconds": 13,
             "text_config": EXPERTS | {"rope_parameters": ROPE | {"mrope_interleaved": True}},
-            "vision_config": _EYE | {"num_position_embeddings": 64, "deepstack_visual_indexes": [0]},
-            "audio_config": _EAR | {"output_dim": 32, "downsample_hidden_size": 4, "n_window": 50},
+            "vision_config": _VISION_TOWER | {"num_position_embeddings": 64, "deepstack_visual_indexes": [0]},
+            "audio_config": _AUDIO_TOWER | {"output_dim": 32, "downsample_hidden_size": 4, "n_window": 50},
         },
     ),
 ]

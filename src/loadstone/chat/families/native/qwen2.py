@@ -232,7 +232,7 @@ def read_settings(
     if as_transformers:
         asked = replace(asked, samples=bool(asked.fps or asked.num_frames))
     else:
-        # transformers saves its default, off, since the model's recipe samples first, in qwen-vl-utils.
+        # transformers saves its default, off, since qwen-vl-utils has already chosen the frames.
         asked = FrameSettings(True, asked.fps or 2.0, asked.num_frames)
     without_effect(video, "max_video_tokens")
     capped = video.flag("cap_pixels_per_frame", True)
