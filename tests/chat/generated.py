@@ -201,6 +201,8 @@ def their_batch(processor, chats):
         for clip in clips
     ]
     options = {"do_sample_frames": False, "video_metadata": timing, "return_metadata": True} if clips else {}
+    if clips and "video_second_per_grid" in processor.model_input_names:
+        options["fps"] = clips[0]["fps"]  # These ignore the rate in the metadata.
     processor.tokenizer.padding_side = "left"
     # A bare keyword would also change how audio is padded.
     hears = any(part["type"] == "audio" for chat in chats for said in chat for part in said["content"])

@@ -9,15 +9,15 @@ from loadstone.chat.families import registrations
 
 SOURCE = Path(loadstone.__file__).parent
 DRIVER = ("planning", "batching", "text", "data/packing", "data/prepared")
-# It mirrors transformers' table of tokenizer classes, whatever the family.
-MIRRORS = SOURCE / "chat" / "model" / "vocabulary.py"
+# These list kinds of tokenizer, which are named after the model that brought them and serve any family.
+TOKENIZERS = SOURCE / "chat" / "model" / "vocabulary.py", SOURCE / "chat" / "text" / "encoders.py"
 
 
 def outside_the_families(pattern):
     """The modules whose text has `pattern`. Parsing all of them is slow."""
     paths = [path for path in SOURCE.rglob("*.py") if SOURCE / "chat" / "families" not in path.parents]
     assert len(paths) > 100
-    texts = {path: path.read_text(encoding="utf-8") for path in paths if path != MIRRORS}
+    texts = {path: path.read_text(encoding="utf-8") for path in paths if path not in TOKENIZERS}
     return [(path, ast.parse(text)) for path, text in texts.items() if re.search(pattern, text.lower())]
 
 
