@@ -171,6 +171,12 @@ def test_audio_batches_equal_the_processors_own(folder_of, name):
     assert learnt(proc, proc([*chats["one clip"], assistant("Hello.")], train=True)) == ["Hello.<|done|>"]
 
 
+@pytest.mark.parametrize("name", ["gemma3n", "glmasr"])
+def test_a_bridged_batch_without_audio_gets_a_dummy_silence(folder_of, name):
+    proc = Processor.from_pretrained(folder_of(name), family="transformers")
+    assert len(proc.collate([proc([user("Well?")])], dummy_image=True)["input_features"]) == 1
+
+
 def test_a_clip_that_the_processor_would_cut_is_refused(folder_of):
     proc = Processor.from_pretrained(folder_of("gemma3n"), family="transformers")
     for seconds in (62, 30.2):

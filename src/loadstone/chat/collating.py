@@ -17,7 +17,7 @@ from loadstone.chat.messages.media_root import MediaRoot
 from loadstone.chat.messages.rows import Task
 from loadstone.chat.messages.schema import Schema
 from loadstone.chat.options import Options
-from loadstone.chat.planning.dummy_image import plan_dummy_image
+from loadstone.chat.planning.dummy_image import plan_dummies
 from loadstone.chat.resized import Resized
 from loadstone.errors import UsageError
 from loadstone.io.locations import Location
@@ -65,7 +65,7 @@ class Collating:
             pad_to_multiple_of: Round the length up to this.
             positions: Add position_ids.
             dummy_image: Give a batch without media one small image that no token attends to, so that the
-                vision tower runs on every rank.
+                vision tower runs on every rank. A model that hears gets a short silence in the same way.
 
         Returns:
             A dict for `model(**batch)`.
@@ -163,19 +163,23 @@ class Collating:
             whole = (self._builder.finish(item) if isinstance(item, Resized) else item for item in items)
             dtype, written = self._builder.dtype, {}
             rows = [batcher.as_sample(item, dtype, f"samples[{at}]") for at, item in enumerate(whole)]
-        wanted = flag("dummy_image", dummy_image) and self._parts.family.placeholders.image
-        due = wanted and not any(map(batcher.has_pixels, (written, *rows)))
-        return rows, written, self._dummy_image() if due else None
+        if not flag("dummy_image", dummy_image):
+            return rows, written, None
+        family = self._parts.family
+        image = bool(family.placeholders.image) and not any(map(batcher.has_pixels, (written, *rows)))
+        audio = family.audio is not None and not any(family.audio.key in row for row in rows)
+        return rows, written, self._dummies(image=image, audio=audio) if image or audio else None
 
     def _collate_rows(self: Any, rows: Sequence[Any], *, schema: Schema, **options: Any) -> dict[str, Any]:
         collate = partial(self.collate, framework="torch", **options)
         processor = self if schema.train else replace(self, _dates_rows=True)
         return collate_rows(as_items("rows", rows), schema, processor, collate)
 
-    def _dummy_image(self) -> Sample:
-        """A sample that holds only the tokens of a small black image."""
+    def _dummies(self, *, image: bool, audio: bool) -> Sample:
+        """A sample that holds only the tokens of a small black image, of a short silence, or of both."""
         parts = self._parts
-        plan, span = plan_dummy_image(parts.family, parts.prompter, self._options.template_variables)
+        variables = self._options.template_variables
+        plan, span = plan_dummies(parts.family, parts.prompter, variables, image=image, audio=audio)
         return parts.batcher.between(self._builder.build(plan), *span)
 
 

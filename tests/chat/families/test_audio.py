@@ -171,6 +171,23 @@ def test_packed_logits_equal_unpacked_ones(row, monkeypatch):
     assert_packing_is_invisible(row, mixed_samples(row, train=True), monkeypatch)
 
 
+@each_audio_family
+@pytest.mark.parametrize("join", ["collate", "pack"])
+def test_a_dummy_silence_runs_the_audio_tower_and_changes_no_loss(row, join):
+    proc, model = small_processor(row), tiny_model(row)
+    text, pictured = (proc([user(*own, "Well?"), assistant("So.")], train=True) for own in ([], film(row)))
+    for samples in ([text], [text, pictured]):
+        batch = getattr(proc, join)(samples, framework="torch", dummy_image=True)
+        model.zero_grad()
+        (loss := model(**batch).loss).backward()
+        grads = [
+            p.grad for name, p in model.named_parameters() if "audio_tower" in name and p.grad is not None
+        ]
+        assert len(batch["input_features"]) == 1 and grads and not any(grad.any() for grad in grads)
+        plain = model(**getattr(proc, join)(samples, framework="torch")).loss
+        assert loss.item() == pytest.approx(plain.item(), abs=1e-4)
+
+
 @each_omni
 @pytest.mark.parametrize(
     ("seconds", "frames"), [(4.5, {}), (2.1, {"num_frames": 12}), (7.0, {"num_frames": 4}), (4.5, {"fps": 1})]

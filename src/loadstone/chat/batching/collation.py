@@ -70,7 +70,7 @@ class Batcher:
         positions: bool,
         dummy: Sample | None,
     ) -> Sample:
-        """`dummy` is a sample of nothing but an image, to hide in the padding of the shortest row."""
+        """`dummy` is a sample of nothing but media, to hide in the padding of the shortest row."""
         usual = self.family.training_side if _trains(samples) else "left"
         left = (side or usual) == "left"
         lengths = [len(sample["input_ids"]) for sample in samples]
@@ -87,7 +87,7 @@ class Batcher:
         media = list(samples)
         if dummy:
             placed.append((host, slice(hidden) if left else slice(width - hidden, width), dummy))
-            media[host] = samples[host] | dummy  # The row may have audio.
+            media[host] = samples[host] | dummy  # The row may have another kind of medium.
         batch = {}
         for key, rule in rules.items():
             own = [(at, place, row[key]) for at, place, row in placed if key in row]
