@@ -78,7 +78,7 @@ def speed_rows(url: str, processor: Processor) -> Iterator[Row]:
         "datasets": streamed.shuffle(seed=0),
         "webdataset": webdataset.WebDataset(urls, shardshuffle=SHARDS).shuffle(1000).decode("pil"),
     }
-    cores = sorted(os.sched_getaffinity(0))
+    cores, best, name = sorted(os.sched_getaffinity(0)), float("inf"), ""
     for count in (1, 2):
         os.sched_setaffinity(0, cores[:count])
         workers = 2 * (count > 1)
@@ -91,7 +91,8 @@ def speed_rows(url: str, processor: Processor) -> Iterator[Row]:
             ),
         ]
         ours, *others = map(epoch, loaders)
-        best, name = min(zip(others, peers, strict=True))
+        # A peer's workers can be slower than none, since they pass on their large batches.
+        best, name = min([(best, name), *zip(others, peers, strict=True)])
         work, rows = f"a shuffled epoch on {count} of 2 cores, for each sample", SHARDS * ROWS_IN_A_SHARD
         yield Row(work, ours / rows, "s", f"{name} + transformers", best / rows, speedup_target=3)
     os.sched_setaffinity(0, cores)

@@ -40,7 +40,7 @@ def refuse_compressed_tar(name: object, kind: str) -> FormatError:
     )
 
 
-class _Header(tarfile.TarInfo):
+class TarHeader(tarfile.TarInfo):
     """Of a plain header, only the fields that are used. Parsing the others is most of a listing's time."""
 
     @classmethod
@@ -57,7 +57,7 @@ class _Header(tarfile.TarInfo):
 def tar_members(file: IO[bytes], name: object) -> Iterator[tarfile.TarInfo]:
     """The headers of a tar, in flat memory. Unlike tarfile, it notices a file that is cut between members."""
     try:
-        with tarfile.open(fileobj=file, mode="r:", tarinfo=_Header) as tar:
+        with tarfile.open(fileobj=file, mode="r:", tarinfo=TarHeader) as tar:
             while member := tar.next():
                 tar.members.clear()  # type: ignore[attr-defined]
                 yield member

@@ -8,7 +8,7 @@ import numpy as np
 
 from loadstone.distributed import ALONE, Ranks, chosen_ranks, current_ranks
 from loadstone.errors import MismatchError, UsageError, warn
-from loadstone.io.versioned import Count, StoredFormat
+from loadstone.io.stored_formats import Count, StoredFormat
 from loadstone.loading.epochs import Epochs
 from loadstone.loading.fingerprint import declares_fingerprint, fingerprint_of
 from loadstone.loading.order import Indices, Split, permutation

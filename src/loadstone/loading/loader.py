@@ -9,15 +9,65 @@ import numpy as np
 
 from loadstone.arguments import whole_number
 from loadstone.errors import UsageError
-from loadstone.loading.batches import fetch_batch, fetch_samples, in_framework
+from loadstone.loading.batches import fetch_batch, fetch_samples, in_framework, map_values
 from loadstone.loading.cursor import Cursor, Resumable
-from loadstone.loading.devices import Mover
 from loadstone.loading.order import Indices, Uneven
 from loadstone.loading.prefetch import ordered_map
 from loadstone.loading.streams.cursor import StreamCursor
 from loadstone.loading.streams.passes import Unit
 from loadstone.loading.streams.stream import Stream
-from loadstone.tensors.frameworks import Framework, check_framework, import_torch
+from loadstone.tensors.frameworks import Framework, check_framework, import_torch, is_torch_tensor
+
+
+class _Mover:
+    """Moves batches to a device, so that the copy overlaps the step before.
+
+    `send` may run on any thread, and `receive` runs on that of the training loop.
+    """
+
+    def __init__(self, device: Any) -> None:
+        torch = import_torch()
+        try:
+            # With its index, since a thread's own current GPU is the first.
+            self.device = torch.empty(0, device=device).device
+        except (RuntimeError, TypeError, AssertionError, ImportError) as error:
+            cause = str(error).partition("\n")[0]
+            raise UsageError(
+                f'device={device!r} cannot be used ({cause:.200}). Name one such as "cuda" or "cpu".'
+            ) from error
+        self._cuda = torch.cuda if self.device.type == "cuda" else None
+        self._copies: Any = self._cuda and self._cuda.Stream(self.device)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Mover, (self.device,)
+
+    def send(self, batch: Any, then: Callable[[Any], Any]) -> tuple[Any, Any]:
+        """Start the copy and `then`. Gives the batch, and the event that marks their end."""
+        if not self._cuda:
+            return then(map_values(batch, self._copy)), None
+        with self._cuda.device(self.device), self._cuda.stream(self._copies):
+            return then(map_values(batch, self._copy)), self._copies.record_event()
+
+    def _copy(self, value: Any) -> Any:
+        if not is_torch_tensor(value):
+            return value
+        is_pinnable = bool(self._cuda) and value.is_cpu and not value.is_sparse
+        return (value.pin_memory() if is_pinnable else value).to(self.device, non_blocking=is_pinnable)
+
+    def receive(self, batch: Any, event: Any) -> Any:
+        if not self._cuda:
+            return batch
+        step = self._cuda.current_stream(self.device)
+        step.wait_event(event)
+
+        def keep(value: Any) -> Any:
+            # Or the next copy could reuse its memory while the step still reads it.
+            if is_torch_tensor(value) and value.is_cuda and not value.is_sparse:
+                value.record_stream(step)
+            return value
+
+        map_values(batch, keep)
+        return batch
 
 
 class Loader(Resumable):
@@ -66,7 +116,7 @@ class Loader(Resumable):
         check_framework(framework)
         if framework == "torch":
             import_torch()
-        self._mover = None if device is None else Mover(device)
+        self._mover = None if device is None else _Mover(device)
         for name, function in (("collate", collate), ("transform", transform)):
             if function is not None and not callable(function):
                 raise UsageError(f"{name} must be a function, not {function!r}.")

@@ -12,7 +12,7 @@ from operator import itemgetter
 from typing import Any
 
 from loadstone.errors import FormatError
-from loadstone.io.archives import tar_members
+from loadstone.io.archives import TarHeader, tar_members
 from loadstone.io.blob import Window
 from loadstone.io.locations import Location
 from loadstone.io.sniff import HEAD_BYTES
@@ -119,7 +119,7 @@ def _parse_sample(hints: Hints, content: bytes) -> dict[str, Any]:
     kind_named = hints.kind_named
     row: dict[str, Any] = {}
     media: dict[str, bytes] = {}
-    with tarfile.open(fileobj=io.BytesIO(content + bytes(2 * tarfile.BLOCKSIZE)), mode="r:") as tar:
+    with tarfile.open(fileobj=io.BytesIO(content), mode="r:", tarinfo=TarHeader) as tar:
         for member in tar:
             key, field = _key_and_field(member)
             if key and (not member.isreg() or member.issparse()):

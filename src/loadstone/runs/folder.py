@@ -21,8 +21,8 @@ from loadstone.errors import (
     warn,
 )
 from loadstone.io.locations import Location
+from loadstone.io.stored_formats import NewerVersionError, StoredFormat
 from loadstone.io.threads import each
-from loadstone.io.versioned import NewerVersionError, StoredFormat
 from loadstone.masking import mask
 from loadstone.runs.layout import CHANGES, METRICS, SETTINGS, json_bytes, read_json
 from loadstone.runs.metrics.goal import Goal

@@ -13,8 +13,8 @@ from loadstone.checkpoints.saves.manifest import MANIFEST, RUN_FORMAT, SAVES
 from loadstone.errors import FileError, MissingFileError, UsageError, file_error
 from loadstone.io.atomic import STAGING_SUFFIX, StrPath
 from loadstone.io.locations import Location, StorageOptions
+from loadstone.io.stored_formats import StoredFormat
 from loadstone.io.text import parse_json
-from loadstone.io.versioned import StoredFormat
 
 SETTINGS = "settings.json"
 CHANGES = "changes.json"

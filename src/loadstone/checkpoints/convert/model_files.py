@@ -14,8 +14,8 @@ from loadstone.checkpoints.formats.sharded import USUAL_WEIGHTS
 from loadstone.checkpoints.saves.manifest import EARLIER_FILES, FILES, MANIFEST, SAVE_NAME, SAVES
 from loadstone.errors import FormatError
 from loadstone.io.locations import Location
+from loadstone.io.stored_formats import StoredFormat
 from loadstone.io.text import decode_text, parse_json
-from loadstone.io.versioned import StoredFormat
 from loadstone.masking import MASK, mask, mask_text
 
 CONFIG = "config.json"

@@ -4,7 +4,7 @@ from typing import Any
 
 import msgspec
 
-from loadstone.io.versioned import Count
+from loadstone.io.stored_formats import Count
 
 
 class StoredPiece(msgspec.Struct, array_like=True, frozen=True):

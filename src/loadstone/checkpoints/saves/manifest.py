@@ -9,7 +9,7 @@ from isal.isal_zlib import crc32
 
 from loadstone.errors import FormatError
 from loadstone.io.blob import Blob
-from loadstone.io.versioned import StoredFormat
+from loadstone.io.stored_formats import StoredFormat
 from loadstone.limits import MIB
 
 MANIFEST = "manifest.json"

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 import msgspec
 from msgspec import Struct
 
-from loadstone.io.versioned import Count, Positive, StoredFormat
+from loadstone.io.stored_formats import Count, Positive, StoredFormat
 
 WHOLE = 1 << 40
 """A place in a shard is a share of this, so that a shard can be divided before its size is known."""

@@ -11,8 +11,8 @@ from loadstone.chat.messages.rows import Task
 from loadstone.chat.processor import Processor
 from loadstone.errors import FormatError
 from loadstone.io.locations import Location
+from loadstone.io.stored_formats import Count, Positive, StoredFormat
 from loadstone.io.text import parse_json
-from loadstone.io.versioned import Count, Positive, StoredFormat
 
 T = TypeVar("T")
 
