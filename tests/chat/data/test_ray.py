@@ -4,9 +4,11 @@ import json
 
 import pytest
 
+from loadstone import Processor
 from loadstone.chat.data import check, prepare
 from tests.chat.data.ray_cluster import IsolatedCluster
 from tests.chat.data.support import files_of, llava_row, write_dataset, write_rows
+from tests.chat.data.test_audio_pipeline import from_spans_and_a_video, omni_folder, write_clips
 
 ON_S3 = """
 import json, os, sys
@@ -87,6 +89,15 @@ def test_pairs_and_their_source_equal_the_local_engine(cluster, model, processor
     result = cluster.python("-m", "loadstone", "prepare", data, "--model", model, *options, *engine)
     assert result["code"] == 0, result["stderr"]
     prepare(data, processor, tmp_path / "local", task="preference", store="source", shard_rows=4, workers=1)
+    assert files_of(tmp_path / "ray") == files_of(tmp_path / "local")
+
+
+def test_audio_equals_the_local_engine(cluster, tmp_path):
+    model, data = omni_folder(), from_spans_and_a_video(tmp_path, write_clips(tmp_path))[0]
+    options = ["--shard-rows", 2, "-o", tmp_path / "ray", "--engine", "ray", "--address", cluster.address]
+    result = cluster.python("-m", "loadstone", "prepare", data, "--model", model, *options)
+    assert result["code"] == 0, result["stderr"]
+    prepare(data, Processor.from_pretrained(model), tmp_path / "local", shard_rows=2, workers=1)
     assert files_of(tmp_path / "ray") == files_of(tmp_path / "local")
 
 
