@@ -9,8 +9,8 @@ from transformers import Trainer
 
 from loadstone import ChatDataset, ChatStream, Loader
 from loadstone.chat.data import PackedDataset
+from tests.interop.trainers.chats import llama, write_shards
 from tests.interop.trainers.jobs import ONLY_OUR_WARNINGS, QUIET, arguments
-from tests.interop.trainers.test_chats import llama, proc, write_shards  # noqa: F401
 
 pytestmark = ONLY_OUR_WARNINGS
 WORKERS = {
@@ -31,7 +31,7 @@ def ids_of(samples):
 
 
 @pytest.fixture
-def opened(tmp_path, proc):  # noqa: F811
+def opened(tmp_path, proc):
     shards = write_shards(tmp_path / "shards", 12)
     return lambda kind=ChatDataset: kind(shards, proc, transform=longer)
 
@@ -82,7 +82,7 @@ def test_lightning_without_a_run(tmp_path, opened, epochs, kind, workers):
 
 
 @pytest.mark.parametrize("kind", ["view", "subset"])
-def test_the_trainer_without_a_run(tmp_path, opened, epochs, proc, kind):  # noqa: F811
+def test_the_trainer_without_a_run(tmp_path, opened, epochs, proc, kind):
     """The Trainer cannot tell a Subset the epoch, as on several ranks it tells no dataset."""
 
     class Recording(Trainer):
@@ -105,7 +105,7 @@ def test_the_trainer_without_a_run(tmp_path, opened, epochs, proc, kind):  # noq
     assert list(map(sorted, seen)) == epochs
 
 
-def test_packed_rows_are_as_many_in_every_epoch(proc):  # noqa: F811
+def test_packed_rows_are_as_many_in_every_epoch(proc):
     rows = [{"question": f"{at}?", "answer": "So."} for at in range(300)]
     packed = PackedDataset(ChatDataset(rows, proc, transform=longer), max_length=200)
     counts = {len(packed.in_epoch(epoch)) for epoch in range(4)}

@@ -30,6 +30,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig, Llama
 
 from loadstone import Loader, LoadstoneWarning, Run, convert
 from loadstone.interop.trainers import attach
+from tests.interop.trainers import chats_on_ranks
 from tests.interop.trainers.jobs import QUIET, ROWS, TOKENS, Interrupt, arguments, curves, interrupt
 from tests.runs.ranks import on_ranks
 
@@ -270,6 +271,26 @@ def check_export(name, setup, base, folder):
     torch.testing.assert_close(logits_of(served), trained, **tolerance)
 
 
+def check_best_model_and_uploads(base, folder):
+    """Under ZeRO-3, where one rank exports while the other goes on."""
+
+    class Upload(transformers.TrainerCallback):
+        def on_save(self, args, state, control, **_):
+            if state.is_world_process_zero:
+                found.append(Path(args.output_dir, f"checkpoint-{state.global_step}/config.json").is_file())
+
+    found, run = [], Run.start(folder, background=True)
+    options = {"deepspeed": zero_config("zero3") | {"gradient_accumulation_steps": 2}, "ddp_backend": "gloo"}
+    options |= {"eval_strategy": "steps", "eval_steps": 2, "load_best_model_at_end": True, "max_steps": 4}
+    args = arguments(base.parent / "out", use_cpu=False, bf16=True, greater_is_better=True, **options)
+    trainer = Trainer(new_model(base, "zero3"), args, None, ROWS, ROWS[:6], callbacks=[Upload])
+    attach(trainer, run)
+    trainer.train()
+    assert trainer.state.best_global_step == 2 and found == [True, True] * (dist.get_rank() == 0)
+    assert trainer.evaluate()["eval_loss"] == trainer.state.best_metric
+    run.close()
+
+
 def on_a_rank(root, setup, rank):
     launcher = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": 2, "LOCAL_WORLD_SIZE": 2}
     # The group is formed already, so nothing listens at this address.
@@ -281,6 +302,10 @@ def on_a_rank(root, setup, rank):
         check_cell(name, setup, root / "base", root / f"{name}-{setup}")
         if rank == 0:
             print(f"passed: {name}-{setup}", flush=True)
+    for name in chats_on_ranks.JOBS if setup == "ddp" else ():
+        chats_on_ranks.check(name, root / f"chats-{name}")
+    if setup == "zero3":
+        check_best_model_and_uploads(root / "base", root / "best")
 
 
 if __name__ == "__main__":

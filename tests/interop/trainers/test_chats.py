@@ -1,7 +1,5 @@
 """Jobs on loadstone's own datasets and streams resume exactly, and their runs keep the processor."""
 
-import copy
-import json
 import signal
 from functools import partial
 
@@ -12,16 +10,14 @@ import torch
 import trl
 from peft import PromptTuningConfig, get_peft_model
 from torch.utils.data import DataLoader
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, Trainer, TrainingArguments
+from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer, TrainingArguments
 
 from loadstone import ChatDataset, ChatStream, Loader, Processor, Run, convert
 from loadstone.chat.data import PackedDataset
 from loadstone.errors import MismatchError, UsageError
 from loadstone.interop.trainers import attach
 from loadstone.interop.trl import DPOTrainer, GRPOTrainer, SFTTrainer
-from tests.chat import folders
-from tests.chat.families.generated import Generated
-from tests.chat.families.harness import TEXT_MODEL
+from tests.interop.trainers.chats import llama, varied, write_shards
 from tests.interop.trainers.jobs import (
     ONLY_OUR_WARNINGS,
     ROWS,
@@ -37,35 +33,8 @@ from tests.interop.trainers.jobs import (
 )
 
 pytestmark = ONLY_OUR_WARNINGS
-CONFIG = AutoConfig.for_model("llama", **TEXT_MODEL | {"vocab_size": 300, "num_hidden_layers": 1})
 # At two batches of three a step, the first stop is at an epoch's last whole step, and the others after it.
 STOPS = [(1, "signal"), (2, "signal"), (4, "kill"), (5, "signal"), (7, "kill"), (None, None)]
-
-
-@pytest.fixture(scope="module")
-def proc(tmp_path_factory):
-    folder = Generated("llama").write(tmp_path_factory.mktemp("model"))
-    return Processor.from_pretrained(
-        folders.write(folder, config=json.loads(CONFIG.to_json_string())), max_length=99
-    )
-
-
-def write_shards(folder, count):
-    folder.mkdir(exist_ok=True)
-    rows = [json.dumps({"question": f"Why {at}?", "answer": "So." * (1 + at % 3)}) for at in range(count)]
-    for number in range(3):
-        (folder / f"{number}.jsonl").write_text("\n".join(rows[number::3]))
-    return folder
-
-
-def llama():
-    torch.manual_seed(0)
-    return AutoModelForCausalLM.from_config(copy.deepcopy(CONFIG))
-
-
-def varied(chat, rng):
-    chat["messages"][0]["content"] = f"Why {rng.integers(1000)}?"
-    return chat
 
 
 def job(kind, data, proc, folder, at=None, how=None, **options):
