@@ -22,7 +22,7 @@ from loadstone.chat.data import check, prepare
 WARM_HEAP = True
 
 CHECKED_ROWS = 4000
-TEXT_ROWS = 20_000
+TEXT_ROWS = 30_000  # large enough that their lengths are cached
 STORED_ROWS = 100  # one row group, as on the Hugging Face hub
 BATCH_SIZE = 4
 

@@ -199,11 +199,13 @@ class ChatDataset(Transformable, ParsedDataset):
             found, stamps = array("q"), array("Q")
 
             def values() -> Iterator[Any]:
-                for row in missing:
-                    record = self._index[row]
-                    stamp = self._reader.media_stamp(record) if cache.key else 0
+                for record in self._index.records(missing):
+                    stamp = 0
+                    if cache.key:
+                        record = self._reader.parsed(record)
+                        stamp = self._reader.media_stamp(record)
                     if (value := value_of(record)) is not None:
-                        found.append(row)
+                        found.append(record.row)
                         stamps.append(stamp)
                         yield value
                     advance(1)

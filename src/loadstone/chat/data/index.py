@@ -147,6 +147,11 @@ class RowIndex:
     def __len__(self) -> int:
         return len(self._entries)
 
+    def records(self, rows: list[int]) -> Iterator[Record]:
+        """`rows` ascend. All the rows of local files are quicker to read in one pass."""
+        is_whole = len(rows) == len(self) and not self._data.has_latency
+        return self._data.records() if is_whole and not self._spool.size else map(self.__getitem__, rows)
+
     def __getitem__(self, index: int) -> Record:
         row = position_of(index, len(self))
         number, line, at, offset, size = self._entries[row].tolist()

@@ -27,6 +27,8 @@ class Record(NamedTuple):
     id: int
     """Within its file. A dataset and a stream agree on it."""
     content: Any
+    written: Conversation | None = None
+    """Set by `RecordReader.parsed`, so that several steps share one parse."""
 
 
 def versions_of(files: list[Location | Member]) -> list[object]:
@@ -56,15 +58,22 @@ class RecordReader:
         """As the file has it."""
         return self.origins[record.file].decoder.parse(record.content)
 
+    def parsed(self, record: Record) -> Record:
+        """A bad row comes back as it is, and raises when it is used."""
+        try:
+            return record._replace(written=self.origins[record.file].schema.parse(self.row(record)))
+        except LoadstoneError:
+            return record
+
     def conversation(self, record: Record) -> Conversation:
         """With its media ready for the processor."""
         _, decoder, schema = self.origins[record.file]
-        return schema.read(decoder.parse(record.content))
+        return schema.read(record.written or decoder.parse(record.content))
 
     def with_media_files(self, record: Record) -> tuple[Conversation, list[Location | Member]]:
         """The conversation as written, and the files that it names. None of them is read."""
         _, decoder, schema = self.origins[record.file]
-        conversation = schema.parse(decoder.parse(record.content))
+        conversation = record.written or schema.parse(decoder.parse(record.content))
         found = (schema.root.files(name, modality) for name, modality in conversation.named_media())
         lists = (each if isinstance(each, list) else [each] for each in found)
         return conversation, [file for files in lists for file in files if file]
@@ -85,12 +94,14 @@ class RecordReader:
     def keys(self, record: Record, *, by_pixels: bool) -> RowKeys:
         """A row that this task refuses may be a good prompt, and then lies where that does in a split."""
         _, decoder, schema = self.origins[record.file]
-        alone = key_of(self.identity(record))
         for each in (schema, _for_prompts(schema)):
             try:
-                return keys_of(each.read(decoder.parse(record.content)), by_pixels=by_pixels)
+                return keys_of(
+                    each.read(record.written or decoder.parse(record.content)), by_pixels=by_pixels
+                )
             except LoadstoneError as error:
                 cause_of(error)
+        alone = key_of(self.identity(record))
         return RowKeys(alone, alone, ())
 
     def identity(self, record: Record) -> bytes:

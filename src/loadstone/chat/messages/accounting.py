@@ -42,7 +42,7 @@ _PLACEHOLDER = re.compile(rf"<(?:{'|'.join(MODALITIES)})>")
 _MARKED_ANSWER = re.compile(r"<(think|thinking|reasoning|answer)>\s*[^<\s]|\S\s*</think>|\\boxed\{[^}]")
 _FILE_NAME = re.compile(r"[^\n\0]*(?:\w\.\w{1,8}|[/\\][^\n\0/\\]+)")
 _VERSION = re.compile(r"[A-Za-z][A-Za-z.-]*[\d_][\w.-]*")  # of a prompt, such as "v2"
-_PLAIN_TAG = re.compile(r"[\w-]{1,50}(?: [\w-]{1,15}){0,3}", re.ASCII)
+_PLAIN_TAG = re.compile(r"[\w-]{1,50}(?: [\w-]{1,15}){0,3}|[0-9a-f]{1,100}", re.ASCII)
 _SCALARS = (Number, np.generic, datetime.date, datetime.time, datetime.timedelta, UUID, Enum)
 
 
@@ -391,6 +391,8 @@ class Auditor:
         return self._add(path, TEXT, text, target)
 
     def _has(self, text: str) -> bool:
+        if any(text in message.parts for message in self.messages if message.is_string):
+            return True
         if len(text) > 20 and any(text in own for own in self._texts):
             return True
         return not (words := as_words(text)).strip() or words in self._words

@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterable
 from contextlib import closing, suppress
 from dataclasses import dataclass
+from functools import cached_property
 from urllib.parse import unquote
 
 from loadstone.chat.messages.errors import OutsideRootError, RowError
@@ -18,6 +19,7 @@ from loadstone.limits import Limits, past_limit
 from loadstone.media.video.frame_lists import frame_names
 
 _CHAINED_URL = re.compile(r"(?:zip|tar)://(.+?)::(.+)")  # as fsspec and datasets name a file in an archive
+_BARE_NAME = re.compile(r"[\w.-]+")
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,11 @@ class MediaRoot:
     limits: Limits = Limits()
     remote_rows: bool = False
     """Rows from elsewhere name local files only within a root that the caller has chosen."""
+
+    @cached_property
+    def _is_folder(self) -> bool:
+        """And not an archive."""
+        return self.folder.is_folder()
 
     def _outside(self, written: str, advice: str) -> OutsideRootError:
         name = without_secrets(written) if scheme_of(written) else written
@@ -106,6 +113,10 @@ class MediaRoot:
 
     def has_file(self, written: str) -> bool:
         """Whether a path, not a URL, names a file."""
+        # Ids with a dot are asked about in every row, and one system call settles those.
+        is_bare = _BARE_NAME.fullmatch(written) and not self.folder.store.is_remote
+        if is_bare and self._is_folder and not os.path.lexists(os.path.join(self.folder.path, written)):
+            return False
         try:
             found = None if scheme_of(written) else self.files(written, IMAGE)
             return isinstance(found, Location | Member) and found.is_file()

@@ -139,11 +139,9 @@ class Parser:
         messages: list[Message] = []
         is_thought = has_looked = False
         for at, item in enumerate(items):
-            if type(item) is dict and len(item) == 2 and not is_thought:
-                role, text = item.get("role"), item.get("content")
-                if type(text) is str and type(role) is str and role in _PLAIN_ROLES:
-                    messages.append(Message(role, (text,), "", True))
-                    continue
+            if type(item) is dict and len(item) == 2 and not is_thought and (plain := self._plain_turn(item)):
+                messages.append(plain)
+                continue
             if not has_looked:
                 has_looked = True
                 self.null_filled |= _is_null_filled(items)
@@ -168,6 +166,20 @@ class Parser:
                 raise
         return messages
 
+    def _plain_turn(self, item: Row) -> Message | None:
+        """Most turns are a role and one text, and need none of the other steps."""
+        role, content = item.get("role"), item.get("content")
+        if role is None and self.is_row and type(speaker := item.get("from")) is str:
+            role, content = _ROLES.get(speaker), item.get("value")
+        if type(role) is not str or role not in _PLAIN_ROLES:
+            return None
+        if type(content) is str:
+            return Message(role, (content,), "", True)
+        match content:
+            case [{"type": str("text"), "text": str(text)} as part] if text and len(part) == 2:
+                return Message(role, (text,), "", False)
+        return None
+
     def exchange(self, question: Any, answer: Any) -> list[Message]:
         messages = []
         for role, content in (("user", question), ("assistant", answer)):
@@ -178,6 +190,8 @@ class Parser:
         return messages
 
     def system(self, content: Any) -> Message:
+        if type(content) is str:
+            return Message("system", (content,), "", True)
         has_parts = isinstance(content, Mapping) and "parts" in content
         [message] = self._turn({**(content if has_parts else {"content": content}), "role": "system"})
         return _as_string(message)

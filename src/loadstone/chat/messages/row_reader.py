@@ -101,12 +101,8 @@ class RowReader:
             return True
         for messages in self.sides.values():
             for message in messages:
-                if (
-                    not message.is_string
-                    or message.others
-                    or message.reasoning
-                    or may_have_tag(message.parts[0])
-                ):
+                text = message.parts[0] if len(message.parts) == 1 else None
+                if type(text) is not str or message.others or message.reasoning or may_have_tag(text):
                     return True
         return any(map(_may_be_read, row))
 
