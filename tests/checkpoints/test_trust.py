@@ -16,7 +16,7 @@ from torch import nn
 
 import loadstone
 from loadstone import Stub, describe
-from loadstone.checkpoints.security.torch_nn import NAMES as PRESET_NAMES
+from loadstone.checkpoints.security.presets import TORCH_NN as PRESET_NAMES
 from loadstone.errors import LoadstoneWarning, MismatchError, UntrustedError, UsageError
 from tests.checkpoints.helpers import call, literal, saved, stream
 

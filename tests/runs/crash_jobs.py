@@ -20,7 +20,7 @@ from pathlib import Path
 import numpy as np
 
 from loadstone import LoadstoneWarning, Run
-from loadstone.checkpoints.saves.files import saves_in
+from loadstone.checkpoints.saves.manifest import saves_in
 from loadstone.errors import FileError
 from loadstone.io import locks
 from loadstone.io.locations import Location

@@ -12,17 +12,39 @@ from loadstone.arguments import check_choice, flag, whole_number
 from loadstone.chat.assembly import Components
 from loadstone.chat.batching.builder import SampleBuilder
 from loadstone.chat.examples import collate_rows
-from loadstone.chat.families.protocol import Sample, Side
+from loadstone.chat.families.protocol import Family, Sample, Side
+from loadstone.chat.messages.conversation import media_of
 from loadstone.chat.messages.media_root import MediaRoot
+from loadstone.chat.messages.parser import parse_messages
 from loadstone.chat.messages.rows import Task
 from loadstone.chat.messages.schema import Schema
 from loadstone.chat.options import Options
-from loadstone.chat.planning.dummy_image import plan_dummies
+from loadstone.chat.plan import Plan
+from loadstone.chat.planning.headers import probe_media
+from loadstone.chat.planning.planner import Planner
 from loadstone.chat.resized import Resized
+from loadstone.chat.text.prompt import Prompter
+from loadstone.chat.text.renderer import Chat
 from loadstone.errors import UsageError
 from loadstone.io.locations import Location
 from loadstone.limits import Limits
 from loadstone.tensors.frameworks import Framework, check_framework, to_framework
+
+
+def plan_dummies(
+    family: Family, prompter: Prompter, variables: Mapping[str, Any] | None, *, image: bool, audio: bool
+) -> tuple[Plan, tuple[int, int]]:
+    """A plan with only a black image or a silence, and where its media tokens start and end."""
+    parts, side = list[dict[str, Any]](), family.dummy_side() if image else 0
+    if image:
+        parts.append({"type": "image", "image": np.zeros((side, side, 3), np.uint8)})
+    if audio:
+        parts.append({"type": "audio", "audio": np.zeros(4_000, np.float32), "sampling_rate": 16_000})
+    chat = Chat(parse_messages([{"role": "user", "content": parts}]), (), variables)
+    probed = probe_media(media_of(chat.messages), family, False, Limits())
+    draft = Planner(family, prompter, Options(), Limits(), probed, False).draft(chat, most_pixels=side**2)
+    starts, ends = zip(*draft.prompt.media.values(), strict=True)
+    return draft.to_plan(), (min(starts), max(ends))
 
 
 @dataclass(frozen=True, repr=False, eq=False)

@@ -6,10 +6,9 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
-from loadstone.chat.errors import locate
+from loadstone.chat.errors import UnreadValueError, locate
 from loadstone.chat.messages.accounting import as_words
 from loadstone.chat.messages.conversation import Message, media_of
-from loadstone.chat.messages.errors import UnreadValueError
 from loadstone.chat.messages.objects import TAG
 from loadstone.chat.messages.row_formats.preferences import SIDES
 from loadstone.chat.messages.row_values import describe_value, same

@@ -30,7 +30,7 @@ _BAR_WIDTH = 30
 
 
 def _say_histogram(lengths: Counter[int]) -> None:
-    from loadstone.chat.data.checking.lengths import bins
+    from loadstone.chat.data.checking.report import bins
 
     ranges = bins(lengths, _BARS)
     most = max(count for _, _, count in ranges)

@@ -30,9 +30,8 @@ from loadstone.runs.objects.loading import load_states
 from loadstone.runs.objects.options import options_of
 from loadstone.runs.pickled.folder import PickledFolder
 from loadstone.runs.pickled.trackers import TRACKED_METRICS
-from loadstone.runs.saves.copying import copy_save
 from loadstone.runs.saves.retention import Retention
-from loadstone.runs.saves.save import list_saves
+from loadstone.runs.saves.save import copy_save, list_saves
 from loadstone.runs.saves.states import fitted, read_state
 from loadstone.runs.settings.decoding import settings_from_json
 from loadstone.runs.settings.encoding import settings_to_json

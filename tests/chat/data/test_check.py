@@ -10,7 +10,7 @@ from PIL import Image
 
 from loadstone import ChatDataset, Processor
 from loadstone.chat.data import PackedDataset, check
-from loadstone.chat.data.checking import lengths
+from loadstone.chat.data.checking.report import padding_waste
 from tests.chat.data.support import llava_row, turns, write_image, write_rows
 from tests.support import run_cli, run_python
 
@@ -78,7 +78,7 @@ def test_the_totals_are_those_of_the_real_samples(data, model):
 def test_the_padding_estimate_is_the_mean_over_all_batches():
     sizes = [3, 3, 8, 20, 21, 50]
     longest = np.mean([max(batch) for batch in itertools.combinations(sizes, 4)])
-    assert lengths.padding_waste(Counter(sizes), 4) == pytest.approx(1 - np.mean(sizes) / longest)
+    assert padding_waste(Counter(sizes), 4) == pytest.approx(1 - np.mean(sizes) / longest)
 
 
 def test_shortened_rows_are_counted(mixed, model):

@@ -7,7 +7,7 @@ import pytest
 
 from loadstone import ChatDataset, Loader, LoadstoneWarning, PreparedDataset, Processor
 from loadstone.chat.data import check, prepare
-from loadstone.chat.messages.errors import PlaceholderError, RowError, UnreadValueError
+from loadstone.chat.errors import PlaceholderError, RowError, UnreadValueError
 from loadstone.chat.messages.row_formats.columns import Columns
 from loadstone.chat.messages.row_reader import TemplateInputs
 from loadstone.chat.messages.schema import Schema

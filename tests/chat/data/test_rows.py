@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from loadstone.chat.messages.errors import PlaceholderError, RowError
+from loadstone.chat.errors import PlaceholderError, RowError
 from loadstone.chat.messages.row_formats.columns import STANDARD_NAME
 from loadstone.chat.messages.schema import Schema
 from loadstone.errors import UsageError

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from loadstone.chat.messages.errors import PlaceholderError, RowError
+from loadstone.chat.errors import PlaceholderError, RowError
 from loadstone.chat.messages.parser import parse_messages
 from loadstone.chat.messages.schema import Schema
 from tests.chat.data.support import llava_row, turns

@@ -18,8 +18,8 @@ from loadstone.chat.data.problems import Problem
 from loadstone.chat.data.records import Record, RecordReader
 from loadstone.chat.data.sources import Data, DataFiles
 from loadstone.chat.data.transforms import Transform, Transformable, TransformFunction
+from loadstone.chat.errors import RowError
 from loadstone.chat.examples import plans_of, resize_example
-from loadstone.chat.messages.errors import RowError
 from loadstone.chat.messages.rows import Conversation, Task
 from loadstone.chat.processor import Processor
 from loadstone.errors import LoadstoneError, UsageError

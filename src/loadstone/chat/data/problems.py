@@ -6,8 +6,15 @@ from collections.abc import Iterable
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
-from loadstone.chat.errors import AspectRatioError, NothingToLearnError, TooLongError
-from loadstone.chat.messages.errors import OutsideRootError, PlaceholderError, RowError, UnreadValueError
+from loadstone.chat.errors import (
+    AspectRatioError,
+    NothingToLearnError,
+    OutsideRootError,
+    PlaceholderError,
+    RowError,
+    TooLongError,
+    UnreadValueError,
+)
 from loadstone.errors import (
     FileError,
     FormatError,

@@ -7,6 +7,7 @@ from typing import Any
 
 import msgspec
 
+from loadstone.chat.errors import RowError, UnknownFormatError, UnreadValueError
 from loadstone.chat.examples import plans_of
 from loadstone.chat.messages import advice
 from loadstone.chat.messages.accounting import (
@@ -20,7 +21,6 @@ from loadstone.chat.messages.accounting import (
     WRAPPED,
     Verdict,
 )
-from loadstone.chat.messages.errors import RowError, UnknownFormatError, UnreadValueError
 from loadstone.chat.messages.row_formats.columns import STANDARD_NAME
 from loadstone.chat.messages.row_formats.media_columns import names_files
 from loadstone.chat.messages.row_values import is_empty, words_of

@@ -19,7 +19,7 @@ from loadstone.chat.data.schema import Survey
 from loadstone.chat.data.table_hash import table_decoder
 from loadstone.chat.data.view_rows import ViewRows
 from loadstone.chat.data.views import BaseChatDataset
-from loadstone.chat.messages.errors import RowError
+from loadstone.chat.errors import RowError
 from loadstone.chat.messages.media_root import MediaRoot
 from loadstone.chat.messages.row_formats.columns import STANDARD_NAME, Columns
 from loadstone.chat.messages.rows import Task

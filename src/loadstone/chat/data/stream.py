@@ -17,8 +17,8 @@ from loadstone.chat.data.sources import Data, DataFiles
 from loadstone.chat.data.stream_files import StreamedFiles
 from loadstone.chat.data.transforms import Transform, TransformFunction
 from loadstone.chat.data.views import BaseChatDataset, checked_predicate, finished, one_or_both
+from loadstone.chat.errors import RowError
 from loadstone.chat.examples import plans_of, resize_example
-from loadstone.chat.messages.errors import RowError
 from loadstone.chat.messages.rows import Conversation, Task
 from loadstone.chat.processor import Processor
 from loadstone.errors import LoadstoneError, UsageError

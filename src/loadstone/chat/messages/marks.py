@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from loadstone.chat.messages.errors import RowError
+from loadstone.chat.errors import RowError
 from loadstone.chat.messages.row_values import Row, as_list, as_number, describe_value, words_of
 
 _WEIGHTS = ("weight", "loss_scale", "loss_weight")

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from urllib.parse import unquote
 
-from loadstone.chat.messages.errors import OutsideRootError, RowError
+from loadstone.chat.errors import OutsideRootError, RowError
 from loadstone.chat.modalities import IMAGE, Modality, kind_named
 from loadstone.errors import LoadstoneError, OutageError
 from loadstone.io.archives import Member

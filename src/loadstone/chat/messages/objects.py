@@ -7,8 +7,8 @@ from itertools import islice
 from numbers import Integral, Real
 from typing import Any
 
+from loadstone.chat.errors import RowError
 from loadstone.chat.messages.conversation import Message, Objects, Region, media_of
-from loadstone.chat.messages.errors import RowError
 from loadstone.chat.messages.row_values import describe_value, is_empty, parsed, without_nulls
 
 NAME, BOX, ALL = "<ref-object>", "<bbox>", "<objects>"

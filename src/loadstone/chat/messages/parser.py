@@ -11,10 +11,9 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from loadstone.chat.errors import locate
+from loadstone.chat.errors import RowError, locate
 from loadstone.chat.messages.agent_logs import as_turns, mcp_content, usual_turn
 from loadstone.chat.messages.conversation import Message, Part, label_places, media_of
-from loadstone.chat.messages.errors import RowError
 from loadstone.chat.messages.marks import holds_mark, take_marks
 from loadstone.chat.messages.media_options import refuse_misspelling
 from loadstone.chat.messages.parts import filled_keys, is_part, read_part

@@ -11,9 +11,9 @@ from typing import Any
 
 import numpy as np
 
+from loadstone.chat.errors import RowError
 from loadstone.chat.families import all_spellings
 from loadstone.chat.messages.conversation import Part
-from loadstone.chat.messages.errors import RowError
 from loadstone.chat.messages.media_options import read_options
 from loadstone.chat.messages.row_values import Row, as_list, describe_value, is_empty, is_id, without_nulls
 from loadstone.chat.modalities import AUDIO, IMAGE, MODALITIES, Medium, Modality, kind_named

@@ -6,9 +6,9 @@ from dataclasses import replace
 from functools import cache
 from typing import Any, NamedTuple, cast
 
+from loadstone.chat.errors import PlaceholderError
 from loadstone.chat.families import all_spellings
 from loadstone.chat.messages.conversation import Message, Part, media_of
-from loadstone.chat.messages.errors import PlaceholderError
 from loadstone.chat.messages.row_values import same
 from loadstone.chat.modalities import MODALITIES, Kind, Medium, kind_named
 

@@ -6,9 +6,9 @@ from functools import lru_cache
 from numbers import Number
 from typing import Any
 
+from loadstone.chat.errors import PlaceholderError, RowError, UnknownFormatError
 from loadstone.chat.families import all_spellings
 from loadstone.chat.messages.conversation import Message, label_places
-from loadstone.chat.messages.errors import PlaceholderError, RowError, UnknownFormatError
 from loadstone.chat.messages.objects import has_tags_for
 from loadstone.chat.messages.parser import TURN, Parser
 from loadstone.chat.messages.placeholders import may_have_tag, settle_tags

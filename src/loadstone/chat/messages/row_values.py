@@ -10,7 +10,7 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from loadstone.chat.messages.errors import RowError
+from loadstone.chat.errors import RowError
 from loadstone.masking import mask_text
 
 _SHORT = reprlib.Repr()

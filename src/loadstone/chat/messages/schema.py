@@ -7,6 +7,7 @@ from functools import cached_property, lru_cache
 from typing import Any, NamedTuple, Protocol, get_args
 
 from loadstone.arguments import check_choice, flag
+from loadstone.chat.errors import RowError, UnknownFormatError, UnreadValueError
 from loadstone.chat.messages import advice
 from loadstone.chat.messages.accounting import (
     HARMLESS,
@@ -20,7 +21,6 @@ from loadstone.chat.messages.accounting import (
     plain_verdict,
     texts_within,
 )
-from loadstone.chat.messages.errors import RowError, UnknownFormatError, UnreadValueError
 from loadstone.chat.messages.media_root import MediaRoot
 from loadstone.chat.messages.parser import MEDIA_KEYS
 from loadstone.chat.messages.row_formats.column_names import meaning_of

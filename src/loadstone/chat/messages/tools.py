@@ -5,8 +5,8 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from loadstone.chat.errors import RowError
 from loadstone.chat.messages.conversation import Message
-from loadstone.chat.messages.errors import RowError
 from loadstone.chat.messages.row_values import (
     Row,
     describe_value,

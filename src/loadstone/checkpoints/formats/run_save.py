@@ -8,7 +8,6 @@ import numpy as np
 from loadstone.checkpoints.formats.base import Container
 from loadstone.checkpoints.formats.opener import Folder, Opener
 from loadstone.checkpoints.saves.contents import Contents
-from loadstone.checkpoints.saves.files import open_file, saves_in
 from loadstone.checkpoints.saves.manifest import (
     MANIFEST,
     RANDOM_STATE,
@@ -16,7 +15,9 @@ from loadstone.checkpoints.saves.manifest import (
     SAVE_FORMAT,
     SAVES,
     Manifest,
+    open_file,
     save_manifest,
+    saves_in,
 )
 from loadstone.checkpoints.saves.tree import Unread, joined, replace_leaves
 from loadstone.errors import UsageError

@@ -8,8 +8,14 @@ from typing import Any
 
 import msgspec
 
-from loadstone.checkpoints.saves.index import Index, index_file, parse_index
-from loadstone.checkpoints.saves.manifest import SaveManifest, check_content, check_size
+from loadstone.checkpoints.saves.manifest import (
+    Index,
+    SaveManifest,
+    check_content,
+    check_size,
+    index_file,
+    parse_index,
+)
 from loadstone.checkpoints.saves.old import v1, v2
 from loadstone.checkpoints.saves.tree import unpack
 from loadstone.errors import FormatError, LoadstoneError

@@ -1,4 +1,4 @@
-"""What a save says of itself, and the checksums that hold its files to that. It needs no NumPy."""
+"""What a save says of itself: its files, their checksums, and the pieces in them. It needs no NumPy."""
 
 import json
 import re
@@ -7,9 +7,12 @@ from typing import Annotated, Any
 import msgspec
 from isal.isal_zlib import crc32
 
-from loadstone.errors import FormatError
+from loadstone.errors import FormatError, MissingFileError
 from loadstone.io.blob import Blob
-from loadstone.io.stored_formats import StoredFormat
+from loadstone.io.commit import committed
+from loadstone.io.locations import Location
+from loadstone.io.sources import open_source
+from loadstone.io.stored_formats import Count, StoredFormat
 from loadstone.limits import MIB
 
 MANIFEST = "manifest.json"
@@ -110,3 +113,67 @@ def check_content(blob: Blob, expected: Checksum) -> None:
 
 def _damaged(where: object, detail: str) -> FormatError:
     return FormatError(f"{where}: the file is damaged ({detail}). Copy it again, or use another save.")
+
+
+class StoredPiece(msgspec.Struct, array_like=True, frozen=True):
+    """An entry of `NAME.pieces.json`."""
+
+    file: str
+    key: str
+    offsets: tuple[Count, ...]
+    hash: str = ""
+    """Of its dtype, shape and bytes. It tells a later save that the piece is stored already."""
+
+
+class StoredTensor(msgspec.Struct):
+    shape: tuple[Count, ...]
+    pieces: list[StoredPiece]
+
+
+Index = dict[str, StoredTensor]
+
+
+def index_file(name: str) -> str:
+    return f"{name}.pieces.json"
+
+
+def parse_index(stored: Any) -> Index:
+    return msgspec.convert(stored, Index)
+
+
+def saves_in(run: Location) -> tuple[list[tuple[int, int, str]], list[str]]:
+    """The number, step and name of each finished save, oldest first, and the names of unfinished ones."""
+    whole, unfinished = committed(run / SAVES, marker=MANIFEST)
+    matches = filter(None, map(SAVE_NAME.fullmatch, whole))
+    return sorted((int(match[1]), int(match[2]), match[0]) for match in matches), unfinished
+
+
+def shared_name(manifest: SaveManifest, file: str) -> str:
+    """A file's path under `SHARED`, which it has or would get."""
+    return file if "/" in file else f"{manifest.id}/{file}"
+
+
+def places_of(save: Location, manifest: SaveManifest, file: str) -> list[Location]:
+    """Where to look, in order. A save's own file of tensors moves once a later save uses it."""
+    shared = save.parent.parent / SHARED / shared_name(manifest, file)
+    if "/" in file:
+        return [shared]
+    return [save / file, shared] if manifest.id and file.endswith(".safetensors") else [save / file]
+
+
+def open_file(save: Location, manifest: SaveManifest, file: str) -> Blob:
+    for place in places_of(save, manifest, file):
+        try:
+            return open_source(place)
+        except MissingFileError:
+            continue
+    raise missing(save, manifest, file)
+
+
+def missing(save: Location, manifest: SaveManifest, file: str) -> MissingFileError:
+    advice = f" A save may need files in its run's {SHARED}/ folder, so copy the whole run." * bool(
+        manifest.id
+    )
+    return MissingFileError(
+        f"{places_of(save, manifest, file)[0]}: this file of the save is missing.{advice}"
+    )

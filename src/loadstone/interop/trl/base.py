@@ -4,6 +4,9 @@ and its collator through the attributes that the transformers `Trainer` makes pu
 import copy
 import inspect
 import json
+import shutil
+import tempfile
+import warnings
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from functools import partial
@@ -11,19 +14,30 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 import datasets
-from transformers import Trainer
+from transformers import AutoProcessor, Trainer
 
 from loadstone.chat.data import ChatDataset, ChatStream, GroupedDataset, PackedDataset
 from loadstone.chat.data.views import BaseChatDataset
 from loadstone.chat.messages.rows import Task
 from loadstone.chat.processor import Processor
-from loadstone.errors import UsageError
+from loadstone.errors import LoadstoneWarning, UsageError
 from loadstone.interop.trainers.common import replaced
 from loadstone.interop.trainers.data import set_epoch
 from loadstone.interop.trainers.transformers_loader import TrainerLoader, stream_loader
 from loadstone.interop.trl.batches import Collator, Items, sides_of, with_float_pixels
-from loadstone.interop.trl.processors import as_transformers
 from loadstone.interop.trl.prompts import Prompts, StreamedPrompts
+
+
+def as_transformers(processor: Processor, **options: Any) -> Any:
+    """TRL insists on a processor of transformers, or for a model of text its tokenizer."""
+    with tempfile.TemporaryDirectory(prefix="loadstone-") as folder:
+        # The trainer's own saves warn of the options that transformers cannot follow.
+        with warnings.catch_warnings(action="ignore", category=LoadstoneWarning):
+            processor.save_pretrained(folder)
+        if config := processor._parts.model.files.get("config.json"):
+            shutil.copyfile(config, f"{folder}/config.json")
+        return AutoProcessor.from_pretrained(folder, **options)
+
 
 _BY_LENGTH = ("group_by_length", "batch_rebalance")
 _STREAM_STATE = "stream_state.json"

@@ -3,7 +3,7 @@
 import os
 import sys
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import Any
 
@@ -11,13 +11,20 @@ import xxhash
 
 from loadstone.checkpoints.saves.manifest import RANDOM_STATE
 from loadstone.distributed import Ranks
-from loadstone.errors import FormatError, LoadstoneError, MissingFileError, UsageError, warn
+from loadstone.errors import (
+    FormatError,
+    LoadstoneError,
+    MismatchError,
+    MissingFileError,
+    UsageError,
+    lines,
+    warn,
+)
 from loadstone.io.locks import Turn
 from loadstone.runs.folder import Folder
 from loadstone.runs.job.background import BackgroundSave, Snapshot, can_start_threads, let_saves_finish
 from loadstone.runs.job.claim import Claim, claim
 from loadstone.runs.job.lineage import Lineage
-from loadstone.runs.job.settings import JobSettings
 from loadstone.runs.job.signals import handlers_postponed
 from loadstone.runs.metrics import journal
 from loadstone.runs.metrics.journal import Record
@@ -34,6 +41,50 @@ from loadstone.runs.saves.random_state import RandomState
 from loadstone.runs.saves.retention import Ranking, Retention
 from loadstone.runs.saves.save import Save, list_saves
 from loadstone.runs.saves.sharing import Sharing
+from loadstone.runs.settings.differences import changed, show_change
+
+
+class JobSettings:
+    """Changes to the settings of a run. The first write stores them, so a refused start leaves no trace."""
+
+    def __init__(self) -> None:
+        self.changed: dict[str, tuple[Any, Any]] = {}
+        """The old and the new value of each setting that differs, by its dotted name."""
+        self._unstored: dict[Any, Any] | None = None
+
+    def set_own(self, folder: Folder, given: Mapping[Any, Any]) -> None:
+        """The caller's settings, beside which a trainer's stay."""
+        current = folder.current_settings()
+        added = {key: value for key, value in current.items() if key in folder.manifest.added_settings}
+        self._compare(folder, current, added | dict(given))
+
+    def set_trainers(self, folder: Folder, given: Mapping[str, Any], restored: Collection[str]) -> None:
+        """`restored` names those whose saved value a restore brings back, whatever is given now."""
+        current = self._unstored or folder.current_settings()
+        shared = {k: v for k, v in given.items() if k in folder.manifest.added_settings and k in current}
+        found = changed(current, current | shared)
+        if (undone := [key for key in found if key in restored]) and folder.steps():
+            raise MismatchError(
+                lines(
+                    f"{folder.location}: the save would undo these changes, so nothing was restored.",
+                    *(f"  {show_change(key, found[key])}" for key in undone),
+                    "Set them back, or start a new run for the new values.",
+                )
+            )
+        self._compare(folder, current, current | shared)
+
+    def _compare(self, folder: Folder, old: dict[Any, Any], new: dict[Any, Any]) -> None:
+        if found := changed(old, new):
+            self.changed |= found
+            self._unstored = new
+            heading = f"{folder.location}: these settings differ from the run's. Going on records the change."
+            warn(lines(heading, *(f"  {show_change(key, pair)}" for key, pair in found.items())))
+
+    def store(self, folder: Folder, step: int | None) -> None:
+        """`step` is that of the save from which the job went on, or None if it restored none."""
+        if self._unstored is not None:
+            folder.record_change(max(folder.steps(), default=0) if step is None else step, self._unstored)
+            self._unstored = None
 
 
 class _Turns:

@@ -7,8 +7,7 @@ from contextlib import suppress
 
 import msgspec
 
-from loadstone.checkpoints.saves.files import saves_in, shared_name
-from loadstone.checkpoints.saves.manifest import MANIFEST, SAVE_NAME, SAVES, SHARED
+from loadstone.checkpoints.saves.manifest import MANIFEST, SAVE_NAME, SAVES, SHARED, saves_in, shared_name
 from loadstone.errors import FileError, FormatError, MissingFileError
 from loadstone.io.atomic import STAGING_SUFFIX
 from loadstone.io.commit import withdraw

@@ -9,12 +9,14 @@ from typing import Any, NamedTuple
 import msgspec
 from isal.isal_zlib import crc32
 
-from loadstone.checkpoints.saves.index import StoredPiece, StoredTensor, index_file
 from loadstone.checkpoints.saves.manifest import (
     MANIFEST,
     SAVE_FORMAT,
     SAVES,
     SHARED,
+    StoredPiece,
+    StoredTensor,
+    index_file,
     json_checksum,
     save_manifest,
 )

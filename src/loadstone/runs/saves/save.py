@@ -1,26 +1,33 @@
 """One save of a run: a folder that appears whole, and leaves whole."""
 
+import shutil
 from collections.abc import Iterable
 from contextlib import closing
 from dataclasses import dataclass, field
 from functools import cached_property
+from pathlib import Path
 
-from loadstone.checkpoints.saves.files import missing, open_file, places_of, saves_in
 from loadstone.checkpoints.saves.manifest import (
+    FILES,
     MANIFEST,
     RANDOM_STATE,
     SAVE_FORMAT,
     SAVES,
+    SHARED,
     SaveManifest,
     check_content,
     check_size,
+    missing,
+    open_file,
+    places_of,
     save_manifest,
+    saves_in,
 )
 from loadstone.errors import MismatchError
 from loadstone.io.blob import Blob
 from loadstone.io.locations import Location
 from loadstone.io.threads import each
-from loadstone.runs.layout import read_json
+from loadstone.runs.layout import CHANGES, METRICS, RANK_PREDICTIONS, SETTINGS, file_errors, read_json
 
 
 @dataclass(frozen=True, order=True)
@@ -98,3 +105,27 @@ class Save:
 def list_saves(run: Location) -> list[Save]:
     """Oldest first."""
     return [Save(*found, run) for found in saves_in(run)[0]]
+
+
+def copy_save(save: Save, metrics: Path, target: Path) -> None:
+    """A local run of this one save, for tools that want a folder. Files are linked if they can be."""
+    run, own = save.run, Path(SAVES, save.name)
+    linked = {
+        Path(SHARED, file) if "/" in file else own / file: save.find(file) for file in save.manifest.files
+    }
+    linked[own / MANIFEST] = save.location / MANIFEST
+    names = [name for name in (MANIFEST, SETTINGS, CHANGES) if (run / name).is_file()]
+    names += [
+        f"{top}/{name}" for top in (FILES, RANK_PREDICTIONS) for name in (run / top).files(recursive=True)
+    ]
+    sources = linked | {Path(name): run / name for name in names}
+
+    def copy(path: Path) -> None:
+        (target / path).parent.mkdir(parents=True, exist_ok=True)
+        if not (path in linked and sources[path].link(Location.of(target / path))):
+            with open(target / path, "xb") as file:
+                file.writelines(sources[path].chunks())
+
+    with file_errors(target, "write"):
+        each(copy, sources)
+        shutil.copyfile(metrics, target / METRICS)

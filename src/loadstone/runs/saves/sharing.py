@@ -8,9 +8,7 @@ from collections import defaultdict
 from contextlib import closing, suppress
 from dataclasses import dataclass, field
 
-from loadstone.checkpoints.saves.files import shared_name
-from loadstone.checkpoints.saves.index import index_file
-from loadstone.checkpoints.saves.manifest import RANDOM_STATE, SHARED, Checksum
+from loadstone.checkpoints.saves.manifest import RANDOM_STATE, SHARED, Checksum, index_file, shared_name
 from loadstone.errors import FormatError, MissingFileError, warn
 from loadstone.io.locations import Location
 from loadstone.io.threads import each

@@ -14,8 +14,7 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image
 
-from loadstone.chat.data.checking.lengths import bins
-from loadstone.chat.data.checking.report import CheckReport, describe_media, describe_waste
+from loadstone.chat.data.checking.report import CheckReport, bins, describe_media, describe_waste
 from loadstone.chat.data.checking.shown_rows import Piece, ShownRow, describe_medium, show_row
 from loadstone.chat.data.problems import Problem, row_label
 from loadstone.chat.data.sources import DataFiles

@@ -1,16 +1,58 @@
 """What `check` has found."""
 
+import math
 from array import array
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from loadstone.arguments import whole_number
-from loadstone.chat.data.checking import lengths
 from loadstone.chat.data.packing.binpack import count_rows, plan_patterns
 from loadstone.chat.data.problems import Problem, shareable_text
 from loadstone.chat.plan import Plan
+
+Histogram = Mapping[int, int]
+"""How many rows have each length."""
+
+
+def total_tokens(histogram: Histogram) -> int:
+    return sum(length * count for length, count in histogram.items())
+
+
+def percentile(histogram: Histogram, percent: int) -> int:
+    """The least length that `percent` of the rows do not exceed."""
+    wanted, seen = sum(histogram.values()) * percent / 100, 0
+    for length in sorted(histogram):
+        seen += histogram[length]
+        if seen >= wanted:
+            break
+    return length
+
+
+def bins(histogram: Histogram, count: int) -> list[tuple[int, int, int]]:
+    """At most `count` equal ranges: the first and last length of each, and its rows."""
+    low, high = min(histogram), max(histogram)
+    step = (high - low) // count + 1
+    rows = [0] * ((high - low) // step + 1)
+    for length, number in histogram.items():
+        rows[(length - low) // step] += number
+    return [(low + at * step, min(low + (at + 1) * step - 1, high), number) for at, number in enumerate(rows)]
+
+
+def padding_waste(histogram: Histogram, batch_size: int) -> float:
+    """The expected share of padding in shuffled batches, each padded to its longest row."""
+    rows = sum(histogram.values())
+    drawn = min(batch_size, rows)
+    all_batches = math.comb(rows, drawn)
+    longest, seen, batches_below = 0.0, 0, 0
+    for length in sorted(histogram):
+        seen += histogram[length]
+        batches = math.comb(seen, drawn)
+        longest += length * ((batches - batches_below) / all_batches)
+        batches_below = batches
+    return max(0.0, 1 - total_tokens(histogram) / rows / longest)
+
 
 EXAMPLES = 5
 _MOST_RATES = 6
@@ -134,7 +176,7 @@ class CheckReport:
             "audio_hours": self.milliseconds.total() / _HOUR,
             "audio_hours_by_rate": {str(rate): own / _HOUR for rate, own in self.milliseconds.most_common()},
             "tokens": {
-                "total": lengths.total_tokens(self.lengths),
+                "total": total_tokens(self.lengths),
                 **{kind: self.counts[kind] for kind in kinds},
             },
             "lengths": self._distribution() if good else None,
@@ -143,21 +185,21 @@ class CheckReport:
         }
 
     def _distribution(self) -> dict[str, float]:
-        points = {name: lengths.percentile(self.lengths, percent) for name, percent in _PERCENTILES.items()}
-        return {**points, "mean": lengths.total_tokens(self.lengths) / self.lengths.total()}
+        points = {name: percentile(self.lengths, percent) for name, percent in _PERCENTILES.items()}
+        return {**points, "mean": total_tokens(self.lengths) / self.lengths.total()}
 
     def _waste(self, batch_size: int) -> dict[str, float]:
         max_length = self.max_length or max(self.lengths)
-        roomy = max(max_length, _SAMPLES_IN_A_ROW * lengths.percentile(self.lengths, 50))
+        roomy = max(max_length, _SAMPLES_IN_A_ROW * percentile(self.lengths, 50))
         row_length = self.max_length or 1 << (roomy - 1).bit_length()
         tokens, packed = (
-            lengths.total_tokens(self.lengths),
+            total_tokens(self.lengths),
             count_rows(plan_patterns(self.lengths, row_length)),
         )
         return {
             "batch_size": batch_size,
             "max_length": max_length,
-            "padded_to_longest": lengths.padding_waste(self.lengths, batch_size),
+            "padded_to_longest": padding_waste(self.lengths, batch_size),
             "padded_to_max_length": 1 - tokens / (self.lengths.total() * max_length),
             "packed": 1 - tokens / (packed * row_length),
             "packed_length": row_length,

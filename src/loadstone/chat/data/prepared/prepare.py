@@ -35,7 +35,7 @@ from loadstone.chat.data.prepared.shards import read_column
 from loadstone.chat.data.prepared.source_store import medium_location, size_of_medium, summary_of
 from loadstone.chat.data.problems import Problem
 from loadstone.chat.data.sources import Data, DataFiles
-from loadstone.chat.messages.errors import RowError
+from loadstone.chat.errors import RowError
 from loadstone.chat.messages.rows import Task
 from loadstone.chat.processor import Processor
 from loadstone.errors import FormatError, MismatchError, MissingFileError, lines

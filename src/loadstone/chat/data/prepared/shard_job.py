@@ -16,8 +16,8 @@ from loadstone.chat.data.prepared.shards import StoredRow, write_shard
 from loadstone.chat.data.prepared.stored_rows import as_json, joined, notes_on
 from loadstone.chat.data.problems import Problem, cause_of
 from loadstone.chat.data.records import Record, RecordReader, versions_of
+from loadstone.chat.errors import RowError
 from loadstone.chat.examples import plans_of, resize_example
-from loadstone.chat.messages.errors import RowError
 from loadstone.chat.messages.rows import Conversation
 from loadstone.chat.processor import Processor
 from loadstone.errors import LimitError, LoadstoneError, MissingFileError

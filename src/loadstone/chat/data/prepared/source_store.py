@@ -14,7 +14,7 @@ from xxhash import xxh3_128
 
 from loadstone.chat.data.prepared.manifest import MEDIA, MEDIUM_NAME, REPAIR
 from loadstone.chat.data.prepared.stored_rows import as_json, extras_of
-from loadstone.chat.messages.errors import RowError
+from loadstone.chat.errors import RowError
 from loadstone.chat.messages.parser import parse_messages
 from loadstone.chat.messages.rows import Conversation
 from loadstone.chat.modalities import AUDIO, Medium

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from loadstone.chat.errors import RowError
 from loadstone.chat.examples import Example
-from loadstone.chat.messages.errors import RowError
 from loadstone.chat.messages.rows import SAMPLE
 from loadstone.chat.plan import Plan
 from loadstone.chat.resized import Resized

@@ -5,8 +5,8 @@ from dataclasses import replace
 from numbers import Number
 from typing import Any
 
+from loadstone.chat.errors import RowError
 from loadstone.chat.messages.conversation import Message, media_of
-from loadstone.chat.messages.errors import RowError
 from loadstone.chat.messages.media_options import read_options
 from loadstone.chat.messages.parser import MEDIA_KEYS, Parser
 from loadstone.chat.messages.parts import read_medium, source_of

@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+from loadstone.chat.errors import RowError
 from loadstone.chat.messages.conversation import Message
-from loadstone.chat.messages.errors import RowError
 from loadstone.chat.messages.parser import Parser, is_item
 from loadstone.chat.messages.row_formats.columns import column_of
 from loadstone.chat.messages.row_formats.table import read_answer

@@ -4,8 +4,8 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
+from loadstone.chat.errors import RowError
 from loadstone.chat.messages.conversation import Message
-from loadstone.chat.messages.errors import RowError
 from loadstone.chat.messages.parser import PART, Parser
 from loadstone.chat.messages.row_formats.columns import ANSWER_COLUMNS, column_of
 from loadstone.chat.messages.row_formats.preferences import label_of, read_side, split_off_answer

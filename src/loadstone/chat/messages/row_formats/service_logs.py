@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
+from loadstone.chat.errors import RowError
 from loadstone.chat.messages.agent_logs import without_keys
-from loadstone.chat.messages.errors import RowError
 from loadstone.chat.messages.row_formats.columns import ANSWER_COLUMNS
 from loadstone.chat.messages.row_values import Row, as_list, without_nulls
 from loadstone.chat.messages.tools import one_or_more

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from numbers import Real
 from typing import Any
 
+from loadstone.chat.errors import RowError
 from loadstone.chat.messages.conversation import Message
-from loadstone.chat.messages.errors import RowError
 from loadstone.chat.messages.parser import Parser, is_turn
 from loadstone.chat.messages.parts import may_be_part
 from loadstone.chat.messages.row_formats.columns import (

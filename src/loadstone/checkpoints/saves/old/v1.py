@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 
-from loadstone.checkpoints.saves.index import Index, StoredPiece, StoredTensor
+from loadstone.checkpoints.saves.manifest import Index, StoredPiece, StoredTensor
 from loadstone.tensors.tensor import Tensor
 
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from loadstone.checkpoints.saves.index import Index, parse_index
+from loadstone.checkpoints.saves.manifest import Index, parse_index
 
 
 def read_index(name: str, stored: Any) -> Index:
