@@ -12,6 +12,7 @@ import shlex
 from contextlib import nullcontext
 
 import numpy as np
+import pyarrow as pa
 import pytest
 from PIL import Image
 
@@ -335,6 +336,20 @@ def test_options_beside_a_video_are_followed_or_refused(tmp_path, processor):
     assert ChatDataset([verl], processor, task="prompt").chat(0)["messages"][0]["content"][0]["fps"] == 2
 
 
+def test_an_offset_and_a_duration_choose_the_span_of_a_video(tmp_path, processor):
+    video, span = str(write_video(tmp_path / "a.mp4")), {"offset": 0.5, "duration": 0.5}
+
+    def frames(row, **options):
+        return ChatDataset([row], processor, **options).plan(0).media[0].indices
+
+    def in_part(keys):
+        return frames({"messages": turns([{"type": "video", "video": video} | keys])})
+
+    assert in_part(span) == in_part({"start": 0.5, "end": 1}) != in_part({"duration": 0.5}) == in_part({})
+    row = QA | {"video": video} | span
+    assert frames(row, **fixes(refusal([row], processor))[0]) == in_part(span)
+
+
 def test_a_column_that_the_template_reads_sets_its_variable(model):
     template = (
         "{% if enable_thinking %}THINK{% endif %}{% for d in documents or [] %}{{ d.text }}{% endfor %}"
@@ -422,6 +437,27 @@ def test_sides_that_ask_different_questions_are_a_bad_row(processor):
     row = {"chosen": turns("One?", "Good."), "rejected": turns("Two?", "Bad.")}
     with pytest.raises(UsageError, match="different questions"):
         ChatDataset([row], processor, task="preference")[0]
+
+
+@pytest.mark.parametrize("rejected", [turns("One?", "Bad."), "Bad."])
+def test_sides_with_different_system_prompts_are_a_bad_row(rejected, processor):
+    system = {"role": "system", "content": "Be brief."}
+    row = {"prompt": "One?", "chosen": [system, *turns("One?", "Good.")], "rejected": rejected}
+    with pytest.raises(UsageError, match="different system prompts"):
+        ChatDataset([row], processor, task="preference")[0]
+    pair = ChatDataset([row | {"system": "Be brief."}], processor, task="preference")[0]
+    assert all("Be brief." in processor.decode(pair[side]["input_ids"]) for side in ("chosen", "rejected"))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "values"),
+    [("float32", [3.8, 0.1, -1234.56, 1e-7, 7.0]), ("float64", [3.8, 1 / 3, 2**-14, 0.3330078125, 2.0**35])],
+)
+def test_a_number_is_learned_without_the_error_of_its_type(dtype, values, processor):
+    table = pa.table({"question": ["How much?"] * len(values), "answer": pa.array(values, dtype)})
+    dataset, prompts = (ChatDataset(table, processor, task=task) for task in ("sft", "prompt"))
+    assert [processor.decode(each["labels"]) for each in dataset] == [f"{each}<|im_end|>" for each in values]
+    assert [prompts.reference(index) for index in range(len(values))] == values
 
 
 def test_a_medium_has_one_source_everywhere(tmp_path, processor):

@@ -21,7 +21,12 @@ from loadstone.chat.messages.row_formats.columns import (
     take_column,
 )
 from loadstone.chat.messages.row_formats.media_columns import names_files, take_media, take_turn_media
-from loadstone.chat.messages.row_formats.preferences import SIDES, spell_out_sides, take_sides
+from loadstone.chat.messages.row_formats.preferences import (
+    SIDES,
+    refuse_different_systems,
+    spell_out_sides,
+    take_sides,
+)
 from loadstone.chat.messages.row_formats.references import PART_REFERENCE, hold_back_answer
 from loadstone.chat.messages.row_formats.service_logs import lift_declarations, unwrap_response
 from loadstone.chat.messages.row_formats.table import CLEAR_ANSWERS, take_turns, unwrap_request
@@ -86,6 +91,8 @@ class RowReader:
             self.options["plain_text"] = True
         if self._has_more(row):
             self._take_rest(row, is_plain)
+        if len(self.sides) > 1:
+            refuse_different_systems(self.sides)
         for messages in self.sides.values():
             label_places(messages)
         for key, value in row.items():

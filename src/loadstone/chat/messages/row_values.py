@@ -107,6 +107,14 @@ def as_number(value: Any) -> Any:
         return value
 
 
+def as_written(value: Any) -> Any:
+    """A float32 column hands 3.8 over as 3.799999952316284. That type keeps any six digits apart."""
+    if not isinstance(value, float) or value.is_integer():
+        return value
+    short = float(f"{value:.6g}")
+    return short if float(np.float32(short)) == value else value
+
+
 @lru_cache(maxsize=4096)
 def words_of(key: str) -> tuple[str, ...]:
     """Those of "meta.imgPaths2" are img and path."""

@@ -34,7 +34,7 @@ def _own(*names: str) -> dict[str, str]:
 
 
 _SHAPE = _own("max_pixels", "min_pixels", "resized_width", "resized_height", "crop", "pad", "stretch")
-_SPAN = _own("start", "end") | {"start_time": "start", "end_time": "end"}
+_SPAN = _own("start", "end", "offset") | {"start_time": "start", "end_time": "end"}
 
 IMAGE = Modality(
     "image",
@@ -65,7 +65,7 @@ AUDIO = Modality(
     "audio",
     "wave?|mp3|flac|og[ga]|m4a|aac|opus|aiff?|wma",
     _SPAN
-    | _own("sampling_rate", "offset")
+    | _own("sampling_rate")
     | {"sample_rate": "sampling_rate", "audio_start": "start", "audio_end": "end"},
 )
 MODALITIES: Mapping[str, Modality] = {each.name: each for each in (IMAGE, VIDEO, AUDIO)}

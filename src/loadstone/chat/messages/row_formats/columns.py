@@ -8,7 +8,7 @@ from typing import Any
 
 from loadstone.chat.families import all_spellings
 from loadstone.chat.messages.parser import REASONING_KEYS
-from loadstone.chat.messages.row_values import Row, Unread, as_list, is_empty, value_at, without
+from loadstone.chat.messages.row_values import Row, Unread, as_list, as_written, is_empty, value_at, without
 from loadstone.chat.modalities import MODALITIES
 from loadstone.errors import UsageError
 
@@ -190,7 +190,7 @@ def as_lines(name: str, value: Any, *, lettered: bool) -> list[str]:
 
 def _as_text(value: Any) -> str:
     try:
-        return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+        return value if isinstance(value, str) else json.dumps(as_written(value), ensure_ascii=False)
     except (TypeError, ValueError) as error:
         raise UsageError(
             f'a {type(value).__name__} is mapped to "input", which takes text. Map it to a medium.'

@@ -87,8 +87,10 @@ def _take_options(row: Row, media: list[Medium], wants_sound: bool) -> dict[str,
     for key in [key for key in row if key in OPTION_COLUMNS and not is_empty(row[key])]:
         kind, option = OPTION_COLUMNS[key]
         options[kind][option] = as_number(row.pop(key))
-    if "offset" in options[AUDIO.name] and "duration" in row:
-        options[AUDIO.name]["duration"] = as_number(row.pop("duration"))
+    if "duration" in row and (spans := [own for own in options.values() if "offset" in own]):
+        duration = as_number(row.pop("duration"))
+        for own in spans:
+            own["duration"] = duration
     if any(medium.modality is VIDEO for medium in media):
         asked = [as_number(row.pop(key)) for key in _SOUND_KEYS if not is_empty(row.get(key))]
         options[VIDEO.name] |= {"audio": True} if wants_sound or any(asked) else {}

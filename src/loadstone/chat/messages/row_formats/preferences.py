@@ -137,3 +137,15 @@ def take_sides(row: Row, turns: list[Message], parser: Parser) -> dict[str, list
             "the chosen and the rejected conversation ask different questions. Give both the same."
         )
     return labelled
+
+
+def refuse_different_systems(sides: Mapping[str, list[Message]]) -> None:
+    """For sides that have had the row's "system" column."""
+    chosen, rejected = (
+        " ".join(text for turn in sides[side] if turn.role == "system" for text in turn.texts).split()
+        for side in SIDES
+    )
+    if chosen != rejected:
+        raise RowError(
+            "the chosen and the rejected conversation have different system prompts. Give both the same."
+        )

@@ -10,7 +10,16 @@ from loadstone.chat.messages.parser import PART, Parser
 from loadstone.chat.messages.row_formats.columns import ANSWER_COLUMNS, column_of
 from loadstone.chat.messages.row_formats.preferences import label_of, read_side, split_off_answer
 from loadstone.chat.messages.row_formats.table import CLEAR_ANSWERS, has_turns, read_answer
-from loadstone.chat.messages.row_values import Row, Unread, is_empty, same, value_at, without, words_of
+from loadstone.chat.messages.row_values import (
+    Row,
+    Unread,
+    as_written,
+    is_empty,
+    same,
+    value_at,
+    without,
+    words_of,
+)
 
 PART_REFERENCE = f"{PART}.reference"
 """Where Tarsier's benchmarks have it."""
@@ -52,7 +61,7 @@ def _take_reference(row: Row) -> tuple[str, Any]:
     value, rest = value_at(row, name), without(row, name)
     row.clear()
     row.update(rest)
-    return name, value
+    return name, as_written(value)
 
 
 def hold_back_answer(row: Row, turns: list[Message], parser: Parser) -> tuple[list[Message], Any, str]:

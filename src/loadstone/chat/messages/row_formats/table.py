@@ -22,6 +22,7 @@ from loadstone.chat.messages.row_formats.columns import (
 from loadstone.chat.messages.row_values import (
     Row,
     as_list,
+    as_written,
     describe_value,
     is_empty,
     listed,
@@ -119,7 +120,7 @@ def read_answer(parser: Parser, value: Any, column: str) -> list[Message]:
 def _as_content(value: Any, column: str) -> Any:
     """A column's value as a turn has it. A number is text, as in a CSV file."""
     if isinstance(value, Real) and not isinstance(value, bool):
-        return str(value)
+        return str(as_written(value))
     if isinstance(value, str) or is_empty(value):
         return value
     items = value if isinstance(value, list) else [value]
