@@ -239,7 +239,7 @@ def test_a_kill_at_any_step_leaves_the_old_or_the_new(
     (out / "notes.txt").write_text("mine")
     seen = []
     at_each_step(monkeypatch, lambda: seen.append(visible(out)))
-    source = new if with_config else new / "model.safetensors"
+    source = new if with_config else (new / "model.safetensors").rename(new / "alone.safetensors")
     result = loadstone.convert(source, out, max_shard_size=sizes[1], force=True)
     assert [state for state, _ in itertools.groupby(seen)] == [({0}, 0), ({1}, int(with_config))]
     left = ["notes.txt"] if with_config else ["notes.txt", "config.json", "vocab.json"]

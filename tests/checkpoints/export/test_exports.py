@@ -258,10 +258,27 @@ def test_the_destinations_own_files_never_describe_other_weights(tmp_path, out):
     tiny("llama", num_hidden_layers=3).config.save_pretrained(out)
     for destination in (out, out / "model.safetensors"):
         with pytest.raises(MismatchError, match="2 of 3 layers"):
-            loadstone.convert(source / "model.safetensors", destination)
+            loadstone.convert((source / "model.safetensors").read_bytes(), destination)
     assert names_in(out) == ["config.json"]
     loadstone.convert(source, out, force=True)
     assert config_of(out) == config_of(source)
+
+
+def test_a_models_file_does_not_go_beside_another_models_config(tmp_path, out):
+    tiny("llama").save_pretrained(source := tmp_path / "source")
+    file = source / "model.safetensors"
+    tiny("llama", rms_norm_eps=0.1).config.save_pretrained(out)
+    for destination in (out, out / "model.safetensors"):
+        with pytest.raises(UsageError, match="in rms_norm_eps"):
+            loadstone.convert(file, destination, force=True)
+        with pytest.raises(UsageError, match="in rms_norm_eps"):
+            loadstone.average([file, file], destination)
+    assert names_in(out) == ["config.json"]
+    tiny("llama").config.save_pretrained(out)
+    loadstone.convert(file, out)
+    (source / "config.json").write_text("{")
+    loadstone.convert(file, out, force=True)
+    assert loadstone.diff(file, out).equal
 
 
 def test_no_input_is_overwritten(tmp_path):

@@ -54,6 +54,10 @@ class Selection:
             self.select not in (None, "model") or self.all_tensors or self.strip_prefix or self.rename_keys
         )
 
+    @property
+    def takes_whole(self) -> bool:
+        return not (self.changes_keys or self.include or self.exclude)
+
 
 @dataclass(frozen=True)
 class Model:
@@ -69,6 +73,8 @@ class Model:
     parts: Mapping[str, "Model"] = field(default_factory=dict)
     """Further weights, by the paths of their files: a pipeline's components, or an embedding's last layer."""
     source: Location | None = None
+    taken_from: Location | None = None
+    """The folder whose model this is, where only its file of weights was named, and taken whole."""
     is_saved: bool = False
     """Whether the weights come from safetensors files, as `save_pretrained` writes them."""
     is_loadable: bool = False
@@ -161,6 +167,8 @@ class Sources:
             is_adapter = has_peft_keys(model.weights) and (source.parent / ADAPTER_CONFIG).is_file()
             folder = source.parent if is_adapter or (as_base and source.base_name in USUAL_WEIGHTS) else None
         if folder is None:
+            if isinstance(source, Location) and source.base_name in USUAL_WEIGHTS and selection.takes_whole:
+                return replace(model, taken_from=source.parent)
             return model
         if not with_files:
             return replace(model, config=config_in(model_files.folder_with_config(folder)) or None)

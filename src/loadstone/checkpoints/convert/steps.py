@@ -3,6 +3,7 @@
 import json
 import posixpath
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 
 from loadstone.checkpoints.checkpoint import CONVERTED_METADATA
@@ -23,7 +24,7 @@ from loadstone.checkpoints.transforms.architectures import architecture_of, name
 from loadstone.checkpoints.transforms.configs import DTYPE, changed_fields, with_dtype, without_quantization
 from loadstone.checkpoints.transforms.precision import FLOAT32, is_float, main_dtype, stays_float32
 from loadstone.checkpoints.weights.quantized.groups import groups_in
-from loadstone.errors import MismatchError, UsageError
+from loadstone.errors import LoadstoneError, MismatchError, UsageError
 from loadstone.tensors.casts import cast
 from loadstone.tensors.dtypes import DType
 from loadstone.tensors.tensor import identity
@@ -33,6 +34,16 @@ def with_config_at(model: Model, place: Destination) -> Model:
     """Weights that bring no config will be loaded by the one that is in the destination."""
     is_alone = model.weights and model.config is None and ADAPTER_CONFIG not in model.files.contents
     config = config_in(place.folder) if is_alone and place.is_model else None
+    if config and model.taken_from:
+        own = {}
+        with suppress(LoadstoneError):  # it was not asked for, and a signed URL gives no right to it
+            own = config_in(model.taken_from)
+        if fields := changed_fields(own, config):
+            raise UsageError(
+                f"{place.folder / CONFIG} differs from {model.taken_from / CONFIG} in {keys.listed(fields)}, "
+                "and would load these weights as another model. Convert the source's folder, or write a "
+                ".safetensors file of another name."
+            )
     return replace(model, config=config or model.config, keeps_copies=place.name is not None)
 
 
