@@ -1,6 +1,8 @@
 """Batches, pixel types, the stored middle form, and use from threads and workers."""
 
 import pickle
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
@@ -153,6 +155,28 @@ def test_threads_share_a_processor(small_folder, small):
     with ThreadPoolExecutor(8) as pool:
         for chat, sample in zip(chats, pool.map(lambda chat: fresh(chat, train=True), chats), strict=True):
             assert_identical(sample, small(chat, train=True))
+
+
+FIRST_CALLS = """
+import sys, threading
+from concurrent.futures import ThreadPoolExecutor
+from loadstone import Processor
+
+sys.setswitchinterval(1e-6)
+proc, start = Processor.from_pretrained(sys.argv[1]), threading.Barrier(4)
+
+def call(text):
+    start.wait()
+    chat = [{"role": "user", "content": text}, {"role": "assistant", "content": "A"}]
+    return proc(chat, train=True)["input_ids"].tobytes()
+
+print(len(set(ThreadPoolExecutor(4).map(call, "abcd"))))
+"""
+
+
+def test_threads_may_make_the_first_calls_of_a_process():
+    command = [sys.executable, "-c", FIRST_CALLS, str(folder_of("qwen3-vl"))]
+    assert subprocess.check_output(command, text=True) == "4\n"
 
 
 def test_pickling(folder):

@@ -57,7 +57,8 @@ def cast(tensor: Tensor, element: DType, *, name: str = "", in_cache: bool = Fal
     def fill(box: Box, out: Array, checked: bool) -> None:
         values = values_in(tensor, box, checked)
         if cast_into(values, out):
-            largest = np.abs(values[np.isfinite(values)].astype(np.float64)).max()
+            finite = values[np.isfinite(values)].astype(np.float64)
+            largest = finite[np.abs(finite).argmax()]
             example = ", such as bfloat16" if element.name == "float16" else ""
             raise UsageError(
                 f"{name or tensor} holds {largest:g}, which is too large for {element.name}. "

@@ -150,6 +150,8 @@ def _open_fast(vocabulary: Vocabulary) -> Any:
         ).backend
     except (RuntimeError, ValueError):
         return None
+    # A process's first call imports NumPy's interface. Threads that come in meanwhile would fail.
+    backend.encode("")
     return backend if re.search(rf"merges_count: {vocabulary.merge_count}\b", repr(backend)) else None
 
 
