@@ -26,7 +26,9 @@ def built_references(class_name: str, config: Config) -> list[Reference]:
             cls = getattr(transformers, class_name)
             if not issubclass(cls, transformers.PreTrainedModel):
                 return []
-            with _offline(), torch.device("meta"):
+            # In a ZeRO-3 job the model would be partitioned, which waits for ranks that are not exporting.
+            unpartitioned = import_module("transformers.modeling_utils").set_zero3_state()
+            with _offline(), unpartitioned, torch.device("meta"):
                 model = cls._from_config(
                     cls.config_class.from_dict(_plain(config)), attn_implementation="eager"
                 )
