@@ -3,6 +3,7 @@
 import base64
 import contextlib
 import io
+import os
 import struct
 
 import av
@@ -25,7 +26,7 @@ from tests.media.recordings import (
     write_wav,
 )
 from tests.media.video.clips import write_clip
-from tests.support import shared
+from tests.support import run_python, shared
 
 SECONDS = 4.37
 KINDS = {
@@ -295,6 +296,25 @@ def test_a_mix_that_would_erase_the_sound_is_refused(tmp_path):
             read_audio(source)
     late = write_wav(tmp_path / "a.wav", np.pad(chirp(1, 44_100, 2), ((44_100, 0), (0, 0))), 44_100)
     assert not read_audio(late, end=0.9).any() and len(read_audio(late, end=1)) == 16_000
+
+
+FORK_AFTER_READING = """
+import gc, os, signal, sys
+from loadstone.media import read_audio
+
+gc.disable()
+read_audio(sys.argv[1])
+if not (child := os.fork()):
+    signal.alarm(20)
+    gc.collect()
+    os._exit(0)
+print(os.waitpid(child, 0)[1])
+"""
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+def test_a_forked_worker_can_collect_what_its_parent_left(files):
+    assert run_python("-c", FORK_AFTER_READING, files / "video.mp4").stdout == "0\n"
 
 
 def test_the_limit_is_on_the_span(files):

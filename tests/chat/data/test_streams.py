@@ -327,6 +327,16 @@ def test_a_shard_that_is_replaced_is_an_error_and_a_copy_is_not(folders, process
         loaders(ChatStream(folders["tar"], processor), 1, state)
 
 
+def test_a_state_is_refused_once_its_filter_is_gone(folders, processor):
+    stream = ChatStream(folders["jsonl"], processor, keep=["id"])
+    [loader] = loaders(stream.filter(lambda row: row["id"] % 2), 1)
+    first, state = ids_of(islice(loader, 2)), loader.state_dict()
+    [resumed] = loaders(stream.filter(lambda row: row["id"] % 2), 1, state)
+    assert sorted(flat(first + ids_of(resumed))) == list(range(1, 80, 2))
+    with pytest.raises(MismatchError, match="other data"):
+        loaders(stream, 1, state)
+
+
 def test_bad_rows_are_errors_or_are_counted(tmp_path, processor):
     write_shards(tmp_path, [6, 6], row=lambda n: text_row(n) | {"image": "gone.png" if n == 8 else None})
     with pytest.raises(LoadstoneError, match=r"part-001\.jsonl:3: .*gone\.png"):

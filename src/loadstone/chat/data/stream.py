@@ -184,7 +184,7 @@ class ChatStream(Stream):
     @property
     def fingerprint(self) -> str:
         """Tells these samples from others, by the names, sizes and versions of the shards."""
-        own = [part.files.fingerprint for part in self._parts]
+        own = [part.files.fingerprint + " filtered" * len(part.predicates) for part in self._parts]
         return digest_of("stream", own, self.weights, self.processor.fingerprint, self.train, self.max_length)
 
     @property

@@ -63,7 +63,7 @@ class Stream(ABC):
     @property
     @abstractmethod
     def pipeline(self) -> str:
-        """Equal on all ranks for the same stream. Unlike the fingerprint, it tells filters apart."""
+        """Equal on all ranks for the same stream. Unlike the fingerprint, it knows filters by name."""
 
     @abstractmethod
     def admit(self, source: int, value: Any, seed: int, epoch: int) -> Admitted | None: ...

@@ -51,8 +51,13 @@ def resample_array(samples: Array, rate: int, target: int) -> Array:
     return resample_frames((_frame_of(chunk, rate) for chunk in chunks), target)
 
 
+def _resampler(layout: str | None = None, rate: int | None = None) -> Any:
+    # With threads, a forked worker that collects it as garbage would wait for them for ever.
+    return require("av", "Resampling audio").AudioResampler("flt", layout, rate, threads=1)
+
+
 def resample_frames(frames: Iterable[Any], target: int) -> Array:
-    resampler = require("av", "Resampling audio").AudioResampler("flt", "mono", target)
+    resampler = _resampler("mono", target)
     mixable = (_mixable(frame) for frame in frames)
     parts = [out.to_ndarray()[0] for frame in chain(mixable, [None]) for out in resampler.resample(frame)]
     return np.concatenate(parts) if parts else np.empty(0, np.float32)
@@ -94,5 +99,5 @@ def _mixable(frame: Any) -> Any:
     channels = frame.layout.nb_channels
     if channels <= _MOST_MIXED:
         return frame
-    [packed] = require("av", "Resampling audio").AudioResampler("flt").resample(frame)
+    [packed] = _resampler().resample(frame)
     return _frame_of(packed.to_ndarray().reshape(-1, channels), frame.sample_rate)
