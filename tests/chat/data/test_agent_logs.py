@@ -298,3 +298,19 @@ def test_results_find_their_calls_wherever_they_lie(processor):
     assert results(warm, {"role": "tool", "content": "cold"}) == ["cold", "warm"]
     with pytest.raises(UsageError, match="'1' has several results"):
         results(COLD, COLD)
+
+
+@pytest.mark.parametrize("name", ["qwen3", "qwen3-vl", "qwen3.5", "gemma4"])
+def test_arguments_as_text_are_json_under_every_template(name):
+    processor = Processor.from_pretrained(shared(f"data/models/{name}"))
+
+    def sample(arguments):
+        made = call("1") | {"function": {"name": "weather", "arguments": arguments}}
+        return ChatDataset([[ASKED, WAITING | {"tool_calls": [made]}]], processor)[0]
+
+    assert_same(sample('{"city": "Oslo"}'), sample({"city": "Oslo"}))
+    for empty in ("", " "):
+        assert_same(sample(empty), sample({}))
+    for broken in ('{"city": "Os', "{'city': 'Oslo'}"):
+        with pytest.raises(UsageError, match="not valid JSON"):
+            sample(broken)

@@ -56,12 +56,13 @@ class Form(NamedTuple):
         return {**outer, "type": "function", "function": inner}
 
     def call(self, call: Mapping[str, Any], where: str) -> Mapping[str, Any]:
-        if self.arguments == "as given":
-            return self.tool(call)
         arguments = function_of(call).get("arguments")
         if self.arguments == "objects" and not isinstance(arguments, Mapping):
-            call = with_function(call, arguments=_parsed(arguments, where))
-        elif self.arguments == "text" and not isinstance(arguments, str):
+            call = with_function(call, arguments=_as_object(arguments, where))
+        elif isinstance(arguments, str):  # The template prints this text where JSON belongs.
+            _parsed(arguments, where)
+            call = call if arguments.strip() else with_function(call, arguments="{}")
+        elif self.arguments == "text":
             call = with_function(
                 call, arguments=json.dumps(arguments or {}, ensure_ascii=False, default=_listed)
             )
@@ -107,11 +108,18 @@ def with_function(tool: Mapping[str, Any], **changes: Any) -> Mapping[str, Any]:
     return {**tool, "function": changed} if is_nested(tool) else changed
 
 
-def _parsed(arguments: Any, where: str) -> Mapping[str, Any]:
+def _parsed(arguments: str, where: str) -> Any:
     try:
-        parsed = json.loads((arguments or "").strip() or "{}")
-    except (ValueError, RecursionError, AttributeError):
-        parsed = arguments
+        return json.loads(arguments.strip() or "{}")
+    except (ValueError, RecursionError) as error:
+        raise UsageError(
+            f"{where}: the arguments of a tool call are {arguments!r:.80}, which is not valid JSON. "
+            "Give a dict, or the JSON text of one."
+        ) from error
+
+
+def _as_object(arguments: Any, where: str) -> Mapping[str, Any]:
+    parsed = _parsed(arguments, where) if isinstance(arguments, str) else arguments or {}
     if not isinstance(parsed, dict | None):
         raise UsageError(
             f"{where}: the arguments of a tool call are {arguments!r:.80}, and the chat template wants "
