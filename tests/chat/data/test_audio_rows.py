@@ -104,3 +104,52 @@ def test_the_command_shows_sound_and_the_page_plays_it(tmp_path):
     )
     with wave.open(io.BytesIO(base64.b64decode(source))) as played:
         assert played.readframes(10**9) == (tmp_path / "a.wav").read_bytes()[44:][: 15 * 32000]
+
+
+@pytest.fixture
+def recording(tmp_path):
+    return QA | {"audio": str(write_wav(tmp_path / "a.wav", chirp(6)))}
+
+
+def heard(row, processor, **options):
+    """In hundredths of a second."""
+    return int(ChatDataset([row], processor, **options)[0]["feature_attention_mask"].sum())
+
+
+def test_a_duration_beside_a_start_is_mapped_or_ignored(omni, recording):
+    row, start = recording | {"start": 2, "duration": 3}, {"start": "audio.start"}
+    fix = fixes(refusal([row], omni))[0]
+    assert fix == {"columns": start | {"duration": "audio.duration"}}
+    assert heard(row, omni, **fix) == 300
+    assert '"duration" holds' in refusal([row], omni, columns=start)
+    assert heard(row, omni, columns=start | {"duration": None}) == 400
+    assert heard(recording | {"duration": 3}, omni) == 600
+    part = {"type": "audio", "audio": recording["audio"], "start": 2}
+    assert heard(turns([part | {"duration": 3}]), omni) == 300
+    assert heard(turns([part | {"duration": 6}]), omni) == 400  # the length of the file
+    assert heard({"messages": turns([part]), "took": 3}, omni, columns={"took": "audio.duration"}) == 300
+
+
+@pytest.mark.parametrize(
+    "span",
+    [
+        {"start_ms": 0, "end_ms": 3000},
+        {"start_sample": 16000},
+        {"start_frame": 16000},
+        {"timestamp": [2, 5]},
+        {"meta": {"segment": [70.5, 75.0]}},
+    ],
+)
+def test_a_span_that_cannot_be_mapped_is_to_be_converted(span, omni, recording):
+    message = refusal([recording | span], omni)
+    assert "convert it to seconds" in message
+    assert fixes(message)[0] == {"columns": dict.fromkeys(span)}
+
+
+def test_a_pair_that_chooses_no_span_passes(omni, recording):
+    for extra in (
+        {"size": [720, 1280]},
+        {"speaker_ids": [1, 2]},
+        {"timestamp": [2.04, 65], "answer": "From 2.0 to 01:05."},
+    ):
+        assert heard(recording | extra, omni) == 600

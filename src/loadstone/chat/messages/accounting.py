@@ -22,11 +22,11 @@ from loadstone.chat.messages.marks import is_mark
 from loadstone.chat.messages.media_root import MediaRoot
 from loadstone.chat.messages.parser import is_turn
 from loadstone.chat.messages.parts import kind_of_bytes, kind_of_text
-from loadstone.chat.messages.row_formats.column_names import Meaning, meaning_of
+from loadstone.chat.messages.row_formats.column_names import Meaning, is_spelling_of, meaning_of
 from loadstone.chat.messages.row_formats.table import choice_in
 from loadstone.chat.messages.row_values import Unread, as_list, as_number, is_empty, leaves_of, same
 from loadstone.chat.messages.tools import function_of
-from loadstone.chat.modalities import AUDIO, MODALITIES, kind_named
+from loadstone.chat.modalities import AUDIO, MODALITIES, Medium, kind_named
 from loadstone.io.urls import scheme_of
 
 MOST_TAGS = 4
@@ -43,6 +43,10 @@ _MARKED_ANSWER = re.compile(r"<(think|thinking|reasoning|answer)>\s*[^<\s]|\S\s*
 _FILE_NAME = re.compile(r"[^\n\0]*(?:\w\.\w{1,8}|[/\\][^\n\0/\\]+)")
 _VERSION = re.compile(r"[A-Za-z][A-Za-z.-]*[\d_][\w.-]*")  # of a prompt, such as "v2"
 _PLAIN_TAG = re.compile(r"[\w-]{1,50}(?: [\w-]{1,15}){0,3}|[0-9a-f]{1,100}", re.ASCII)
+_TIME = re.compile(r"\d+(?::\d\d)*(?:\.\d+)?")
+_SMALLEST_SIDE = 64
+_STARTS, _ENDS = frozenset({"start", "start_frame"}), frozenset({"end", "end_frame"})
+_SPAN_OPTIONS = _STARTS | _ENDS | {"duration"}
 _SCALARS = (Number, np.generic, datetime.date, datetime.time, datetime.timedelta, UUID, Enum)
 
 
@@ -66,6 +70,8 @@ NUMBER, TAG, COPY, LISTED, WRAPPED = "number", "tag", "copy", "listed tag", "wra
 HARMLESS = frozenset({NUMBER, TAG, COPY, LISTED, WRAPPED})
 """The last two depend on the other rows. The value of a wrapped copy is the words around the conversation."""
 TEXT, TURNS, CHOICES, MARK = "text", "turns", "choices", "a mask or weight"
+SPANS = {f"a span of the {name}": name for name, each in MODALITIES.items() if "start" in each.options}
+"""The kinds of a value that may choose a span and cannot be mapped as it is, each with its medium."""
 _MEDIA_NOUNS = {"image": "an image", "video": "a video", "audio": "audio"}
 
 
@@ -98,6 +104,14 @@ def texts_within(value: Any) -> Iterator[str]:
 @lru_cache(maxsize=4096)
 def _is_text_option(key: str) -> bool:
     return any(modality.options.get(key) in ("start", "end", "sampler") for modality in MODALITIES.values())
+
+
+def _seconds_in(time: str) -> float:
+    return sum(float(part) * 60.0**at for at, part in enumerate(reversed(time.split(":")[-3:])))
+
+
+def _lacks_end(medium: Medium) -> bool:
+    return not _STARTS.isdisjoint(medium.options) and _ENDS.isdisjoint(medium.options)
 
 
 def _json_in(text: str) -> Any:
@@ -239,9 +253,12 @@ class Auditor:
                 or is_tag
                 or isinstance(setting, Mapping)
                 or ("page" in option and not is_stack)
+                or (option == "duration" and not _lacks_end(medium))
             ):
                 continue
             if not same(setting, medium.options.get(option)):
+                if option in _SPAN_OPTIONS and not is_spelling_of(option, key, medium.modality):
+                    return f"a span of the {medium.kind}", None
                 # Tools differ on whether pages count from 0.
                 return (
                     f"an option of the {medium.kind}",
@@ -295,7 +312,9 @@ class Auditor:
         if not depth and self._is_turn_mask(items):
             self._add(path, MARK, items)
         elif all(type(item) in (int, float) for item in items):
-            if (self.has_rate and len(items) > 4) or len(items) >= _LONGEST_LIST:
+            if len(items) == 2 and (kind := self._spanned(path, key, *items)):
+                self._add(path, f"a span of the {kind}", items)
+            elif (self.has_rate and len(items) > 4) or len(items) >= _LONGEST_LIST:
                 self._add(path, *(("audio", items, AUDIO.plural) if self.has_rate else ("an array", items)))
             else:
                 is_pixel = (
@@ -315,6 +334,25 @@ class Auditor:
                     each._replace(target="messages") if each.kind == TURNS else each
                     for each in self._found[before:]
                 ]
+
+    def _spanned(self, path: str, key: str, start: float, end: float) -> str | None:
+        """The kind of medium that is read whole, though this pair of numbers may choose a span of it."""
+        is_size = type(start) is type(end) is int and start >= _SMALLEST_SIDE
+        is_listed = "[]" in path.removeprefix(self._unread.name)
+        if not 0 <= start < end or is_size or is_listed or meaning_of(key).is_id:
+            return None
+        whole = (
+            medium.kind
+            for medium in self.media
+            if "start" in medium.modality.options and not isinstance(medium.source, list)
+            if medium.options.keys().isdisjoint((*_SPAN_OPTIONS, "indices", "times"))
+        )
+        if not (kind := next(whole, None)):
+            return None
+        # A pair that the turns repeat, perhaps rounded, is what they speak of.
+        texts = [*self._texts, *map(str, leaves_of(self.reference))]
+        said = [_seconds_in(time) for text in texts for time in _TIME.findall(text)]
+        return None if all(any(abs(time - edge) < 1 for time in said) for edge in (start, end)) else kind
 
     def _is_whole_request(self, items: list[Any]) -> bool:
         """Turns that end by asking the row's one question, as a log has them beside that question."""

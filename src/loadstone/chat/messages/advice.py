@@ -4,7 +4,7 @@ import shlex
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
-from loadstone.chat.messages.accounting import CHOICES, MARK, TEXT, Verdict
+from loadstone.chat.messages.accounting import CHOICES, MARK, SPANS, TEXT, Verdict
 from loadstone.chat.messages.parser import is_turn
 from loadstone.chat.messages.row_formats.column_names import meaning_of
 from loadstone.chat.messages.row_formats.columns import (
@@ -124,6 +124,11 @@ def for_unread(schema: _Schema, findings: Sequence[Verdict], rows: Rows, places:
     reading = _completed(schema, {}, rows) if _wanted(findings, {}) else None
     if reading and any(reading.values()):
         steps.append(f"To read {it}, pass {as_options(schema.columns, reading)}.")
+    if medium := next((SPANS[each.kind] for each in findings if each.kind in SPANS), None):
+        steps.append(
+            f'To use only a span, convert it to seconds, in columns that you map to "{medium}.start" and to '
+            f'"{medium}.end" or "{medium}.duration".'
+        )
     ignoring: Fix = dict.fromkeys("*" if is_many else names)
     if schema.findings_with(ignoring, rows) is not None:
         steps.append(f"To ignore {it}, pass {as_options(schema.columns, ignoring)}.")

@@ -27,18 +27,26 @@ def read_options(kind: str, keys: Mapping[str, Any]) -> dict[str, Any]:
             options[known[key]] = _checked(known[key], value)
         else:
             refuse_misspelling(key, kind)
-    if "offset" in options:  # As in NeMo's manifests. Without an offset, a duration only describes the file.
-        span = {"start": (start := seconds("offset", options.pop("offset")))}
-        if not is_empty(keys.get("duration")):
-            span["end"] = start + seconds("duration", keys["duration"])
-        if not span.keys().isdisjoint(options):
+    duration = keys.get("duration")
+    if "offset" in options:  # As in NeMo's manifests.
+        if "start" in options or ("end" in options and not is_empty(duration)):
             raise UsageError("offset and duration choose a span, and so do start and end. Keep one pair.")
-        options |= span
+        options["start"] = seconds("offset", options.pop("offset"))
+    # Without a start, or beside an end, a duration only describes the file.
+    if "start" in options and "end" not in options and not is_empty(duration):
+        options = with_duration(options, duration)
     if ("resized_width" in options) != ("resized_height" in options):
         raise UsageError("resized_width and resized_height go together. Give both.")
     if not is_empty(keys.get("mask_boxes")):
         raise UsageError("mask_boxes is not supported. Mask the frames beforehand, and remove the key.")
     return options
+
+
+def with_duration(options: Mapping[str, Any], duration: Any) -> dict[str, Any]:
+    """The options, with the end that lies so many seconds after their start."""
+    if other := next((name for name in ("end", "start_frame", "end_frame") if name in options), None):
+        raise UsageError(f"duration chooses a span with a start in seconds, and not with {other}. Keep one.")
+    return {**options, "end": seconds("start", options.get("start", 0)) + seconds("duration", duration)}
 
 
 def _checked(name: str, value: Any) -> Any:

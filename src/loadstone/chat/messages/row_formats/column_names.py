@@ -66,11 +66,18 @@ def _option(modality: Modality, key: str, words: tuple[str, ...]) -> str | None:
         return None if option in ("seed", "sampling_rate") else option
     unit = "_frame" if "frame" in words else ""
     for edge, names in (("start", {"start", "begin"}), ("end", {"end", "stop"})):
-        if not names.isdisjoint(words) and edge + unit in options:
-            return edge + unit
+        if not names.isdisjoint(words) and edge in options:
+            return edge + unit if edge + unit in options else edge
+    if "duration" in words and "start" in options:
+        return "duration"
     if "audio" in words and "has" not in words and "audio" in options:
         return "audio"
     return next((name for name in options if name.endswith("page")), None) if words == ("page",) else None
+
+
+def is_spelling_of(option: str, key: str, modality: Modality) -> bool:
+    """Whether a key is one of the option's own names. Any other may count in another unit."""
+    return any(modality.options.get(name, name) == option for name in (key, "_".join(words_of(key))))
 
 
 @lru_cache(maxsize=4096)

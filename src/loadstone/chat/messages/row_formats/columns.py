@@ -44,7 +44,7 @@ STANDARD_NAME = {alias: name for name, aliases in ALIASES.items() for alias in a
 OPTION_COLUMNS = {
     f"{name}.{option}": (name, option)
     for name, modality in MODALITIES.items()
-    for option in modality.options.values()
+    for option in (*modality.options.values(), *["duration"] * ("start" in modality.options))
 }
 """A column that is mapped to "video.start" sets that option of the row's videos."""
 ADDED = "<input>"

@@ -7,7 +7,7 @@ from typing import Any
 
 from loadstone.chat.errors import RowError
 from loadstone.chat.messages.conversation import Message, media_of
-from loadstone.chat.messages.media_options import read_options
+from loadstone.chat.messages.media_options import read_options, with_duration
 from loadstone.chat.messages.parser import MEDIA_KEYS, Parser
 from loadstone.chat.messages.parts import read_medium, source_of
 from loadstone.chat.messages.placeholders import has_tags, place_media
@@ -87,7 +87,8 @@ def _take_options(row: Row, media: list[Medium], wants_sound: bool) -> dict[str,
     for key in [key for key in row if key in OPTION_COLUMNS and not is_empty(row[key])]:
         kind, option = OPTION_COLUMNS[key]
         options[kind][option] = as_number(row.pop(key))
-    if "duration" in row and (spans := [own for own in options.values() if "offset" in own]):
+    spans = [own for own in options.values() if "offset" in own and "duration" not in own]
+    if spans and not is_empty(row.get("duration")):
         duration = as_number(row.pop("duration"))
         for own in spans:
             own["duration"] = duration
@@ -96,7 +97,15 @@ def _take_options(row: Row, media: list[Medium], wants_sound: bool) -> dict[str,
         options[VIDEO.name] |= {"audio": True} if wants_sound or any(asked) else {}
     if any(medium.modality is AUDIO and hasattr(medium.source, "ndim") for medium in media):
         options[AUDIO.name] |= {key: as_number(row.pop(key)) for key in _RATE_KEYS if key in row}
-    return {kind: read_options(kind, own) for kind, own in options.items() if own}
+    # A duration waits for the medium, which may have a start of its own.
+    durations = {
+        kind: {"duration": own.pop("duration")} for kind, own in options.items() if "duration" in own
+    }
+    return {
+        kind: read_options(kind, own) | durations.get(kind, {})
+        for kind, own in options.items()
+        if own or kind in durations
+    }
 
 
 def _with_options(medium: Medium, options: Mapping[str, Any]) -> Medium:
@@ -106,7 +115,9 @@ def _with_options(medium: Medium, options: Mapping[str, Any]) -> Medium:
         raise RowError(
             f'a column and the {medium.kind} itself both set "{clash}", and they differ. Keep one.'
         )
-    return replace(medium, options={**options, **medium.options})
+    joined = {**options, **medium.options}
+    duration = joined.pop("duration", None)
+    return replace(medium, options=joined if duration is None else with_duration(joined, duration))
 
 
 def take_media(parser: Parser, row: Row, messages: list[Message]) -> None:
