@@ -314,3 +314,58 @@ def test_arguments_as_text_are_json_under_every_template(name):
     for broken in ('{"city": "Os', "{'city': 'Oslo'}"):
         with pytest.raises(UsageError, match="not valid JSON"):
             sample(broken)
+
+
+def completion(reason, **keys):
+    choice = {"message": SAID, "finish_reason": reason, **keys}
+    return {"request": {"messages": [ASKED]}, "response": {"choices": [choice]}}
+
+
+def message(reason, text="Cold."):
+    return SAID | {"type": "message", "content": [TEXT | {"text": text}], "stop_reason": reason}
+
+
+def response(request=(), **keys):
+    asked = {"model": "m", "input": "Go.", **dict(request)}
+    return {"request": asked, "response": {"object": "response", "output": OUTPUT[-1:], **keys}}
+
+
+def candidate(reason):
+    said = {"role": "model", "parts": [{"text": "Cold."}]}
+    return {"contents": GEMINI_TURNS[:1], "candidates": [{"content": said, "finishReason": reason}]}
+
+
+@pytest.mark.parametrize(
+    ("log", "finished", "cut"),
+    [
+        (completion, "stop", "length"),
+        (lambda reason: completion(reason, stop_reason=151645), "stop", "content_filter"),
+        (lambda reason: {"messages": [ASKED], "response": message(reason)}, "end_turn", "max_tokens"),
+        (lambda reason: {"messages": [ASKED, message(reason)]}, "stop_sequence", "pause_turn"),
+        (lambda reason: response(status=reason), "completed", "incomplete"),
+        (candidate, "STOP", "MAX_TOKENS"),
+        (lambda reason: {"messages": [ASKED, SAID], "finish_reason": reason}, "submitted", "length"),
+    ],
+)
+def test_an_answer_that_the_service_cut_off_is_not_learned(log, finished, cut, processor):
+    assert_same(ChatDataset([log(finished)], processor)[0], processor([ASKED, SAID], train=True))
+    with pytest.raises(UsageError, match=f"'{cut}', so the service did not finish"):
+        ChatDataset([log(cut)], processor)[0]
+    assert_same(ChatDataset([log(cut)], processor, task="prompt")[0], processor([ASKED]))
+
+
+@pytest.mark.parametrize(
+    "stored", [{"previous_response_id": "resp_1"}, {"conversation": "conv_1"}, {"conversation": {"id": "c"}}]
+)
+def test_a_request_whose_history_the_service_has_is_refused(stored, processor):
+    for log in (response(stored), response(**stored)):
+        with pytest.raises(UsageError, match="lacks its history"):
+            ChatDataset([log], processor)[0]
+    assert len(ChatDataset([response(dict.fromkeys(stored))], processor)[0]["labels"])
+
+
+def test_a_prefill_and_its_response_are_one_answer(processor):
+    log = {"request": {"messages": turns("Go.", "Co")}, "response": message("end_turn", "ld.")}
+    for row in (log, {"messages": [ASKED, SAID], "response": message("end_turn")}):
+        assert_same(ChatDataset([row], processor)[0], processor([ASKED, SAID], train=True))
+        assert ChatDataset([row], processor, task="prompt").reference(0) == "Cold."

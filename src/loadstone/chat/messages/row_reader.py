@@ -28,7 +28,14 @@ from loadstone.chat.messages.row_formats.preferences import (
     take_sides,
 )
 from loadstone.chat.messages.row_formats.references import PART_REFERENCE, hold_back_answer
-from loadstone.chat.messages.row_formats.service_logs import lift_declarations, unwrap_response
+from loadstone.chat.messages.row_formats.service_logs import (
+    join_prefill,
+    lift_declarations,
+    refuse_cut_columns,
+    refuse_stored_turns,
+    refuse_unfinished,
+    unwrap_response,
+)
 from loadstone.chat.messages.row_formats.table import CLEAR_ANSWERS, take_turns, unwrap_request
 from loadstone.chat.messages.row_values import (
     Place,
@@ -127,10 +134,11 @@ class RowReader:
         """Whether they are plain text."""
         may_be_log = len(row) > 1 or "messages" not in row
         if may_be_log:
-            unwrap_response(row, self.origins)
+            unwrap_response(row, self.origins, train=self.train)
         if type(row.get("messages")) is not list:
             unwrap_request(row, self.origins)
         if may_be_log:
+            refuse_stored_turns(row)
             lift_declarations(row, self.origins)
         chosen = None
         if self.task != "sft":
@@ -144,6 +152,11 @@ class RowReader:
                 if found
                 else UnknownFormatError()
             )
+        if row and self.task != "preference":
+            if self.train:
+                refuse_cut_columns(row)
+            if turns and turns[-1].role == "assistant" and (self.train or self.task == "prompt"):
+                join_prefill(self.parser, row, turns)
         if self.task == "preference":
             is_plain = is_plain and all(isinstance(row.get(side, ""), str) for side in SIDES)
             self.sides = take_sides(row, turns, self.parser)
@@ -227,6 +240,8 @@ class RowReader:
             order_results(messages)
 
     def _sort_keys(self, message: Message) -> None:
+        if self.train and self.task == "sft" and message.role == "assistant" and message.learn:
+            refuse_unfinished(dict(message.others))
         # Phi and Kimi list the tools in the system turn, where they stay only if the template looks there.
         if "tools" not in self.template.keys:
             self._add_tools(message.take("tools"))
