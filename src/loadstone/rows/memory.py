@@ -14,7 +14,14 @@ import numpy as np
 from loadstone.errors import UsageError
 from loadstone.rows.row_file import Decoder, RowFile, Run, Span, runs_of
 from loadstone.rows.spool import Address, Spool
-from loadstone.rows.tables import MARSHAL_VERSION, TABLE_DECODER, batch_rows, rows_between, rows_of
+from loadstone.rows.tables import (
+    MARSHAL_VERSION,
+    TABLE_DECODER,
+    batch_rows,
+    features_of,
+    rows_between,
+    rows_of,
+)
 
 
 def _plain(value: Any) -> Any:
@@ -90,6 +97,9 @@ class TableRows(_Numbered):
         super().__init__(rows, name)
         self.column_names = list(rows.column_names)
 
+    def features(self) -> Any:
+        return features_of(self.rows)
+
     def _spans(self, rows: range) -> Iterator[Span]:
         first, step = rows.start, 1
         while first < rows.stop:
@@ -141,6 +151,9 @@ class IterableRows(RowFile):
             )
         shards = data.num_shards if _is_row_by_row(getattr(data, "_ex_iterable", None)) else 1
         return [IterableRows(data, shard, shards) for shard in range(shards)]
+
+    def features(self) -> Any:
+        return features_of(self._data)
 
     def spans(self) -> Iterator[Span]:
         data = self._data.shard(self._shards, self.shard) if self._shards > 1 else self._data

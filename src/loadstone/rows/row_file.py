@@ -104,6 +104,10 @@ class RowFile(ABC):
     @abstractmethod
     def spans(self) -> Iterator[Span]: ...
 
+    def features(self) -> Any:
+        """What Hugging Face's datasets says of the columns, as JSON data, or None."""
+        return None
+
     def count(self) -> int:
         return sum(1 for _ in self.spans())
 

@@ -23,6 +23,7 @@ ADVICE = "Download or copy the file again."
 _ROWS_AT_ONCE = 256
 _SMALL_ROW, _KEPT_TOGETHER = 4 << 10, 64 << 10
 _REPEATED_TEXT = 16 << 10
+_DEEPEST = 32
 
 Convert = Callable[[Any], Any]
 
@@ -67,6 +68,28 @@ def _converter(kind: Any) -> Convert:
 def rows_of(batch: Any) -> list[dict[str, Any]]:
     """The rows of a record batch or a table."""
     return list(map(_converter(arrow().struct(batch.schema)), batch.to_pylist()))
+
+
+def features_of(table: Any) -> Any:
+    """Those of a dataset, or those that datasets has left in the metadata of an Arrow schema."""
+    if hasattr(getattr(table, "features", None), "to_dict"):
+        return table.features.to_dict()
+    try:
+        return json.loads(table.schema.metadata[b"huggingface"])["info"]["features"]
+    except (AttributeError, TypeError, KeyError, ValueError, RecursionError):
+        return None
+
+
+def class_names(features: Any, depth: int = 0) -> dict[str, tuple[str, ...]]:
+    """The names of each ClassLabel, by its column. One within a record is named as in "meta.label"."""
+    found: dict[str, tuple[str, ...]] = {}
+    for column, feature in features.items() if isinstance(features, dict) and depth < _DEEPEST else ():
+        kind = feature.get("_type") if isinstance(feature, dict) else None
+        if kind == "ClassLabel" and isinstance(feature.get("names"), list):
+            found[column] = tuple(map(str, feature["names"]))
+        elif not isinstance(kind, str):
+            found |= {f"{column}.{key}": names for key, names in class_names(feature, depth + 1).items()}
+    return found
 
 
 def size_of(value: Any) -> int:
@@ -132,6 +155,9 @@ class TableFile(StoredRows):
         super().__init__(content)
         self._ranges: dict[int, tuple[float, float]] = {}
         """The least and the greatest size so far in each column."""
+
+    def features(self) -> Any:
+        return features_of(self)
 
     def is_small(self, batch: Any) -> bool:
         """Rows behind a request never are, since they must be hashed while they are at hand."""

@@ -10,6 +10,7 @@ import random
 import re
 import shlex
 from contextlib import nullcontext
+from itertools import islice
 
 import numpy as np
 import pyarrow as pa
@@ -680,3 +681,56 @@ def test_a_folder_with_a_file_and_its_packed_copy_is_refused(tmp_path, processor
     (tmp_path / "a.jsonl.gz").write_bytes(gzip.compress(data.read_bytes()))
     assert "would count twice" in refusal(tmp_path, processor)
     assert len(ChatDataset(tmp_path / "*.jsonl", processor)) == 1
+
+
+def test_a_class_label_is_learned_as_its_name(tmp_path, processor):
+    datasets = pytest.importorskip("datasets")
+    data = datasets.Dataset.from_dict({"text": ["Fine.", "Bad.", "So."], "label": [1, 0, -1]})
+    data = data.cast_column("label", datasets.ClassLabel(names=["negative", "positive"]))
+    data.to_parquet(tmp_path / "a.parquet")
+    data.save_to_disk(tmp_path / "saved")
+    options = {"columns": {"text": "prompt", "label": "response"}, "keep": ["label"]}
+    learned = [(1, "positive<|im_end|>"), (0, "negative<|im_end|>")]
+    for source in (data, data.data.table, tmp_path / "a.parquet", tmp_path / "saved"):
+        dataset = pickle.loads(pickle.dumps(ChatDataset(source, processor, **options)))
+        assert [(dataset[at]["label"], text_of(dataset, "labels", at)) for at in (0, 1)] == learned
+        with pytest.raises(UsageError):
+            dataset[2]
+        prompts = ChatDataset(source, processor, task="prompt", **options)
+        assert list(map(prompts.reference, range(3))) == ["positive", "negative", None]
+    for source in (data.to_iterable_dataset(), tmp_path / "a.parquet"):
+        stream = ChatStream(source, processor, skip_bad=True, **options)
+        assert [(each["label"], processor.decode(each["labels"])) for each in islice(stream, 2)] == learned
+
+
+def test_a_class_label_gives_choices_their_letters(processor):
+    datasets = pytest.importorskip("datasets")
+
+    def labelled(row, column):
+        return datasets.Dataset.from_list([row]).cast_column(column, datasets.ClassLabel(names=["A", "B"]))
+
+    data = labelled({"question": "Which?", "choices": ["Oslo", "Rome"], "answer": 1}, "answer")
+    dataset = ChatDataset(data, processor, **fixes(refusal(data, processor))[0])
+    assert dataset.chat(0)["messages"] == turns("Which?\nA. Oslo\nB. Rome", "B")
+    unread = ChatDataset(labelled(PLAIN | {"target": 1}, "target"), processor)
+    assert unread.chat(0)["messages"] == PLAIN["messages"]
+
+
+@pytest.mark.parametrize(
+    ("inputs", "answer", "is_index"),
+    [
+        ({"choices": ["Oslo", "Rome"]}, 1, True),
+        ({"choices": ["Oslo", "Rome"]}, "1", True),
+        ({"endings": ["0", "4", "2"]}, 2, True),
+        ({"option1": "Oslo", "option2": "Rome"}, "2", True),
+        ({"choices": ["0", "4", "2"]}, "2", False),
+        ({"choices": ["1) Oslo", "2) Rome"]}, "2", False),
+        ({"choices": [10, 20]}, 20, False),
+        ({"passages": [PASSAGE, PASSAGE]}, "2", False),
+        ({"hint": PASSAGE}, 1, False),
+    ],
+)
+def test_the_index_of_a_choice_is_not_learned(inputs, answer, is_index, processor):
+    rows = [QA | inputs | {"answer": answer}]
+    with pytest.raises(UsageError, match="as its letter") if is_index else nullcontext():
+        ChatDataset(rows, processor, columns=dict.fromkeys(inputs, "input"))[0]

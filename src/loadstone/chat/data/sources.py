@@ -38,7 +38,7 @@ from loadstone.rows.json_files import is_turn
 from loadstone.rows.memory import IterableRows, holds_pixels, is_iterable_dataset, open_rows
 from loadstone.rows.paths import find_files
 from loadstone.rows.row_file import Hints, RowFile, StoredRows
-from loadstone.rows.tables import TABLE_DECODER, size_of
+from loadstone.rows.tables import TABLE_DECODER, class_names, size_of
 
 T = TypeVar("T")
 Data = Any
@@ -194,6 +194,8 @@ class DataFiles:
 
     def origin(self, number: int, file: RowFile) -> Origin:
         schema, is_table = self._schemas[number], file.decoder is TABLE_DECODER
+        if names := class_names(file.features()):
+            schema = replace(schema, columns=schema.columns.with_classes(names))
         return Origin(
             file.name, table_decoder(file.column_names or [], schema) if is_table else file.decoder, schema
         )
@@ -269,7 +271,14 @@ class DataFiles:
         self._schemas, self.decisions = [decided[id(schema)] for schema in self._schemas], decisions
         if "reader" in vars(self):
             origins = self.reader.origins.items()
-            self.reader = RecordReader({at: each._replace(schema=self._schemas[at]) for at, each in origins})
+            self.reader = RecordReader(
+                {at: each._replace(schema=self._with_columns(at, each.schema)) for at, each in origins}
+            )
+
+    def _with_columns(self, number: int, opened: Schema) -> Schema:
+        """The file's schema, with what opening the file has told of its columns."""
+        schema = self._schemas[number]
+        return schema if opened.columns is schema.columns else replace(schema, columns=opened.columns)
 
     def _records(self) -> Iterator[Record]:
         rows = count_from()

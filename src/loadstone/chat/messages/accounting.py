@@ -24,7 +24,15 @@ from loadstone.chat.messages.parser import is_turn
 from loadstone.chat.messages.parts import kind_of_bytes, kind_of_text
 from loadstone.chat.messages.row_formats.column_names import Meaning, is_spelling_of, meaning_of
 from loadstone.chat.messages.row_formats.table import choice_in
-from loadstone.chat.messages.row_values import Unread, as_list, as_number, is_empty, leaves_of, same
+from loadstone.chat.messages.row_values import (
+    ClassIndex,
+    Unread,
+    as_list,
+    as_number,
+    is_empty,
+    leaves_of,
+    same,
+)
 from loadstone.chat.messages.tools import function_of
 from loadstone.chat.modalities import AUDIO, MODALITIES, Medium, kind_named
 from loadstone.io.urls import scheme_of
@@ -265,7 +273,7 @@ class Auditor:
                     None if "page" in option else f"{medium.kind}.{option}",
                 )
         is_unanswered = self.train and self.messages[-1].role != "assistant"
-        if meaning.column == "response" and is_unanswered and type(value) in (int, float):
+        if meaning.column == "response" and is_unanswered and type(value) in (int, float, ClassIndex):
             return "an answer", None if self.has_choices else "response"
         return None
 

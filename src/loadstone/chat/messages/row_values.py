@@ -37,6 +37,12 @@ class Unread(NamedTuple):
     """The standard name that it was mapped to."""
 
 
+class ClassIndex(int):
+    """A value of a ClassLabel. It is a number while it is not read, and is written as its name."""
+
+    name: str
+
+
 def as_list(value: Any) -> Any:
     """A list for a tuple, and for the array of objects that pandas makes of a list. Else `value` itself."""
     is_objects = isinstance(value, np.ndarray) and value.ndim == 1 and value.dtype == object
@@ -109,6 +115,8 @@ def as_number(value: Any) -> Any:
 
 def as_written(value: Any) -> Any:
     """A float32 column hands 3.8 over as 3.799999952316284. That type keeps any six digits apart."""
+    if isinstance(value, ClassIndex):
+        return value.name
     if not isinstance(value, float) or value.is_integer():
         return value
     short = float(f"{value:.6g}")
@@ -136,6 +144,12 @@ def without(row: Mapping[str, Any], name: str) -> Row:
     if name in row or not isinstance(row.get(column), Mapping):
         return {key: value for key, value in row.items() if key != name}
     return {**row, column: without(row[column], inner)}
+
+
+def with_value(row: Mapping[str, Any], name: str, value: Any) -> Row:
+    """A copy in which `value_at` finds this value in place of another."""
+    column, _, inner = name.partition(".")
+    return {**row, name: value} if name in row else {**row, column: with_value(row[column], inner, value)}
 
 
 def pruned(value: Any, *, keep_under: tuple[str, ...] = ()) -> Any:

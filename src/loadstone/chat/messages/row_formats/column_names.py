@@ -6,7 +6,12 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from loadstone.chat.messages.marks import MARK_WORDS
-from loadstone.chat.messages.row_formats.columns import QUESTION_COLUMNS, STANDARD_NAME, VAGUE_COLUMNS
+from loadstone.chat.messages.row_formats.columns import (
+    CHOICE_COLUMN,
+    QUESTION_COLUMNS,
+    STANDARD_NAME,
+    VAGUE_COLUMNS,
+)
 from loadstone.chat.messages.row_formats.references import names_answer
 from loadstone.chat.messages.row_values import words_of
 from loadstone.chat.modalities import MODALITIES, Modality
@@ -20,9 +25,6 @@ _MEDIA_WORDS = {
 }
 _LOCATION_WORDS = ("path", "file", "filename", "url", "uri", "dir", "folder")
 _ID_WORDS = ("id", "ids", "uid", "uuid", "key", "hash")
-_CHOICE = re.compile(
-    r"[A-J]|(?i:(?:.*[ _])?(?:choices|options|candidates)|(?:choice|option|op|ans)[ _]?[a-j0-9])"
-)
 _ARGUMENTS = re.compile(r"arg(?:ument)?s|param(?:eter)?s|input_?schema", re.IGNORECASE)
 
 
@@ -87,7 +89,7 @@ def meaning_of(key: str) -> Meaning:
     options = {
         name: option for name, modality in MODALITIES.items() if (option := _option(modality, key, words))
     }
-    is_mark, is_choice = not MARK_WORDS.isdisjoint(words), bool(_CHOICE.fullmatch(key))
+    is_mark, is_choice = not MARK_WORDS.isdisjoint(words), bool(CHOICE_COLUMN.fullmatch(key))
     return Meaning(
         column=column,
         medium=next((_MEDIA_WORDS[word] for word in words if word in _MEDIA_WORDS), None),

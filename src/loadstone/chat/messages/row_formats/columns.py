@@ -1,6 +1,7 @@
 """The names of the columns that are read, and the caller's mapping to them."""
 
 import json
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -8,7 +9,17 @@ from typing import Any
 
 from loadstone.chat.families import all_spellings
 from loadstone.chat.messages.parser import REASONING_KEYS
-from loadstone.chat.messages.row_values import Row, Unread, as_list, as_written, is_empty, value_at, without
+from loadstone.chat.messages.row_values import (
+    ClassIndex,
+    Row,
+    Unread,
+    as_list,
+    as_written,
+    is_empty,
+    value_at,
+    with_value,
+    without,
+)
 from loadstone.chat.modalities import MODALITIES
 from loadstone.errors import UsageError
 
@@ -50,6 +61,10 @@ OPTION_COLUMNS = {
 ADDED = "<input>"
 """Where a row keeps the columns that are mapped to "input", by their names."""
 EVERY_COLUMN = "*"
+CHOICE_COLUMN = re.compile(
+    r"[A-J]|(?i:(?:.*[ _])?(?:choices|options|candidates)|(?:choice|option|op|ans)[ _]?[a-j0-9])"
+)
+"""The name of a column that holds the choices of a question, or one of them."""
 
 
 @dataclass(frozen=True)
@@ -63,6 +78,8 @@ class Columns:
     """If given, known names outside it are not read."""
     given: dict[str, str | None] = field(default_factory=dict)
     """The caller's `columns`, from the file's names to the standard ones."""
+    classes: dict[str, tuple[str, ...]] = field(default_factory=dict)
+    """The names of each ClassLabel of the file."""
 
     @cached_property
     def dismissed(self) -> frozenset[str]:
@@ -71,7 +88,33 @@ class Columns:
 
     @cached_property
     def changes_rows(self) -> bool:
-        return bool(self.names or self.turn_keys or self.roles or self.only or self.dismissed)
+        return bool(
+            self.names or self.turn_keys or self.roles or self.only or self.dismissed or self._classes
+        )
+
+    def with_classes(self, classes: dict[str, tuple[str, ...]]) -> "Columns":
+        return replace(self, classes=classes)
+
+    @cached_property
+    def _classes(self) -> dict[str, tuple[str, ...]]:
+        """Those that may become text. KTO's label stays a number."""
+        return {
+            column: names
+            for column, names in self.classes.items()
+            if STANDARD_NAME.get(self.names.get(column, column)) in ("prompt", "input", "response")
+        }
+
+    def _with_class_names(self, row: Row) -> Row:
+        for column, names in self._classes.items():
+            if type(number := value_at(row, column)) is not int:
+                continue
+            if 0 <= number < len(names):
+                index = ClassIndex(number)
+                index.name = names[number]
+                row = with_value(row, column, index)
+            else:  # datasets gives -1 to a row that has no label.
+                row = without(row, column)
+        return row
 
     def changed(self, given: Mapping[str, str | None] | None) -> "Columns":
         """These, with the caller's `columns` in place of what they say of the same things."""
@@ -102,6 +145,7 @@ class Columns:
         # An entry with no columns, for a file that lacks the default ones, says nothing of it.
         only = self.only if self.only and (self.names or not self.only.isdisjoint(written)) else None
         row: Row = {}
+        written = self._with_class_names(written)
         for name in sorted(self.dismissed):
             if (value := value_at(written, name)) is not None:
                 unread.append(Unread(name, value))
@@ -189,8 +233,9 @@ def as_lines(name: str, value: Any, *, lettered: bool) -> list[str]:
 
 
 def _as_text(value: Any) -> str:
+    value = as_written(value)
     try:
-        return value if isinstance(value, str) else json.dumps(as_written(value), ensure_ascii=False)
+        return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
     except (TypeError, ValueError) as error:
         raise UsageError(
             f'a {type(value).__name__} is mapped to "input", which takes text. Map it to a medium.'

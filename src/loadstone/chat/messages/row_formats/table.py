@@ -12,6 +12,7 @@ from loadstone.chat.messages.parts import may_be_part
 from loadstone.chat.messages.row_formats.columns import (
     ADDED,
     ANSWER_COLUMNS,
+    CHOICE_COLUMN,
     MEDIA_COLUMNS,
     QUESTION_COLUMNS,
     STANDARD_NAME,
@@ -35,6 +36,7 @@ from loadstone.chat.messages.row_values import (
 _PAIRS = (("prompt", "completion"), ("query", "response"), ("instruction", "output"))
 CLEAR_ANSWERS = tuple(name for name in ANSWER_COLUMNS if name not in VAGUE_COLUMNS)
 _REQUEST_KEYS = (*TURN_COLUMNS, "contents", "input")
+_INDEX = re.compile(r"[0-9]{1,2}(?:\.0)?")
 _CHOICE = re.compile(r"(?:<think>.*</think>)?\W*(?:answer|boxed)?\W*([A-J0-9])\W*(?:answer\W*)?", re.DOTALL)
 
 
@@ -152,6 +154,35 @@ def _read_question(parser: Parser, row: Row, column: str) -> list[Message]:
     return [message for pair in (*history, (asked, None)) for message in parser.exchange(*pair)]
 
 
+def _refuse_index(inputs: Row, answer: Any) -> None:
+    """Datasets count choices from 0 or from 1, so an index cannot be turned into a letter."""
+    is_text = isinstance(answer, str)
+    if not (_INDEX.fullmatch(written := str(answer)) and (is_text or isinstance(answer, Real))):
+        return
+    named = {
+        name: value for name, value in inputs.items() if CHOICE_COLUMN.fullmatch(name.rpartition(".")[2])
+    }
+    # A number as text is taken at its word, unless a name says that there are choices.
+    lists = [value for value in map(as_list, (named if is_text else inputs).values()) if type(value) is list]
+    lists += [
+        list(value.values())
+        for value in named.values()
+        if isinstance(value, Mapping) and written not in value
+    ]
+    for choices in (*lists, list(named.values())):
+        is_flat = all(isinstance(choice, str | Real) for choice in choices)
+        # A choice may be that number, or start with it, as in "2) Rome".
+        is_shown = any(
+            isinstance(choice, str) == is_text and re.match(rf"\(?{written}(?:[.):]\s|\Z)", str(choice))
+            for choice in choices
+        )
+        if is_flat and len(choices) > 1 and float(written) <= len(choices) and not is_shown:
+            raise RowError(
+                f"the answer is {written}, which looks like the index of a choice, and the question would not "
+                'number them. Give each answer as its letter, such as "B", or as its text.'
+            )
+
+
 def _add_inputs(messages: list[Message], inputs: Row, answer: Any) -> None:
     lettered = choice_in(answer).isalpha()
     text = "\n".join(
@@ -210,6 +241,9 @@ def take_turns(
             return None
     said = row[answer] if answer else messages[-1].parts[-1] if messages else ""
     if inputs:
+        said = as_written(said)
+        if answer and answers:
+            _refuse_index(inputs, said)
         _add_inputs(messages, inputs, said)
     if answer and answers and (column not in TURN_COLUMNS or not is_empty(said)):
         messages += read_answer(parser, row.pop(answer), answer)
