@@ -734,3 +734,16 @@ def test_the_index_of_a_choice_is_not_learned(inputs, answer, is_index, processo
     rows = [QA | inputs | {"answer": answer}]
     with pytest.raises(UsageError, match="as its letter") if is_index else nullcontext():
         ChatDataset(rows, processor, columns=dict.fromkeys(inputs, "input"))[0]
+
+
+def test_a_passage_is_first_offered_to_the_question(processor):
+    rows = [{"instruction": "What is it?", "context": PASSAGE, "response": "A van.", "category": "qa"}]
+    adding, ignoring, _ = fixes(refusal(rows, processor))
+    assert (adding, ignoring) == ({"columns": {"context": "input"}}, {"columns": {"context": None}})
+    assert ChatDataset(rows, processor, **adding).chat(0)["messages"] == turns(f"What is it?\n{PASSAGE}")
+
+
+def test_a_collator_has_only_the_columns_that_it_keeps(processor):
+    dataset = ChatDataset([QA | {"id": 7}], processor, keep=["id"])
+    assert dataset.get_batch([0])["id"] == processor.collator(keep=["id"])([dataset[0]])["id"] == [7]
+    assert "id" not in processor.collator()([dataset[0]])

@@ -124,6 +124,13 @@ def for_unread(schema: _Schema, findings: Sequence[Verdict], rows: Rows, places:
     reading = _completed(schema, {}, rows) if _wanted(findings, {}) else None
     if reading and any(reading.values()):
         steps.append(f"To read {it}, pass {as_options(schema.columns, reading)}.")
+    texts = (each for each in findings if each.kind == TEXT and not each.target and "[]" not in each.column)
+    passages = [_source(each) for each in texts if meaning_of(each.path).column != "response"]
+    added: Fix = dict.fromkeys(passages, "input")
+    if passages and not is_many and (adding := _completed(schema, added, rows)):
+        shown = ", ".join(map(_quoted, added))
+        steps.append(f"To add {shown} to the question, pass {as_options(schema.columns, adding)}.")
+        passages = []
     if medium := next((SPANS[each.kind] for each in findings if each.kind in SPANS), None):
         steps.append(
             f'To use only a span, convert it to seconds, in columns that you map to "{medium}.start" and to '
@@ -139,8 +146,7 @@ def for_unread(schema: _Schema, findings: Sequence[Verdict], rows: Rows, places:
             'The rows also lack an answer or a medium. In `columns`, map the answer\'s column to "response", '
             'pictures to "images", and what the model is not to see to None.'
         )
-    texts = (each for each in findings if each.kind == TEXT and not each.target and "[]" not in each.column)
-    if any(meaning_of(each.path).column != "response" for each in texts):
+    if passages:
         steps.append(_AS_INPUT)
     if any(each.kind == CHOICES and not each.target for each in findings):
         steps.append('To train on choices, give each answer as its letter, and map the choices to "input".')
