@@ -343,6 +343,11 @@ def candidate(reason):
         (lambda reason: {"messages": [ASKED], "response": message(reason)}, "end_turn", "max_tokens"),
         (lambda reason: {"messages": [ASKED, message(reason)]}, "stop_sequence", "pause_turn"),
         (lambda reason: response(status=reason), "completed", "incomplete"),
+        (
+            lambda reason: {"input": "Go.", "output": [OUTPUT[-1] | {"status": reason}]},
+            "completed",
+            "incomplete",
+        ),
         (candidate, "STOP", "MAX_TOKENS"),
         (lambda reason: {"messages": [ASKED, SAID], "finish_reason": reason}, "submitted", "length"),
     ],

@@ -134,6 +134,7 @@ def test_a_duration_beside_a_start_is_mapped_or_ignored(omni, recording):
     "span",
     [
         {"start_ms": 0, "end_ms": 3000},
+        {"start": 1, "end_ms": 3000},
         {"start_sample": 16000},
         {"start_frame": 16000},
         {"timestamp": [2, 5]},

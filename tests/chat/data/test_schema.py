@@ -291,7 +291,7 @@ def test_every_piece_of_advice_works_and_the_first_loses_nothing(row, question, 
 def test_advice_keeps_the_callers_columns_and_works_on_the_command_line(tmp_path, model, processor):
     data = write_rows(tmp_path / "a.jsonl", [{"ask": "What?", "answer": "A van.", "my 'note": PASSAGE}])
     message = refusal(data, processor, columns={"ask": "prompt"})
-    assert fixes(message)[0] == {"columns": {"ask": "prompt", "my 'note": None}}
+    assert fixes(message)[1] == {"columns": {"ask": "prompt", "my 'note": None}}
     flags = shlex.split(re.search(r"\((--column .*?)\)\.", message)[1])
     assert run_cli("check", data, "-m", model, "--column", "ask=prompt", *flags).returncode == 0
 
@@ -328,8 +328,9 @@ def test_options_beside_a_video_are_followed_or_refused(tmp_path, processor):
     part = ChatDataset(data, processor, **fix).chat(1)["messages"][0]["content"][0]
     assert (part["start"], part["end"]) == (1, 1.5)
     video = QA | {"video": "a.mp4"}
-    for extra in ({"frame_indices": [1, 2]}, {"clip_start_sec": 1}, {"fps": 2}, {"use_audio": True}):
+    for extra in ({"frame_indices": [1, 2]}, {"start_time": 1}, {"fps": 2}, {"use_audio": True}):
         assert "an option of the video" in refusal([video | extra], processor)
+    assert "a span of the video" in refusal([video | {"clip_start_sec": 1}], processor)
     for extra in ({"use_audio_in_video": True}, {"audio": True}):
         assert ChatDataset([video | extra], processor).chat(0)["messages"][0]["content"][0]["audio"] is True
     assert len(ChatDataset([video | {"has_audio": True, "seed": 3, "use_audio": False}], processor)) == 1

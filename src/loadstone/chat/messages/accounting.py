@@ -346,8 +346,7 @@ class Auditor:
     def _spanned(self, path: str, key: str, start: float, end: float) -> str | None:
         """The kind of medium that is read whole, though this pair of numbers may choose a span of it."""
         is_size = type(start) is type(end) is int and start >= _SMALLEST_SIDE
-        is_listed = "[]" in path.removeprefix(self._unread.name)
-        if not 0 <= start < end or is_size or is_listed or meaning_of(key).is_id:
+        if not 0 <= start < end or is_size or "[]" in path or meaning_of(key).is_id:
             return None
         whole = (
             medium.kind

@@ -9,6 +9,7 @@ from loadstone.chat.messages.parser import is_turn
 from loadstone.chat.messages.row_formats.column_names import meaning_of
 from loadstone.chat.messages.row_formats.columns import (
     MEDIA_COLUMNS,
+    OPTION_COLUMNS,
     QUESTION_COLUMNS,
     STANDARD_NAME,
     Columns,
@@ -101,7 +102,10 @@ def _completed(schema: _Schema, fix: Fix, rows: Rows) -> Fix | None:
                 break
         else:
             break
-    fix = fix | dict.fromkeys(each.column for each in schema.findings_with(fix, rows) or ())
+    left = schema.findings_with(fix, rows) or []
+    if any(each.kind in SPANS for each in left) and any(new in OPTION_COLUMNS for new in fix.values()):
+        return None  # It would read one end of a span, and drop the other.
+    fix = fix | dict.fromkeys(each.column for each in left)
     return fix if schema.findings_with(fix, rows) == [] else None
 
 

@@ -139,6 +139,8 @@ class RowReader:
             unwrap_request(row, self.origins)
         if may_be_log:
             refuse_stored_turns(row)
+            if self.train and self.task == "sft":
+                refuse_cut_columns(row)
             lift_declarations(row, self.origins)
         chosen = None
         if self.task != "sft":
@@ -152,11 +154,9 @@ class RowReader:
                 if found
                 else UnknownFormatError()
             )
-        if row and self.task != "preference":
-            if self.train:
-                refuse_cut_columns(row)
-            if turns and turns[-1].role == "assistant" and (self.train or self.task == "prompt"):
-                join_prefill(self.parser, row, turns)
+        # With train=False, a started answer is left for the model to continue.
+        if row and turns and turns[-1].role == "assistant" and (self.train or self.task == "prompt"):
+            join_prefill(self.parser, row, turns)
         if self.task == "preference":
             is_plain = is_plain and all(isinstance(row.get(side, ""), str) for side in SIDES)
             self.sides = take_sides(row, turns, self.parser)

@@ -7,7 +7,7 @@ from loadstone.chat.errors import RowError
 from loadstone.chat.messages.agent_logs import without_keys
 from loadstone.chat.messages.conversation import Message
 from loadstone.chat.messages.parser import Parser
-from loadstone.chat.messages.row_formats.columns import ANSWER_COLUMNS
+from loadstone.chat.messages.row_formats.columns import ANSWER_COLUMNS, TURN_COLUMNS
 from loadstone.chat.messages.row_values import Row, as_list, describe_value, is_empty, without_nulls
 from loadstone.chat.messages.tools import one_or_more
 
@@ -23,6 +23,7 @@ _FINISHED = frozenset(
 _OUT_OF_TOKENS = ("length", "max_tokens")
 _STORED_TURNS = frozenset({"previous_response_id", "conversation", "cachedContent", "cached_content"})
 """With these, a request has the service put turns before its own."""
+_OTHER_TURNS = frozenset(TURN_COLUMNS) - _STORED_TURNS
 
 
 def _cut_off(key: str, reason: Any) -> RowError:
@@ -48,14 +49,19 @@ def refuse_cut_columns(row: Row) -> None:
     for key in _REASON_KEYS:
         if key in row and _name_of(row[key]) in _OUT_OF_TOKENS:
             raise _cut_off(key, row[key])
+    if isinstance(items := row.get("output", row.get("response")), list):  # OpenAI's Responses
+        for holder in (row, *items):
+            if isinstance(holder, Mapping) and _name_of(holder.get("status")) == "incomplete":
+                raise _cut_off("status", holder["status"])
 
 
 def refuse_stored_turns(keys: Mapping[str, Any]) -> None:
     """`keys` are those of a request, or of a response that repeats them."""
     for key in () if _STORED_TURNS.isdisjoint(keys) else sorted(_STORED_TURNS.intersection(keys)):
         named = keys[key].get("id") if isinstance(keys[key], Mapping) else keys[key]
+        has_items = "input" in keys or "output" in keys
         # Elsewhere, a "conversation" is the turns themselves, or a note beside them.
-        is_request = key != "conversation" or ("model" in keys and "messages" not in keys)
+        is_request = key != "conversation" or (has_items and _OTHER_TURNS.isdisjoint(keys))
         if is_request and isinstance(named, str) and named and not named.lstrip().startswith(("[", "{")):
             raise RowError(
                 f'"{key}" names earlier turns that only the service has, so the row lacks its history. '
@@ -67,7 +73,7 @@ def _is_anthropic(response: Any) -> bool:
     return (
         isinstance(response, dict)
         and response.get("role") == "assistant"
-        and response.get("stop_reason") is not None
+        and (response.get("type") == "message" or response.get("stop_reason") is not None)
     )
 
 
@@ -80,6 +86,8 @@ def join_prefill(parser: Parser, row: Row, turns: list[Message]) -> None:
     # Some logs have added the response to the turns already.
     [copy, *_] = Parser().messages([row[column]], column)
     if not copy.tool_calls and "".join(start.texts).endswith("".join(copy.texts)):
+        if copy.reasoning in ("", start.reasoning):
+            del row[column]
         return
     rest, *later = parser.messages([row.pop(column)], column)
     text = "".join((*start.texts, *rest.texts))
@@ -124,7 +132,7 @@ def _answer_in(response: Row, column: str, train: bool) -> tuple[list[Any], Row]
             own = {f"{key}.{name}": item for name, item in without_nulls(listed[0]).items() if name != holder}
             return [listed[0][holder]], without_keys(response, key) | own
     if response.get("object") == "response" and isinstance(response.get("output"), list):
-        refuse_stored_turns({"model": None} | response)
+        refuse_stored_turns(response)
         if train:
             refuse_unfinished(response, ("status",))
         return response["output"], without_keys(response, "output", "output_text")

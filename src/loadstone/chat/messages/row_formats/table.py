@@ -1,7 +1,7 @@
 """The formats of rows: which columns hold a row's turns."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from numbers import Real
 from typing import Any
 
@@ -154,32 +154,29 @@ def _read_question(parser: Parser, row: Row, column: str) -> list[Message]:
     return [message for pair in (*history, (asked, None)) for message in parser.exchange(*pair)]
 
 
+def _choices_in(inputs: Row, answer: Any) -> Iterator[list[Any]]:
+    """The values that may be choices. An answer that is text is taken at its word, unless a name says so."""
+    named = {key: value for key, value in inputs.items() if CHOICE_COLUMN.fullmatch(key.rpartition(".")[2])}
+    yield list(named.values())
+    for key, value in (named if isinstance(answer, str) else inputs).items():
+        if isinstance(value := as_list(value), list):
+            yield value
+        elif key in named and isinstance(value, Mapping) and str(answer) not in value:
+            yield list(value.values())
+
+
 def _refuse_index(inputs: Row, answer: Any) -> None:
     """Datasets count choices from 0 or from 1, so an index cannot be turned into a letter."""
-    is_text = isinstance(answer, str)
-    if not (_INDEX.fullmatch(written := str(answer)) and (is_text or isinstance(answer, Real))):
+    if not (isinstance(answer, str | Real) and _INDEX.fullmatch(number := str(answer))):
         return
-    named = {
-        name: value for name, value in inputs.items() if CHOICE_COLUMN.fullmatch(name.rpartition(".")[2])
-    }
-    # A number as text is taken at its word, unless a name says that there are choices.
-    lists = [value for value in map(as_list, (named if is_text else inputs).values()) if type(value) is list]
-    lists += [
-        list(value.values())
-        for value in named.values()
-        if isinstance(value, Mapping) and written not in value
-    ]
-    for choices in (*lists, list(named.values())):
-        is_flat = all(isinstance(choice, str | Real) for choice in choices)
-        # A choice may be that number, or start with it, as in "2) Rome".
-        is_shown = any(
-            isinstance(choice, str) == is_text and re.match(rf"\(?{written}(?:[.):]\s|\Z)", str(choice))
-            for choice in choices
-        )
-        if is_flat and len(choices) > 1 and float(written) <= len(choices) and not is_shown:
+    for choices in _choices_in(inputs, answer):
+        is_flat = len(choices) > 1 and all(isinstance(choice, str | Real) for choice in choices)
+        if not is_flat or float(number) > len(choices) or answer in choices:
+            continue
+        if not any(re.match(rf"\(?{number}[.):]\s", str(choice)) for choice in choices):  # as in "2) Rome"
             raise RowError(
-                f"the answer is {written}, which looks like the index of a choice, and the question would not "
-                'number them. Give each answer as its letter, such as "B", or as its text.'
+                f"the answer {number} looks like the index of a choice, and the choices have no numbers. "
+                'Give each answer as its letter, such as "B", or store the answer itself as text.'
             )
 
 
