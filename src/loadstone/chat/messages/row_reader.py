@@ -31,6 +31,7 @@ from loadstone.chat.messages.row_formats.references import PART_REFERENCE, hold_
 from loadstone.chat.messages.row_formats.service_logs import (
     join_prefill,
     lift_declarations,
+    may_be_partial,
     refuse_cut_columns,
     refuse_stored_turns,
     refuse_unfinished,
@@ -137,10 +138,11 @@ class RowReader:
             unwrap_response(row, self.origins, train=self.train)
         if type(row.get("messages")) is not list:
             unwrap_request(row, self.origins)
-        if may_be_log:
+        if may_be_log and may_be_partial(row):
             refuse_stored_turns(row)
             if self.train and self.task == "sft":
                 refuse_cut_columns(row)
+        if may_be_log:
             lift_declarations(row, self.origins)
         chosen = None
         if self.task != "sft":
@@ -155,7 +157,8 @@ class RowReader:
                 else UnknownFormatError()
             )
         # With train=False, a started answer is left for the model to continue.
-        if row and turns and turns[-1].role == "assistant" and (self.train or self.task == "prompt"):
+        is_started = row and turns and turns[-1].role == "assistant" and not _ANSWERS.isdisjoint(row)
+        if is_started and (self.train or self.task == "prompt"):
             join_prefill(self.parser, row, turns)
         if self.task == "preference":
             is_plain = is_plain and all(isinstance(row.get(side, ""), str) for side in SIDES)

@@ -24,6 +24,12 @@ _OUT_OF_TOKENS = ("length", "max_tokens")
 _STORED_TURNS = frozenset({"previous_response_id", "conversation", "cachedContent", "cached_content"})
 """With these, a request has the service put turns before its own."""
 _OTHER_TURNS = frozenset(TURN_COLUMNS) - _STORED_TURNS
+_LOG_KEYS = _STORED_TURNS.union(_REASON_KEYS)
+
+
+def may_be_partial(row: Row) -> bool:
+    """Whether `refuse_stored_turns` or `refuse_cut_columns` has anything to look at."""
+    return not _LOG_KEYS.isdisjoint(row) or type(row.get("output", row.get("response"))) is list
 
 
 def _cut_off(key: str, reason: Any) -> RowError:
@@ -57,7 +63,7 @@ def refuse_cut_columns(row: Row) -> None:
 
 def refuse_stored_turns(keys: Mapping[str, Any]) -> None:
     """`keys` are those of a request, or of a response that repeats them."""
-    for key in () if _STORED_TURNS.isdisjoint(keys) else sorted(_STORED_TURNS.intersection(keys)):
+    for key in sorted(_STORED_TURNS.intersection(keys)):
         named = keys[key].get("id") if isinstance(keys[key], Mapping) else keys[key]
         has_items = "input" in keys or "output" in keys
         # Elsewhere, a "conversation" is the turns themselves, or a note beside them.
