@@ -11,7 +11,7 @@ from loadstone.chat.messages.accounting import as_words
 from loadstone.chat.messages.conversation import Message, media_of
 from loadstone.chat.messages.objects import TAG
 from loadstone.chat.messages.row_formats.preferences import SIDES
-from loadstone.chat.messages.row_values import describe_value, same
+from loadstone.chat.messages.row_values import describe_value, same, value_at
 from loadstone.chat.messages.rows import SAMPLE, Conversation
 from loadstone.chat.messages.schema import Schema
 from loadstone.chat.plan import Plan
@@ -171,7 +171,9 @@ def collate_rows(
     # What the Trainer leaves of a row that it has emptied goes to `collate`, which says so.
     remains = {*processor.model_input_names, "labels", "label", "label_ids"}
     items = [{"messages": row} if isinstance(row, list | tuple) else row for row in rows]
-    kept = {name: [r.get(name) if isinstance(r, Mapping) else None for r in items] for name in schema.keep}
+    kept = {
+        name: [value_at(r, name) if isinstance(r, Mapping) else None for r in items] for name in schema.keep
+    }
     sides = []
     for at, row in enumerate(items):
         try:

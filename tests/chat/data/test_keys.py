@@ -416,3 +416,8 @@ def test_the_command_maps_keeps_lists_and_warns(tmp_path, model):
     shown = json.loads(run_cli(*command, "--show", "0-3", "--json").stdout)["rows"]
     assert [row["where"][-7:] for row in shown] == [f"(row {n})" for n in range(4)]
     assert run_cli(*command, "--show", "3-0").returncode == 2
+
+
+def test_the_collator_keeps_a_key_inside_a_column(processor):
+    rows = [{"question": "Sum?", "answer": "Four.", "meta": {"id": number}} for number in (3, 5)]
+    assert processor.collator(keep=["meta.id"])(rows)["meta.id"] == [3, 5]
