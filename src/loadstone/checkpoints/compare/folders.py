@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 from loadstone.checkpoints.checkpoint import Checkpoint
 from loadstone.checkpoints.formats.folders import config_in, path_inside
 from loadstone.checkpoints.formats.sharded import OTHER_MODEL, USUAL_WEIGHTS
+from loadstone.checkpoints.transforms.lora.config import scale_fields
 from loadstone.errors import FormatError
 from loadstone.io.locations import Location
 from loadstone.io.text import parse_json
 
 _ADAPTER_CONFIG = "adapter_config.json"
-_ADAPTER_SCALE = ("lora_alpha", "use_rslora", "alpha_pattern")
 _NOT_THE_MODEL = ("dtype", "torch_dtype", "transformers_version")
 
 
@@ -64,7 +64,7 @@ def changed_settings(a: Location, b: Location) -> list[str]:
 def _settings(folder: Location) -> dict[str, Any]:
     found: dict[str, Any] = {}
     if adapter := config_in(folder, _ADAPTER_CONFIG):
-        found[_ADAPTER_CONFIG] = [adapter.get(key) or None for key in _ADAPTER_SCALE]
+        found[_ADAPTER_CONFIG] = scale_fields(adapter)
     for name in _modules(folder):
         config = config_in(path_inside(folder, name, folder))
         found[f"{name}/config.json"] = {

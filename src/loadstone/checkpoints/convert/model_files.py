@@ -60,8 +60,10 @@ _NOTES_FORMAT = StoredFormat(
 
 
 class RunNotes(msgspec.Struct):
-    """What `attach` knew of the model, beside its config."""
+    """What the job knew of the model, beside its config."""
 
+    saved_as: str | None = None
+    """The name that `Run.save` was given the model under. A trainer's files are for all that it saves."""
     prefix: str = ""
     """What stands before the model's keys in the saved module."""
     adapter: str | None = None
@@ -69,6 +71,13 @@ class RunNotes(msgspec.Struct):
     """The keys of the base model that were trained beside an adapter."""
     adapter_keys: dict[str, str] = {}
     """For other methods than LoRA: the saved key of each tensor of the adapter's file."""
+
+    def describes(self, selected: str) -> bool:
+        """Whether the weights at this path are the model's, and not a teacher's or those of one layer."""
+        path = re.sub(r"^(\w+)\.rank\d+", r"\1", selected)
+        return self.saved_as is None or (
+            f"{self.saved_as}.{self.prefix}".startswith(f"{path}.") or not selected
+        )
 
 
 @dataclass(frozen=True)
@@ -145,13 +154,17 @@ def weights_name(config: Mapping[str, Any] | None) -> str:
     return "diffusion_pytorch_model.safetensors" if is_diffusers else "model.safetensors"
 
 
+def run_notes(folder: Location) -> RunNotes | None:
+    if not (where := folder / _RUN_NOTES).is_file():
+        return None
+    return _NOTES_FORMAT.checked(parse_json(where.read(), where), RunNotes, where)
+
+
 def model_files(source: Location, used: Collection[Location]) -> ModelFiles:
     """Those of the checkpoint in the folder `source`, whose weights came from the files `used`."""
     folder = folder_with_config(source)
     files = files_in(folder, used)
-    if _RUN_NOTES in files.not_copied:
-        where = folder / _RUN_NOTES
-        run = _NOTES_FORMAT.checked(parse_json(where.read(), where), RunNotes, where)
+    if _RUN_NOTES in files.not_copied and (run := run_notes(folder)):
         ours = (_RUN_NOTES, f"{run.adapter}/")
         not_copied = tuple(name for name in files.not_copied if name not in ours)
         files = replace(files, run=run, is_of_a_run=True, not_copied=not_copied)

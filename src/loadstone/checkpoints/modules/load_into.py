@@ -5,13 +5,14 @@ from typing import Any, NamedTuple
 
 from loadstone.checkpoints import checkpoint
 from loadstone.checkpoints.formats.trainers.merged import listed
+from loadstone.checkpoints.modules.adapter_scales import refuse_other_scales
 from loadstone.checkpoints.modules.buffers import computed_buffers
 from loadstone.checkpoints.modules.matching import EXTRA_STATE, Match, live_tensors, match
 from loadstone.checkpoints.modules.sink import ModuleSink
 from loadstone.checkpoints.weights.placeholders import refuse_valueless
 from loadstone.errors import MismatchError, UsageError
-from loadstone.io.locations import StorageOptions
-from loadstone.io.sources import Source
+from loadstone.io.locations import Location, StorageOptions
+from loadstone.io.sources import Source, as_source
 from loadstone.limits import Limits
 from loadstone.tensors.frameworks import import_torch, torch_device
 
@@ -60,7 +61,7 @@ def load_into(
         The keys that only one side has. With `strict` there are none.
 
     Raises:
-        MismatchError: The keys, shapes or tied weights do not fit the module.
+        MismatchError: The keys, shapes, tied weights or an adapter's scale do not fit the module.
         UsageError: A value does not fit its new dtype, or the checkpoint holds only a part of a model.
         LoadstoneError: Whatever `open` raises.
     """
@@ -71,7 +72,7 @@ def load_into(
     target = None if device is None else torch_device(device, "torch") or import_torch().device("cpu")
     if target is not None and target.type == "meta":
         raise UsageError("The meta device holds no values. Leave out device=, or give a real one.")
-    live = live_tensors(module)
+    live, source = live_tensors(module), as_source(source, storage_options)
     with checkpoint.open(
         source,
         verify=verify,
@@ -88,6 +89,9 @@ def load_into(
         found = match(name, module, live, stored)
         refuse_valueless(name, found.tensors, "pass another checkpoint")
         _refuse_unmatched(name, found, strict)
+        if isinstance(source, Location):
+            selected = weights.choose().path if select is None else select
+            refuse_other_scales(module, found.tensors, source, selected or "", stored)
         extra = {
             key: found.tensors.pop(key).torch() for key in list(found.tensors) if key.endswith(EXTRA_STATE)
         }

@@ -20,6 +20,7 @@ _WITHOUT_EFFECT = frozenset(
 )
 # Any other start changes the base, or may.
 _PLAIN_STARTS = ("gaussian", "eva", "orthogonal", "mica", "nora")
+_OF_THE_SCALE = re.compile("alpha|scal|rslora")
 _USE_PEFT = "Merge it with PEFT's merge_and_unload, if PEFT can."
 
 
@@ -73,6 +74,11 @@ def is_named(name: str, endings: list[str] | None) -> bool:
 
 def is_lora(stored: Mapping[str, Any]) -> bool:
     return bool(stored.get("peft_type", "LORA") == "LORA")
+
+
+def scale_fields(stored: Mapping[str, Any]) -> dict[str, Any]:
+    """What an adapter of any method multiplies its tensors by. No tensor shows it, as it does the rank."""
+    return {name: value for name, value in stored.items() if value and _OF_THE_SCALE.search(name)}
 
 
 def lora_config(stored: Mapping[str, Any], where: object) -> LoraConfig:
