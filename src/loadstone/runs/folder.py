@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from loadstone.checkpoints.saves.manifest import FILES, MANIFEST, RUN_FORMAT, Manifest, json_checksum
+from loadstone.checkpoints.saves.manifest import FILES, FINAL, FINAL_FORMAT, MANIFEST, RUN_FORMAT, Manifest, json_checksum
 from loadstone.errors import (
     FileError,
     FormatError,
@@ -146,6 +146,14 @@ class Folder:
         }
         (self.location / MANIFEST).write(json_bytes(manifest))
         (self.location / SETTINGS).write(json_bytes(settings))
+
+    def end_on(self, save: Save | None) -> None:
+        """Make `save` the one that stands for the run, until there is a new one. None means the newest."""
+        if save and save != (newest := list_saves(self.location)[-1]):
+            final = FINAL_FORMAT.stamped({"save": save.name, "newest": newest.name})
+            (self.location / FINAL).write(json_bytes(final))
+        elif (self.location / FINAL).is_file():
+            self.location.remove_all([FINAL])
 
     def replace_files(self, files: Mapping[str, bytes]) -> None:
         folder = self.location / FILES

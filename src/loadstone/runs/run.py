@@ -422,9 +422,19 @@ class Run:
     def _keep_step(self, step: int | None) -> None:
         self._writable().kept_step = step
 
-    def _load(self, step: int, /, **objects: Any) -> None:
-        """Fill `objects` from a save. The random states and the history stay as they are."""
-        load_only(self._writable(), self._objects(objects), step, self._ranks())
+    def _end_on(self, step: int | None, /, **objects: Any) -> None:
+        """Fill `objects` from a save, and make it the one that is exported. None loads nothing.
+
+        The random states and the history stay as they are.
+        """
+        writer, ranks = self._writable(), self._ranks()
+        save = None if step is None else load_only(writer, self._objects(objects), step, ranks)
+
+        def record() -> None:
+            writer.claim()
+            writer.folder.end_on(save)
+
+        ranks.on_first(record)
 
     def _copy_save(self, step: int, target: Path) -> None:
         """Make the local folder `target` a run with just that save. One rank calls this alone."""

@@ -170,6 +170,23 @@ def test_the_best_model_is_kept_and_loaded(tmp_path, limit, retention):
     assert run.history("validation").steps() == [2, 4, 6, 8, 10]
 
 
+def test_the_model_that_the_job_ended_on_is_exported(tmp_path):
+    def exported_after(name, **options):
+        trainer = hf_trainer(tmp_path / "out", greater_is_better=True, **options)
+        train(trainer, Run.start(tmp_path / "run"))
+        notes = convert(tmp_path / "run", tmp_path / name).notes
+        assert_same_weights(type(trainer.model).from_pretrained(tmp_path / name), trainer.model)
+        return notes[0]
+
+    assert "which the job ended on" in exported_after("best", load_best_model_at_end=True)
+    with pytest.warns(LoadstoneWarning, match="load_best_model_at_end"):
+        assert "newest save, of step 10" in exported_after("last")
+    assert "which the job ended on" in exported_after("again", load_best_model_at_end=True)
+    (run := Run.start(tmp_path / "run")).restore(model=(model := gpt2()))
+    run.save(11, model=model)
+    assert "newest save, of step 11" in convert(tmp_path / "run", tmp_path / "later").notes[0]
+
+
 def test_a_damaged_save_is_passed_over_whole(tmp_path):
     train(hf_trainer(tmp_path / "out", 6), Run.start(tmp_path / "run"))
     newest = max((tmp_path / "run/saves").iterdir(), key=lambda path: path.stat().st_mtime_ns)

@@ -11,7 +11,7 @@ import msgspec
 from loadstone.checkpoints.formats.base import CHECKPOINT_NAME
 from loadstone.checkpoints.formats.folders import config_in, file_inside, path_inside
 from loadstone.checkpoints.formats.sharded import USUAL_WEIGHTS
-from loadstone.checkpoints.saves.manifest import EARLIER_FILES, FILES, MANIFEST, SAVE_NAME, SAVES
+from loadstone.checkpoints.saves.manifest import EARLIER_FILES, FILES, MANIFEST, SAVE_NAME, SAVES, final_save, saves_in
 from loadstone.errors import FormatError
 from loadstone.io.locations import Location
 from loadstone.io.stored_formats import StoredFormat
@@ -129,17 +129,27 @@ def folder_with_config(source: Location) -> Location:
     if _TRAINERS_SUBFOLDER.fullmatch(source.base_name):
         candidates.append(source.parent)
     elif (save := SAVE_NAME.fullmatch(source.base_name)) and source.parent.base_name == SAVES:
-        candidates += [_files_of_step(source.parent.parent / FILES, int(save[2])), source.parent.parent]
+        candidates += [_files_of_save(source.parent.parent, int(save[1]), int(save[2])), source.parent.parent]
     elif (source / MANIFEST).is_file():
-        candidates.insert(0, source / FILES)
+        files = source / FILES
+        if any(name.startswith(EARLIER_FILES) for name in files.folders()) and (saves := saves_in(source)[0]):
+            final = final_save(source, saves)
+            files = _files_of_save(source, final[0], None if final == saves[-1] else final[1])
+        candidates.insert(0, files)
     return next((each for each in candidates if any((each / c).is_file() for c in _CONFIGS)), source)
 
 
-def _files_of_step(files: Location, step: int) -> Location:
-    """A job that resumed with another config has set aside the files of the saves before."""
-    ends = (name.removeprefix(EARLIER_FILES) for name in files.folders() if name.startswith(EARLIER_FILES))
-    later = [int(end) for end in ends if end.isdecimal() and int(end) >= step]
-    return files / f"{EARLIER_FILES}{min(later)}" if later else files
+def _files_of_save(run: Location, number: int, step: int | None) -> Location:
+    """A job that went on with another config has set aside the files of the saves before.
+
+    Older runs name those folders by a step.
+    """
+    names = (run / FILES).folders()
+    for prefix, own in ((f"{EARLIER_FILES}step-", step), (f"{EARLIER_FILES}save-", number)):
+        ends = (name.removeprefix(prefix) for name in names if name.startswith(prefix))
+        if later := [int(end) for end in ends if end.isdecimal() and own is not None and int(end) >= own]:
+            return run / FILES / f"{prefix}{min(later)}"
+    return run / FILES
 
 
 def pipeline_components(folder: Location, index: Mapping[str, Any]) -> list[str]:

@@ -1,4 +1,4 @@
-"""A save of a run, or a run's newest save, as a checkpoint with an entry for each saved object."""
+"""A save of a run, or the one that a run ended on, as a checkpoint with an entry for each saved object."""
 
 from functools import partial
 from typing import Any
@@ -15,6 +15,7 @@ from loadstone.checkpoints.saves.manifest import (
     SAVE_FORMAT,
     SAVES,
     Manifest,
+    final_save,
     open_file,
     save_manifest,
     saves_in,
@@ -40,11 +41,12 @@ def open_folder(folder: Folder, opener: Opener) -> Container | None:
     saves, _ = saves_in(folder.location)
     if not saves:
         raise UsageError(f"{folder.location}: the run has no save yet, and so no tensors.")
-    _, step, name = saves[-1]
+    _, step, name = final_save(folder.location, saves)
     container = RunSave(Folder(folder.location / SAVES / name))
-    container.notes.append(
-        f"This is the run's newest save, of step {step}. The others are in {folder.location / SAVES}."
-    )
+    which = f"the run's newest save, of step {step}"
+    if name != saves[-1][2]:
+        which = f"the save of step {step}, which the job ended on, and not the newest, of step {saves[-1][1]}"
+    container.notes.append(f"This is {which}. The others are in {folder.location / SAVES}.")
     return container
 
 

@@ -13,6 +13,7 @@ from loadstone.io.commit import committed
 from loadstone.io.locations import Location
 from loadstone.io.sources import open_source
 from loadstone.io.stored_formats import Count, StoredFormat
+from loadstone.io.text import parse_json
 from loadstone.limits import MIB
 
 MANIFEST = "manifest.json"
@@ -21,8 +22,10 @@ SHARED = "shared"
 """The folder of the tensor files that several saves of a run use."""
 FILES = "files"
 """The folder of a run's side files, such as the model's config and its tokenizer."""
-EARLIER_FILES = ".until-step-"
-"""With a step, a folder among a run's files that has those of the saves up to there."""
+EARLIER_FILES = ".until-"
+"""With "save-" and a number, a folder among a run's files that has those of the saves up to there."""
+FINAL = "final.json"
+"""Names the save that a job ended on, where that is not the newest."""
 SAVE_NAME = re.compile(r"([0-9]+)-step-(-?[0-9]+)")
 RANDOM_STATE = "random-state"
 """Stored like an object, under a name that no keyword argument has."""
@@ -31,6 +34,7 @@ CHUNK_BYTES = MIB  # stays in the processor's cache between the checksum and the
 _REPAIR = "Restore the file."
 RUN_FORMAT = StoredFormat("loadstone-run", 1, f"this is not a run's manifest. {_REPAIR}", _REPAIR)
 SAVE_FORMAT = StoredFormat("loadstone-save", 3, f"this is not a save's manifest. {_REPAIR}", _REPAIR)
+FINAL_FORMAT = StoredFormat("loadstone-final-save", 1, f"this names no save. {_REPAIR}", _REPAIR)
 
 _FILE_NAME = r"[\w-]+\.(state\.json|pieces\.json|(rank[0-9]+\.)?(fixed\.)?safetensors)"
 _FileName = Annotated[str, msgspec.Meta(pattern=rf"\A([0-9a-f]+/)?{_FILE_NAME}\Z")]
@@ -146,6 +150,21 @@ def saves_in(run: Location) -> tuple[list[tuple[int, int, str]], list[str]]:
     whole, unfinished = committed(run / SAVES, marker=MANIFEST)
     matches = filter(None, map(SAVE_NAME.fullmatch, whole))
     return sorted((int(match[1]), int(match[2]), match[0]) for match in matches), unfinished
+
+
+class _Final(msgspec.Struct):
+    save: str
+    newest: str
+    """The newest save at that time. A later one means that training went on."""
+
+
+def final_save(run: Location, saves: list[tuple[int, int, str]]) -> tuple[int, int, str]:
+    """The one of `saves` that stands for the run: that which its job ended on, or else the newest."""
+    if not (file := run / FINAL).is_file():
+        return saves[-1]
+    final = FINAL_FORMAT.checked(parse_json(file.read(), file), _Final, file)
+    named = (save for save in saves if save[2] == final.save and saves[-1][2] == final.newest)
+    return next(named, saves[-1])
 
 
 def shared_name(manifest: SaveManifest, file: str) -> str:

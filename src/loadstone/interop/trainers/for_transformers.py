@@ -330,12 +330,12 @@ class _RunCallback(TrainerCallback):  # type: ignore[misc]
         self._run.wait()
         if args.load_best_model_at_end and self._best_step and not self._is_stopping:
             if self._best_step in self._run.steps:
-                self._run._load(self._best_step, model=self._objects()["model"])
                 self._loaded_step = self._best_step
             else:
                 warn(
                     f"The save of the best step, {self._best_step}, is gone, so the last model stays loaded."
                 )
+        self._run._end_on(self._loaded_step, model=self._objects()["model"])
 
     def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, Any], **_: Any) -> None:
         if "train_runtime" in logs:  # these describe one start of the job, not the run

@@ -47,7 +47,7 @@ class RunFiles:
         folder, steps = self._run._writable().folder.location / FILES, self._run.steps
         stored = {name: (folder / name).read() for name in folder.files(recursive=True)} if steps else {}
         earlier = {name: stored.pop(name) for name in list(stored) if name.startswith(EARLIER_FILES)}
-        prefix = f"{EARLIER_FILES}{max(steps, default=0)}/"
+        prefix = f"{EARLIER_FILES}step-{max(steps, default=0)}/"
         if stored != self._files and not any(name.startswith(prefix) for name in earlier):
             earlier |= {prefix + name: content for name, content in stored.items()}
         return earlier | self._files

@@ -45,8 +45,8 @@ def restore(
     return save.step
 
 
-def load_only(writer: Writer, objects: Objects, step: int, ranks: Ranks) -> None:
-    """Fill `objects` from a save. The random states and the history stay as they are."""
+def load_only(writer: Writer, objects: Objects, step: int, ranks: Ranks) -> Save:
+    """Fill `objects` from a save, and return it. The random states and the history stay as they are."""
 
     def read(save: Save) -> tuple[Save, Ranks, States]:
         return save, (team := team_for(objects, save, ranks)), read_for(objects, save, ranks, team)
@@ -54,3 +54,4 @@ def load_only(writer: Writer, objects: Objects, step: int, ranks: Ranks) -> None
     with undisturbed():
         save, team, states = writer.folder.read_save(step, read)
         load_states(objects, states, save.location, ranks=team)
+    return save
