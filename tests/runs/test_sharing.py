@@ -94,7 +94,8 @@ def test_a_save_that_was_copied_alone_says_what_it_lacks(tmp_path):
     (run := Run.start(tmp_path / "run")).save(1, model=adapted())
     with pytest.raises(MissingFileError, match="copy the whole run"):
         loadstone.load(shutil.copytree(save_folder(run, 1), tmp_path / "a/b/copy"))
-    run._keep_files({"config.json": b"{}"})
+    (run.path / "files").mkdir()
+    (run.path / "files/config.json").write_text("{}")
     run._copy_save(1, tmp_path / "one")
     assert (
         Run.open(tmp_path / "one").restore(model=adapted()) == 1

@@ -9,7 +9,14 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from loadstone.checkpoints.saves.manifest import FILES, FINAL, FINAL_FORMAT, MANIFEST, RUN_FORMAT, Manifest, json_checksum
+from loadstone.checkpoints.saves.manifest import (
+    FINAL,
+    FINAL_FORMAT,
+    MANIFEST,
+    RUN_FORMAT,
+    Manifest,
+    json_checksum,
+)
 from loadstone.errors import (
     FileError,
     FormatError,
@@ -22,7 +29,6 @@ from loadstone.errors import (
 )
 from loadstone.io.locations import Location
 from loadstone.io.stored_formats import NewerVersionError, StoredFormat
-from loadstone.io.threads import each
 from loadstone.masking import mask
 from loadstone.runs.layout import CHANGES, METRICS, SETTINGS, json_bytes, read_json
 from loadstone.runs.metrics.goal import Goal
@@ -154,11 +160,6 @@ class Folder:
             (self.location / FINAL).write(json_bytes(final))
         elif (self.location / FINAL).is_file():
             self.location.remove_all([FINAL])
-
-    def replace_files(self, files: Mapping[str, bytes]) -> None:
-        folder = self.location / FILES
-        each(lambda name: (folder / name).write(files[name]), files)
-        folder.remove_all(folder.files(recursive=True).keys() - files.keys())
 
     @property
     def log(self) -> LogFile:

@@ -269,6 +269,7 @@ class Run:
         An object may also be a dict or a random generator, and None is passed over. Under torch.distributed
         every rank calls this, and writes its own share. Unchanged tensors are not stored again. In the
         background, this waits for the save before, raises its error, and returns once the state is copied.
+        The run also keeps the configs of a transformers or PEFT `model`, for `convert`.
 
         Raises `UsageError` for a state that cannot be stored, or for a step before the run's newest unless
         the job has restored a save. Raises `FileError` if the write fails or another job is writing to the
@@ -415,9 +416,9 @@ class Run:
         if not writer.options and not writer.folder.steps():
             writer.options = options_of(given)
 
-    def _keep_files(self, files: Mapping[str, bytes]) -> None:
-        """Make these the run's side files, by relative path."""
-        self._ranks().on_first(lambda: self._writable().replace_files(files))
+    def _save_with(self, files: Mapping[str, bytes], step: int, /, **objects: Any) -> None:
+        """`save`, with these as the run's side files, by relative path."""
+        self._writable().save(step, self._objects(objects), self._ranks(), files)
 
     def _keep_step(self, step: int | None) -> None:
         self._writable().kept_step = step

@@ -34,3 +34,63 @@ def test_an_adapter_loads_only_at_its_own_scale(tmp_path, source):
     for options in ({"lora_alpha": 16, "use_rslora": True}, {"alpha_pattern": {"._proj": 32}}):
         loadstone.load_into(other := adapted(**options), tmp_path / source, strict=False)
         assert_same_logits(other, model)
+
+
+def test_a_run_gives_the_scale_of_an_adapter_of_any_method(tmp_path):
+    def loha(alpha):
+        return get_peft_model(tiny("llama"), LoHaConfig(target_modules=["q_proj"], alpha=alpha))
+
+    for name, build in {"lora": lambda alpha: adapted("mine", lora_alpha=alpha), "loha": loha}.items():
+        Run.start(tmp_path / name).save(1, model=build(32))
+        loadstone.load_into(build(32), tmp_path / name)
+        with pytest.raises(MismatchError, match="other outputs"):
+            loadstone.load_into(build(8), tmp_path / name)
+
+
+@pytest.mark.parametrize("wrap", [lambda model: model, torch.compile, torch.nn.DataParallel])
+def test_a_plain_save_of_a_peft_model_is_exported(tmp_path, wrap):
+    tiny("llama").save_pretrained(base := tmp_path / "base")
+    Run.start(tmp_path / "run").save(1, net=wrap(model := adapted(lora_alpha=32)))
+    (tmp_path / "run/tokenizer.json").write_text("{}")
+    loadstone.convert(tmp_path / "run", tmp_path / "merged", base=base)
+    assert (tmp_path / "merged/tokenizer.json").is_file()
+    assert_same_logits(tf.AutoModelForCausalLM.from_pretrained(tmp_path / "merged"), model)
+    loadstone.convert(tmp_path / "run", tmp_path / "adapter")
+    assert_same_logits(PeftModel.from_pretrained(tiny("llama"), tmp_path / "adapter"), model)
+
+
+def test_each_plain_save_is_exported_with_the_config_that_it_had(tmp_path):
+    def exported(source, **options):
+        loadstone.convert(source, tmp_path / "export", base=tmp_path / "base", force=True, **options)
+        return tf.AutoModelForCausalLM.from_pretrained(tmp_path / "export")
+
+    (teacher := tiny("llama", 1)).save_pretrained(tmp_path / "base")
+    model = tiny("llama", rope_parameters={"rope_type": "default", "rope_theta": 5.0})
+    (run := Run.start(tmp_path / "run")).save(1, model=model, teacher=teacher)
+    written = (run.path / "files/config.json").stat().st_mtime_ns
+    run.save(2, model=model, teacher=teacher)
+    assert (run.path / "files/config.json").stat().st_mtime_ns == written
+    assert_same_logits(exported(run.path), model)
+    assert exported(run.path, select="teacher").config.rope_parameters == teacher.config.rope_parameters
+    run.restore(1, model=model)
+    model.config.rope_parameters["rope_theta"] = 7.0
+    run.save(2, model=model)
+    saves = sorted(run.path.glob("saves/0*"))
+    assert [exported(save).config.rope_parameters["rope_theta"] for save in saves] == [5, 5, 7]
+
+
+def test_runs_differ_in_the_scale_of_their_adapters(tmp_path):
+    for alpha in (8, 32):
+        Run.start(tmp_path / str(alpha)).save(1, model=adapted(lora_alpha=alpha))
+    assert loadstone.diff(tmp_path / "8", tmp_path / "32").changed_settings == ("adapter_config.json",)
+
+
+def test_a_config_that_cannot_be_stored_costs_no_save(tmp_path):
+    (model := tiny("llama")).save_pretrained(tmp_path / "base")
+    model.config.hook = object()
+    with pytest.warns(loadstone.LoadstoneWarning, match="cannot be stored") as warned:
+        (run := Run.start(tmp_path / "run")).save(1, model=model)
+        run.save(2, model=model)
+    assert run.steps == [1, 2] and len(warned) == 1
+    notes = loadstone.convert(run.path, tmp_path / "export", base=tmp_path / "base").notes
+    assert f"that of {tmp_path / 'base'} was taken" in notes[-1]

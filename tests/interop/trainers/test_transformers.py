@@ -181,7 +181,7 @@ def test_the_model_that_the_job_ended_on_is_exported(tmp_path):
     assert "which the job ended on" in exported_after("best", load_best_model_at_end=True)
     with pytest.warns(LoadstoneWarning, match="load_best_model_at_end"):
         assert "newest save, of step 10" in exported_after("last")
-    assert "which the job ended on" in exported_after("again", load_best_model_at_end=True)
+        assert "which the job ended on" in exported_after("again", load_best_model_at_end=True)
     (run := Run.start(tmp_path / "run")).restore(model=(model := gpt2()))
     run.save(11, model=model)
     assert "newest save, of step 11" in convert(tmp_path / "run", tmp_path / "later").notes[0]

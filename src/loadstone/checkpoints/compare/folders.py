@@ -4,6 +4,7 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from loadstone.checkpoints.checkpoint import Checkpoint
+from loadstone.checkpoints.convert.model_files import folder_with_config
 from loadstone.checkpoints.formats.folders import config_in, path_inside
 from loadstone.checkpoints.formats.sharded import OTHER_MODEL, USUAL_WEIGHTS
 from loadstone.checkpoints.transforms.lora.config import scale_fields
@@ -63,7 +64,7 @@ def changed_settings(a: Location, b: Location) -> list[str]:
 
 def _settings(folder: Location) -> dict[str, Any]:
     found: dict[str, Any] = {}
-    if adapter := config_in(folder, _ADAPTER_CONFIG):
+    if adapter := config_in(folder_with_config(folder), _ADAPTER_CONFIG):
         found[_ADAPTER_CONFIG] = scale_fields(adapter)
     for name in _modules(folder):
         config = config_in(path_inside(folder, name, folder))

@@ -176,6 +176,8 @@ def _like(model: Model, base: Model) -> Model:
     own_class = named_class(model.config or {})
     base = _resized_like(base, model)
     config = model.config or (base.config and with_dtype(base.config, main_dtype(model.weights)))
+    if config and not model.config:
+        model = model.noting(f"The source has no config.json, so that of {base.name} was taken.")
     files = model.files.without(ADAPTER_CONFIG).over(base.files)
     model = replace(model, config=config, files=files, parts={**base.parts, **model.parts})
     if is_quantized(base.config) and not groups_in(model.weights):

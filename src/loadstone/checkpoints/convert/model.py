@@ -170,8 +170,11 @@ class Sources:
             if isinstance(source, Location) and source.base_name in USUAL_WEIGHTS and selection.takes_whole:
                 return replace(model, taken_from=source.parent)
             return model
+        described = model_files.folder_with_config(folder)
+        if (notes := model_files.run_notes(described)) and not notes.describes(model.selected or ""):
+            return model
         if not with_files:
-            return replace(model, config=config_in(model_files.folder_with_config(folder)) or None)
+            return replace(model, config=config_in(described) or None)
         files = model_files.model_files(folder, used)
         self.read.update(files.folder / path for path in files.contents if files.folder)
         if selection.changes_keys:

@@ -11,7 +11,15 @@ import msgspec
 from loadstone.checkpoints.formats.base import CHECKPOINT_NAME
 from loadstone.checkpoints.formats.folders import config_in, file_inside, path_inside
 from loadstone.checkpoints.formats.sharded import USUAL_WEIGHTS
-from loadstone.checkpoints.saves.manifest import EARLIER_FILES, FILES, MANIFEST, SAVE_NAME, SAVES, final_save, saves_in
+from loadstone.checkpoints.saves.manifest import (
+    EARLIER_FILES,
+    FILES,
+    MANIFEST,
+    SAVE_NAME,
+    SAVES,
+    final_save,
+    saves_in,
+)
 from loadstone.errors import FormatError
 from loadstone.io.locations import Location
 from loadstone.io.stored_formats import StoredFormat
@@ -75,9 +83,7 @@ class RunNotes(msgspec.Struct):
     def describes(self, selected: str) -> bool:
         """Whether the weights at this path are the model's, and not a teacher's or those of one layer."""
         path = re.sub(r"^(\w+)\.rank\d+", r"\1", selected)
-        return self.saved_as is None or (
-            f"{self.saved_as}.{self.prefix}".startswith(f"{path}.") or not selected
-        )
+        return self.saved_as is None or f"{self.saved_as}.{self.prefix}".startswith(f"{path}.")
 
 
 @dataclass(frozen=True)
@@ -178,6 +184,9 @@ def model_files(source: Location, used: Collection[Location]) -> ModelFiles:
         ours = (_RUN_NOTES, f"{run.adapter}/")
         not_copied = tuple(name for name in files.not_copied if name not in ours)
         files = replace(files, run=run, is_of_a_run=True, not_copied=not_copied)
+        if run.saved_as and folder != source:  # a plain save keeps no tokenizer, so one may lie in the run
+            root = source.parent.parent if source.parent.base_name == SAVES else source
+            files = files.over(files_in(root, used).without(r"(adapter_)?config\.json"))
     # PEFT saves an adapter with a name of its own in a subfolder, and verl saves any there.
     inside = files.run.adapter if files.run.adapter != "default" else None
     if inside or ADAPTER_CONFIG not in files.contents:

@@ -27,7 +27,7 @@ from loadstone.interop.trainers.data import check_data
 from loadstone.interop.trainers.deepspeed_engine import Engine
 from loadstone.interop.trainers.lightning_batches import Batches
 from loadstone.interop.trainers.lightning_logger import RunLogger, pl
-from loadstone.interop.trainers.model_files import RunFiles, TrainedModel
+from loadstone.runs.objects.model_files import TrainedModel
 from loadstone.runs.run import Run
 from loadstone.runs.saves.random_state import RandomState
 from loadstone.runs.sharding.shards import is_instance
@@ -126,7 +126,7 @@ class _RunCallback(pl.Callback):  # type: ignore[misc]
 class _Fit:
     """One call of `fit`."""
 
-    _files: RunFiles
+    _files: dict[str, bytes]
     _frozen: Frozen
 
     def __init__(self, trainer: Any, run: Run, options: Options) -> None:
@@ -216,7 +216,8 @@ class _Fit:
         parts = (
             getattr(each, name, None) for each in self._batches.loaders for name in ("collate_fn", "dataset")
         )
-        self._files = model.files(run, *parts, trainer.lightning_module, trainer.datamodule)
+        owners = *parts, trainer.lightning_module, trainer.datamodule
+        self._files = run._ranks().on_first(lambda: model.files(*owners))
         for callback in trainer.early_stopping_callbacks if self._resumed else ():
             trainer.should_stop |= bool(callback.stopped_epoch)
         is_finished = bool(self._resumed) and trainer.fit_loop.done
@@ -286,8 +287,7 @@ class _Fit:
         }
 
     def _save(self) -> None:
-        self._files.store()
-        self._run.save(self._trainer.global_step, **self._contents())
+        self._run._save_with(self._files, self._trainer.global_step, **self._contents())
         self._saved_step = self._trainer.global_step
 
     def _begin_fit(self, begin: Method) -> None:

@@ -29,11 +29,11 @@ from loadstone.interop.trainers.common import (
 )
 from loadstone.interop.trainers.data import check_data, describe_data
 from loadstone.interop.trainers.deepspeed_engine import Engine
-from loadstone.interop.trainers.model_files import RunFiles, TrainedModel, processor_of
 from loadstone.interop.trainers.transformers_batches import Batches
 from loadstone.interop.trainers.transformers_loader import TrainerLoader, stream_loader
 from loadstone.loading import Loader
 from loadstone.loading.streams.stream import Stream
+from loadstone.runs.objects.model_files import TrainedModel, processor_of
 from loadstone.runs.run import Run
 from loadstone.runs.saves.retention import Retention
 
@@ -97,7 +97,7 @@ def _settings_of(trainer: Any) -> Any:
 
 class _RunCallback(TrainerCallback):  # type: ignore[misc]
     _batches: Batches
-    _files: RunFiles
+    _files: dict[str, bytes]
     _frozen: Frozen
     _engine: Engine | None
     _data: list[dict[str, Any]]
@@ -225,7 +225,8 @@ class _RunCallback(TrainerCallback):  # type: ignore[misc]
             self._batches.resume(progress.get("batches", {}), is_same_data=progress.get("data") == self._data)
             self._best_step = progress.get("best_step", trainer.state.best_global_step)
         run._check_savable(**self._objects())
-        self._files = TrainedModel(trainer.model).files(run, trainer, trainer.data_collator, dataset)
+        owners = trainer, trainer.data_collator, dataset
+        self._files = run._ranks().on_first(lambda: TrainedModel(trainer.model).files(*owners))
         return model, loader
 
     def _check_job(self) -> None:
@@ -280,9 +281,8 @@ class _RunCallback(TrainerCallback):  # type: ignore[misc]
             "deepspeed": self._engine and self._engine.layout,
         }
         run.wait()  # a save in the background still prunes by the earlier best
-        self._files.store()
         run._keep_step(self._best_step)
-        run.save(state.global_step, **self._objects(), trainer=progress)
+        run._save_with(self._files, state.global_step, **self._objects(), trainer=progress)
         self._saved_step = state.global_step
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:

@@ -16,7 +16,7 @@ from transformers.trainer_callback import ExportableState
 from loadstone.distributed import Ranks
 from loadstone.interop.trainers.checkpoint_folders import STATE
 from loadstone.interop.trainers.common import skip
-from loadstone.interop.trainers.model_files import read_folder
+from loadstone.runs.objects.model_files import read_folder
 
 _OF_THIS_PROCESS = ("is_local_process_zero", "is_world_process_zero")
 # What the stock `_save_checkpoint` calls to write or publish the things that a run holds.

@@ -25,6 +25,7 @@ from loadstone.runs.folder import Folder
 from loadstone.runs.job.background import BackgroundSave, Snapshot, can_start_threads, let_saves_finish
 from loadstone.runs.job.claim import Claim, claim
 from loadstone.runs.job.lineage import Lineage
+from loadstone.runs.job.side_files import SideFiles
 from loadstone.runs.job.signals import handlers_postponed
 from loadstone.runs.metrics import journal
 from loadstone.runs.metrics.journal import Record
@@ -135,7 +136,7 @@ class Writer:
         self._job = ""
         """The name of this job's files of predictions, once it has any."""
         self._lineage, self._catalog, self._sharing = Lineage(), Catalog(folder.location), Sharing()
-        self._ranking = Ranking(folder.score)
+        self._ranking, self._files = Ranking(folder.score), SideFiles(folder.location)
         self._earlier: Save | None = None
         """The save that the one in progress may share tensors with."""
         self._probes: set[Probe] | None = None
@@ -201,10 +202,6 @@ class Writer:
                 self.folder.log.send()
             self.rank_progress.count(ranks, f"{self._job}/{self.folder.manifest.id}", *at)
 
-    def replace_files(self, files: Mapping[str, bytes]) -> None:
-        self.claim()
-        self.folder.replace_files(files)
-
     def go_back_to(self, save: Save | None, *, is_whole: bool = True) -> None:
         """After a restore, or with None at a fresh start. A save taken in part is never replaced."""
         number, step = save.id if save else (0, 0)
@@ -233,7 +230,11 @@ class Writer:
                 finally:
                     self._claim.release()
 
-    def save(self, step: int, objects: Objects, ranks: Ranks) -> None:
+    def save(
+        self, step: int, objects: Objects, ranks: Ranks, files: Mapping[str, bytes] | None = None
+    ) -> None:
+        """`files` are a trainer's. Without them, the run keeps the configs of the model among `objects`."""
+
         def call() -> tuple[int, list[str]]:
             self.wait()
             check_names(objects.by_name)
@@ -256,7 +257,7 @@ class Writer:
             channel = ranks.side_channel("saves") if self._background else ranks
             packed = ranks.together(pack)
             self.options = defaults_of(objects) | self.options
-            staged = ranks.on_first(lambda: self._stage(calls[0][0]))
+            staged = ranks.on_first(lambda: self._stage(calls[0][0], objects, files))
             self.restored = None
             new = NewSave(
                 self.folder.location,
@@ -274,12 +275,16 @@ class Writer:
                 description, lambda: self._write(new, channel, show_progress=False)
             )
 
-    def _stage(self, step: int) -> Staged:
+    def _stage(self, step: int, objects: Objects, files: Mapping[str, bytes] | None) -> Staged:
         self.folder.check_still_here()
         (held := self.claim()).check()
         self._catalog.refresh()
         saves = self._catalog.saves
         place, self._earlier = self._lineage.place(saves, step), None
+        if files is None:
+            self._files.keep_configs(objects, saves)
+        else:
+            self._files.keep(files, saves)
         with suppress(FormatError, MissingFileError):
             if (earlier := place.parent or next(reversed(saves), None)) and earlier.manifest:
                 self._earlier = earlier

@@ -3,54 +3,26 @@
 import copy
 import json
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from loadstone.checkpoints.saves.manifest import EARLIER_FILES, FILES
-from loadstone.runs.run import Run
+from loadstone.runs.objects.modules import plain_key
 from loadstone.runs.sharding.shards import is_instance
 
 _PROCESSORS = ("processor", "processing_class", "tokenizer")
-_WRAPPERS = ("_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module")
 
 
 def _is_peft(module: Any) -> bool:
     return is_instance(module, "peft", "PeftModel")
 
 
-def _plain(key: str) -> str:
-    return ".".join(part for part in key.split(".") if part not in _WRAPPERS)
-
-
 def _outermost_models(module: Any, prefix: str) -> Iterator[tuple[str, Any]]:
     if _is_peft(module) or is_instance(module, "transformers.modeling_utils", "PreTrainedModel"):
-        yield _plain(prefix), module
+        yield plain_key(prefix), module
     else:
         for name, child in module.named_children():
             yield from _outermost_models(child, f"{prefix}{name}.")
-
-
-class RunFiles:
-    """They are stored with this start's first save. Earlier saves keep the files that were theirs."""
-
-    def __init__(self, run: Run, files: dict[str, bytes]) -> None:
-        self._run, self._files = run, files
-        self._are_stored = False
-
-    def store(self) -> None:
-        if not self._are_stored:
-            self._run._keep_files(self._run._ranks().on_first(self._with_earlier))
-        self._are_stored = True
-
-    def _with_earlier(self) -> dict[str, bytes]:
-        folder, steps = self._run._writable().folder.location / FILES, self._run.steps
-        stored = {name: (folder / name).read() for name in folder.files(recursive=True)} if steps else {}
-        earlier = {name: stored.pop(name) for name in list(stored) if name.startswith(EARLIER_FILES)}
-        prefix = f"{EARLIER_FILES}step-{max(steps, default=0)}/"
-        if stored != self._files and not any(name.startswith(prefix) for name in earlier):
-            earlier |= {prefix + name: content for name, content in stored.items()}
-        return earlier | self._files
 
 
 class TrainedModel:
@@ -59,11 +31,15 @@ class TrainedModel:
     A module with a trained head of its own has none, since an export would leave that head out.
     """
 
-    def __init__(self, module: Any) -> None:
-        trained = {id(parameter) for parameter in module.parameters() if parameter.requires_grad}
-        models = (
-            each for each in _outermost_models(module, "") if trained <= set(map(id, each[1].parameters()))
-        )
+    def __init__(self, module: Any, saved_as: str | None = None) -> None:
+        """A module that the caller has `saved_as` a name is wanted whole, with its frozen parts."""
+
+        def holds_all(model: Any) -> bool:
+            wanted = (each for each in module.parameters() if saved_as or each.requires_grad)
+            return model is module or set(map(id, wanted)) <= set(map(id, model.parameters()))
+
+        self._saved_as = saved_as
+        models = (each for each in _outermost_models(module, "") if holds_all(each[1]))
         found: tuple[str, Any] = next(models, ("", None))
         self._prefix, self._model = found
 
@@ -76,11 +52,19 @@ class TrainedModel:
             return {}
         return {"adapter": described["default"] if list(described) == ["default"] else described}
 
-    def files(self, run: Run, *owners: Any) -> "RunFiles":
-        """With the processor or tokenizer that one of `owners` has."""
-        return RunFiles(run, run._ranks().on_first(lambda: self._files(owners)))
+    def fingerprint(self) -> object:
+        """It changes when the configs among `files` do, and takes far less time. None without a model."""
+        if (model := self._model) is None:
+            return None
+        base = model.get_base_model() if _is_peft(model) else model
+        adapters = getattr(model, "peft_config", {})
+        configs = [base.config, getattr(base, "generation_config", None), *adapters.values()]
+        trained = [each.requires_grad for each in model.parameters()] if adapters else None
+        names = self._saved_as, self._prefix, type(base), list(adapters), _active_adapter(model)
+        return names, base.dtype, trained, repr([vars(each) for each in configs if each is not None])
 
-    def _files(self, owners: Iterable[Any]) -> dict[str, bytes]:
+    def files(self, *owners: Any) -> dict[str, bytes]:
+        """With the processor or tokenizer that one of `owners` has."""
         if self._model is None:
             return {}
         with tempfile.TemporaryDirectory(prefix="loadstone-") as folder:
@@ -104,16 +88,21 @@ class TrainedModel:
             # Not save_pretrained, which would end the job over sampling options that it finds odd.
             base.generation_config.to_json_file(folder / "generation_config.json")
         notes = {"format": "loadstone-model-files", "version": 1, "prefix": self._prefix}
+        notes |= {"saved_as": self._saved_as} if self._saved_as else {}
         for name, adapter in getattr(model, "peft_config", {}).items():
             stored = copy.deepcopy(adapter)
             stored.inference_mode = True
             vars(stored).update({k: sorted(v) for k, v in vars(stored).items() if isinstance(v, set)})
             stored.save_pretrained(str(folder if name == "default" else folder / name))
         if _is_peft(model):
-            notes |= {"adapter": model.active_adapters[0], "trained": _changed_base_keys(model)}
+            notes |= {"adapter": _active_adapter(model), "trained": _changed_base_keys(model)}
             if model.active_peft_config.peft_type != "LORA":
                 notes["adapter_keys"] = _adapter_keys(model)
         (folder / "loadstone.json").write_text(json.dumps(notes, indent=2), encoding="utf-8")
+
+
+def _active_adapter(model: Any) -> str | None:
+    return model.active_adapters[0] if _is_peft(model) else None
 
 
 def processor_of(*owners: Any) -> Any:
@@ -134,7 +123,7 @@ def _changed_base_keys(model: Any) -> list[str]:
         layers = filter(None, (base.get_input_embeddings(), base.get_output_embeddings()))
         embeddings = [id(parameter) for layer in layers for parameter in layer.parameters()]
     return [
-        _plain(key)
+        plain_key(key)
         for key, parameter in model.named_parameters(remove_duplicate=False)
         if (parameter.requires_grad or id(parameter) in embeddings)
         and model.peft_config.keys().isdisjoint(key.split("."))
@@ -147,7 +136,7 @@ def _adapter_keys(model: Any) -> dict[str, str]:
 
     name = model.active_adapters[0]
     tensors = [*model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False)]
-    live = {_plain(key): tensor for key, tensor in tensors}
+    live = {plain_key(key): tensor for key, tensor in tensors}
     if model.active_peft_config.is_prompt_learning:  # PEFT would run the encoder, on this rank alone
         stored = {"prompt_embeddings": live.get(f"prompt_encoder.{name}.embedding.weight")}
     else:
