@@ -120,7 +120,7 @@ def test_what_has_no_mean_is_refused(tmp_path, out):
 
 def test_configs_that_differ_are_named_and_the_dtype_is_the_means(tmp_path):
     tiny("llama").half().save_pretrained(a := tmp_path / "a")
-    tiny("llama", 1, hidden_act="gelu").save_pretrained(b := tmp_path / "b")
-    assert "differ in hidden_act" in loadstone.average([a, b], tmp_path / "mean").notes[-1]
+    tiny("llama", 1, attention_dropout=0.1).save_pretrained(b := tmp_path / "b")
+    assert "differ in attention_dropout" in loadstone.average([a, b], tmp_path / "mean").notes[-1]
     assert_same(loaded(tf.LlamaForCausalLM, tmp_path / "mean").state_dict(), stored(tmp_path / "mean"))
-    assert "differs in hidden_act." in loadstone.diff(a, b).notes[0]
+    assert "differs in attention_dropout." in loadstone.diff(a, b).notes[0]

@@ -94,3 +94,31 @@ def test_a_config_that_cannot_be_stored_costs_no_save(tmp_path):
     assert run.steps == [1, 2] and len(warned) == 1
     notes = loadstone.convert(run.path, tmp_path / "export", base=tmp_path / "base").notes
     assert f"that of {tmp_path / 'base'} was taken" in notes[-1]
+
+
+@pytest.mark.parametrize(
+    "change",
+    [{"id2label": {0: "pos", 1: "neg"}}, {"hidden_act": "relu"}, {"num_attention_heads": 4}],
+    ids=lambda change: next(iter(change)),
+)
+def test_configs_that_give_tensors_another_meaning_have_no_mean(tmp_path, change):
+    named = {"id2label": {0: "neg", 1: "pos"}}
+    harmless = {"hidden_dropout_prob": 0.3, "initializer_range": 0.1, "problem_type": "regression"}
+    for name, options in {"a": named, "unnamed": harmless, "b": named | change}.items():
+        tiny("vit", **options).save_pretrained(tmp_path / name)
+    loadstone.average([tmp_path / "a", tmp_path / "unnamed"], tmp_path / "mean")
+    for out in ("other", "other.safetensors"):
+        with pytest.raises(MismatchError, match=f"differ in {next(iter(change))}"):
+            loadstone.average([tmp_path / name for name in ("unnamed", "a", "b")], tmp_path / out)
+
+
+@pytest.mark.parametrize("order", ["ab", "ba"])
+@pytest.mark.parametrize("base", [None, "a", "b"])
+def test_the_mean_of_a_tied_and_an_untied_model_is_untied(tmp_path, order, base):
+    a, b = tiny("llama", 1, tie_word_embeddings=True), tiny("llama", 2)
+    a.save_pretrained(tmp_path / "a")
+    b.save_pretrained(tmp_path / "b")
+    loadstone.average([tmp_path / name for name in order], tmp_path / "mean", base=base and tmp_path / base)
+    mean = tf.AutoModelForCausalLM.from_pretrained(tmp_path / "mean")
+    assert not mean.config.tie_word_embeddings
+    assert_same(mean.state_dict(), {k: (a.state_dict()[k] + v) / 2 for k, v in b.state_dict().items()})

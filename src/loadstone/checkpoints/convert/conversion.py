@@ -172,7 +172,7 @@ def average(
         What was written, and what was left out.
 
     Raises:
-        MismatchError: The models differ in their keys or shapes.
+        MismatchError: The models differ in their keys or shapes, or in what their configs make of them.
         LoadstoneError: Whatever `convert` raises.
     """
     is_one = isinstance(sources, str | bytes | os.PathLike) or not isinstance(sources, Iterable)

@@ -5,6 +5,7 @@ import posixpath
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
+from itertools import combinations
 
 from loadstone.checkpoints.checkpoint import CONVERTED_METADATA
 from loadstone.checkpoints.convert.destination import Destination
@@ -21,8 +22,15 @@ from loadstone.checkpoints.convert.model_files import (
 from loadstone.checkpoints.formats.folders import config_in
 from loadstone.checkpoints.transforms import keys, mean
 from loadstone.checkpoints.transforms.architectures import architecture_of, named_class
-from loadstone.checkpoints.transforms.configs import DTYPE, changed_fields, with_dtype, without_quantization
+from loadstone.checkpoints.transforms.configs import (
+    DTYPE,
+    changed_fields,
+    conflicting_fields,
+    with_dtype,
+    without_quantization,
+)
 from loadstone.checkpoints.transforms.precision import FLOAT32, is_float, main_dtype, stays_float32
+from loadstone.checkpoints.transforms.ties import tied_keys, untied
 from loadstone.checkpoints.weights.quantized.groups import groups_in
 from loadstone.errors import LoadstoneError, MismatchError, UsageError
 from loadstone.tensors.casts import cast
@@ -58,6 +66,7 @@ def with_one_config(models: Sequence[Model]) -> list[Model]:
 
 
 def averaged(models: Sequence[Model], shares: Sequence[float]) -> Model:
+    models = [_with_ties_of_all(model, models) for model in models]
     first = models[0]
     for model in models:
         if model.parts.keys() != first.parts.keys() or ADAPTER_WEIGHTS in model.parts:
@@ -70,6 +79,13 @@ def averaged(models: Sequence[Model], shares: Sequence[float]) -> Model:
                 f"{model.name}: {quantized.key} is quantized, and only real values have a mean. Pass --dtype."
             )
     weights, counters = mean.averaged([m.name for m in models], [m.weights for m in models], shares)
+    for one, other in combinations(models, 2):
+        if fields := conflicting_fields(one.config or {}, other.config or {}):
+            raise MismatchError(
+                f"The configs of {one.name} and {other.name} differ in {keys.listed(fields)}, so the same "
+                "tensors mean something else in each. If they do not, make the configs agree, or pass the "
+                "files of weights in place of the folders."
+            )
     dtypes = [model.dtypes for model in models]
     rounding = {}
     for key, tensor in weights.items():
@@ -93,6 +109,26 @@ def averaged(models: Sequence[Model], shares: Sequence[float]) -> Model:
     if counters:
         result = result.noting(f"Counters come from the last checkpoint: {keys.listed(counters)}.")
     return result
+
+
+def _with_ties_of_all(model: Model, models: Sequence[Model]) -> Model:
+    """A tied weight gets a key of its own if another model stores one, and is untied if it is so there."""
+    architecture = architecture_of(model.config, model.weights)
+    if not (architecture and architecture.tied and model.config):
+        return model
+    for other in models:
+        pairs = tied_keys(other.weights, architecture).items()
+        copies = {
+            copy: first for copy, first in pairs if copy not in model.weights and first in model.weights
+        }
+        weights = {**model.weights, **{copy: model.weights[first] for copy, first in copies.items()}}
+        rounding = {copy: model.rounding[first] for copy, first in copies.items() if first in model.rounding}
+        model = replace(model, weights=weights, rounding={**model.rounding, **rounding})
+    theirs = (architecture_of(other.config, other.weights) for other in models)
+    if any(each and each.name == architecture.name and each.tied != architecture.tied for each in theirs):
+        model = replace(model, config=untied(architecture, model.config or {}), has_own_config=True)
+        return model.noting("Only some of the models tie their output layer, so the result does not.")
+    return model
 
 
 def _written_dtype(model: Model) -> str | None:

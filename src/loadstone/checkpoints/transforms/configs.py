@@ -1,5 +1,6 @@
 """A conversion's edits to a config. transformers loads in its dtype, and quantized if it says so."""
 
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -8,6 +9,11 @@ from loadstone.checkpoints.transforms.precision import FLOATS
 
 QUANTIZATION = ("quantization_config", "compression_config")
 DTYPE = ("dtype", "torch_dtype")
+# A field is taken to decide what the tensors compute, unless its name shows it to be of one of these kinds.
+_OF_TRAINING = r"drop(out)?(_|$)|dropout|^mask_|init|loss|noise|jitter|checkpointing|(^|_)task(_|$)|problem"
+_OF_GENERATION = r"token_id$|tokens$|cache|beam|^(min|max)_|window"
+_OF_THE_LOADER = r"^(output_(attentions|hidden_states|\w*logits)|return_dict|architectures|auto_map)$|^tie_"
+_BESIDE_THE_TENSORS = re.compile(f"{_OF_TRAINING}|{_OF_GENERATION}|{_OF_THE_LOADER}")
 
 
 def is_quantized(config: Config | None) -> bool:
@@ -48,6 +54,22 @@ def changed_fields(a: Config, b: Config, depth: int = 0) -> list[str]:
         elif ours != b[key]:
             changed.append(key)
     return changed
+
+
+def conflicting_fields(a: Config, b: Config) -> list[str]:
+    """Those of `changed_fields` by which the same tensors are another function, or name other labels."""
+    return [
+        path
+        for path in changed_fields(_with_named_labels(a), _with_named_labels(b))
+        if path.startswith("label2id.") or not any(map(_BESIDE_THE_TENSORS.search, path.split(".")))
+    ]
+
+
+def _with_named_labels(config: Config) -> Config:
+    """transformers calls a label LABEL_0 if nobody has named it."""
+    labels = config.get("id2label")
+    named = {k: v for k, v in labels.items() if v != f"LABEL_{k}"} if isinstance(labels, dict) else {}
+    return {**config, "id2label": named}
 
 
 def _edited(config: Config, edit: Callable[[Config], dict[str, Any]], depth: int = 0) -> dict[str, Any]:

@@ -18,7 +18,7 @@ from loadstone.tensors.sink import Weights
 from loadstone.tensors.tensor import Tensor, computed_from
 from loadstone.tensors.views import values_in
 
-_ADVICE = "Only models of one architecture can be averaged. Leave such keys out with --exclude."
+_ADVICE = "Only models of one architecture can be averaged. --exclude leaves such keys out of the result."
 
 
 def averaged(
