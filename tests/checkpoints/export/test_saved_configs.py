@@ -122,3 +122,11 @@ def test_the_mean_of_a_tied_and_an_untied_model_is_untied(tmp_path, order, base)
     mean = tf.AutoModelForCausalLM.from_pretrained(tmp_path / "mean")
     assert not mean.config.tie_word_embeddings
     assert_same(mean.state_dict(), {k: (a.state_dict()[k] + v) / 2 for k, v in b.state_dict().items()})
+
+
+def test_adapters_that_were_compared_are_not_said_to_be_passed_over(tmp_path):
+    for name in "ab":
+        tiny("llama").save_pretrained(tmp_path / name)
+        adapted().save_pretrained(tmp_path / name)
+    difference = loadstone.diff(tmp_path / "a", tmp_path / "b")
+    assert difference.equal and difference.notes == ()

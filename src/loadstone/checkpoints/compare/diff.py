@@ -150,6 +150,12 @@ def _add_further_weights(
     notes: list[str],
 ) -> None:
     held = [further_weights(folder, opened) for folder, opened in zip(folders, pair, strict=True)]
+    for label, opened, own in zip("AB", pair, held, strict=True):
+        # Opening a folder passes over these files, with a note. Here each is compared, or gets its own note.
+        files = [further.location.base_name for further in own.values() if further.location.is_file()]
+        for note in opened._reader.container.notes:
+            if any(f" holds {file}" in note for file in files):
+                notes.remove(f"{label}: {note}")
     for name, further in (held[0] | held[1]).items():
         if name in held[0] and name in held[1]:
             inner = open_one(held[0][name].location), open_one(held[1][name].location)

@@ -123,12 +123,9 @@ def open_usual_weights(folder: Folder, opener: Opener) -> Container | None:
         and "flax" not in other
     }
     stem = name.partition(".")[0]
-    if others := [
-        other
-        for other in folder.names
-        if other == f"{name}.index.json"
-        or (OTHER_MODEL.fullmatch(other) and not other.startswith(f"{stem}."))
-    ]:
+    if f"{name}.index.json" in folder.names:
+        container.notes.append(passed_over(name, [f"{name}.index.json"]))
+    if others := [n for n in folder.names if OTHER_MODEL.fullmatch(n) and not n.startswith(f"{stem}.")]:
         container.notes.append(passed_over(name, others))
     return container
 
