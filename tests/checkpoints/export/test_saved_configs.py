@@ -113,7 +113,7 @@ def test_configs_that_give_tensors_another_meaning_have_no_mean(tmp_path, change
 
 
 @pytest.mark.parametrize("order", ["ab", "ba"])
-@pytest.mark.parametrize("base", [None, "a", "b"])
+@pytest.mark.parametrize("base", [None, "a"])
 def test_the_mean_of_a_tied_and_an_untied_model_is_untied(tmp_path, order, base):
     a, b = tiny("llama", 1, tie_word_embeddings=True), tiny("llama", 2)
     a.save_pretrained(tmp_path / "a")

@@ -44,8 +44,7 @@ def _adapters(module: Any, loaded: Collection[str]) -> Iterator[tuple[str, dict[
                 (name,) = without_inner_wrappers({f"{layer}.{parameter}": module})
                 found.setdefault((path, part), []).append(plain_key(name).rstrip("."))
     for (path, adapter), layers in found.items():
-        fields = holders[path].peft_config[adapter].to_dict()
-        yield adapter, {k: list(v) if isinstance(v, set) else v for k, v in fields.items()}, layers
+        yield adapter, holders[path].peft_config[adapter].to_dict(), layers
 
 
 def _saved_config(source: Location, selected: str, adapter: str | None) -> dict[str, Any]:
@@ -70,7 +69,8 @@ def _difference(
     if not (is_lora(saved) and is_lora(live)):
         name = next((name for name in ours | theirs if name in saved and saved[name] != live.get(name)), None)
         return name and f"its adapter has {name}={saved[name]}, and the module's has {live.get(name)}"
-    configs = lora_config(saved, source), lora_config(live, "The module")
+    sizes = ("r", "rank_pattern", "lora_alpha", "alpha_pattern", "use_rslora")
+    configs = [lora_config({k: each[k] for k in sizes if k in each}, source) for each in (saved, live)]
     for layer in layers:
         before, now = (config.scale_of(layer) for config in configs)
         if before != now:
