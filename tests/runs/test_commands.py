@@ -172,6 +172,25 @@ def test_the_report_draws_no_counter_and_no_single_point(tmp_path, cli):
     assert "summary/runtime|12.5" in "|".join(page.texts) and "hunter2" not in text and "ann" not in text
 
 
+def test_the_ranking_fits_the_page_and_scores_are_drawn_first(tmp_path, cli):
+    def texts():
+        assert cli("runs", "report", tmp_path / "runs", "-o", tmp_path / "report.html").returncode == 0
+        return Page((tmp_path / "report.html").read_text(encoding="utf-8")).texts
+
+    usual = {f"option_number_{number}": 0 for number in range(20)} | {"schedule": None}
+    for name, changes in {"a": {}, "b": {}, "c": {"schedule": {"patience": 2, "factor": 3}}}.items():
+        run = Run.start(tmp_path / "runs" / name, settings=usual | changes)
+        for step, value in enumerate([0.3, 0.1, 0.2]):
+            run.log("validation", step, a_loss=value, a_runtime=value, b_loss=value)
+    page = texts()
+    assert '{"factor": 3, "patience": 2}' in page and "schedule.patience" not in page
+    charts = [text.removeprefix("validation ") for text in page if text.startswith("validation ")]
+    assert charts == ["a_loss", "b_loss", "a_runtime"]
+    Run.start(tmp_path / "runs/d", settings=dict.fromkeys(usual, 1) | {"schedule": None})
+    page = "|".join(texts())
+    assert "step|settings that differ from most runs|1|a|" in page and "|d|option_number_0=|1|" in page
+
+
 def test_a_long_curve_keeps_its_spikes_and_gaps():
     values = np.zeros(100_000)
     values[[12_345, 50_000]] = 9, math.inf

@@ -15,7 +15,7 @@ from loadstone.runs.layout import find_runs
 from loadstone.runs.metrics.goal import Goal, Mode
 from loadstone.runs.metrics.history import history_of
 from loadstone.runs.reports.entry import Entry, last_point, read_entry, splits_of
-from loadstone.runs.settings.differences import ABSENT, flatten, identity, show_value
+from loadstone.runs.settings.differences import ABSENT, flatten, identity, inside, show_value
 
 # Tried in turn when no metric is named.
 _USUAL_METRICS = [
@@ -144,7 +144,7 @@ def _varied(entries: Sequence[Entry]) -> dict[str, list[Any]]:
     flat = [flatten(entry.settings) for entry in entries]
     readable = [settings for settings, entry in zip(flat, entries, strict=True) if entry.has_known_settings]
     return {
-        key: [settings.get(key, ABSENT) for settings in flat]
+        key: [settings[key] if key in settings else inside(settings, key) or ABSENT for settings in flat]
         for key in dict.fromkeys(key for settings in flat for key in settings)
         if len({identity(settings.get(key, ABSENT)) for settings in readable}) > 1
     }

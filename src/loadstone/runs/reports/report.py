@@ -1,7 +1,7 @@
 """A comparison as one HTML page. `report.html` lays out what is gathered here."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from pathlib import Path
 
@@ -9,6 +9,7 @@ from loadstone import pages
 from loadstone.runs.metrics.goal import direction_of
 from loadstone.runs.metrics.history import History, Series, history_of
 from loadstone.runs.metrics.predictions import Predictions, predictions_of
+from loadstone.runs.reports import ranking
 from loadstone.runs.reports.charts import Curve, draw, fitted_range, outside
 from loadstone.runs.reports.comparison import Comparison
 from loadstone.runs.reports.entry import Entry, splits_of
@@ -48,10 +49,17 @@ def render(comparison: Comparison, title: str, top: int) -> str:
     curves = _curves(shown, comparison.percent_as_fraction)
     single = {key: runs for key, runs in curves.items() if all(len(curve.steps) == 1 for _, curve in runs)}
     drawn = [key for key, runs in curves.items() if key not in single and not _is_counter(key[0], runs)]
+    comparison = replace(comparison, varied=ranking.folded(comparison))
+    usual = ranking.usual_values(comparison.varied)
     return pages.render(
         Path(__file__).with_name("report.html"),
         title=title,
         comparison=comparison,
+        usual=usual,
+        unusual=None
+        if ranking.fits_in_columns(comparison.varied)
+        else ranking.unusual(comparison.varied, usual),
+        longest_value=ranking.MAX_VALUE_CHARACTERS,
         shown=shown,
         are_all_shown=len(shown) == len(readable),
         charts=[_chart(*key, curves[key], f"chart{index}") for index, key in enumerate(drawn[:_MAX_CHARTS])],
@@ -78,7 +86,7 @@ def _read(entry: Entry, colour: str) -> _Shown:
 
 
 def _curves(shown: Sequence[_Shown], percent_as_fraction: bool) -> dict[tuple[str, str], _Curves]:
-    """By metric and split, with the usual metrics first."""
+    """By metric and split, with the usual metrics first, and then the other scores."""
     curves: dict[tuple[str, str], _Curves] = {}
     for run in shown:
         for split, history in run.histories.items():
@@ -88,7 +96,9 @@ def _curves(shown: Sequence[_Shown], percent_as_fraction: bool) -> dict[tuple[st
                 curves.setdefault((metric, split), []).append(
                     (run, Curve(history.steps(metric), values, run.colour))
                 )
-    order = sorted(curves, key=lambda key: ((*_FIRST_METRICS, key[0]).index(key[0]), key))
+    order = sorted(
+        curves, key=lambda key: ((*_FIRST_METRICS, key[0]).index(key[0]), not direction_of(key[0]), key)
+    )
     return {key: curves[key] for key in order}
 
 

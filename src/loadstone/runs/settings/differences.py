@@ -55,6 +55,11 @@ def flatten(settings: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
     return flat
 
 
+def inside(flat: Mapping[str, Any], name: str) -> dict[str, Any]:
+    """The dict that was flattened under `name`."""
+    return {key.removeprefix(f"{name}."): value for key, value in flat.items() if key.startswith(f"{name}.")}
+
+
 def changed(old: Mapping[Any, Any], new: Mapping[Any, Any]) -> dict[str, tuple[Any, Any]]:
     """The old and the new value of each setting that differs, by its dotted name."""
     before, after = flatten(old), flatten(new)
