@@ -135,6 +135,4 @@ def test_a_run_in_a_bucket(tmp_path, s3):  # noqa: F811
     assert_same_weights(trainer.model, train(hf_trainer(tmp_path / "plain", **options)).model)
     assert_same_weights(module, lightning_job(max_epochs=1))
     convert(s3.uri("hf"), tmp_path / "export", storage_options=s3.options)
-    assert_loads_as(
-        tmp_path / "export", AutoModelForCausalLM.from_pretrained(tmp_path / "cloud/checkpoint-6")
-    )
+    assert_loads_as(tmp_path / "export", trainer.model)
