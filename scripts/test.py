@@ -52,7 +52,15 @@ def main():
         run("mkdocs", "build", "--strict", "--quiet")
     workers = min(os.cpu_count() or 1, 4)  # each holds torch, and some a model
     chosen = quick_files() if options.quick else ["--durations=10"]
-    run("pytest", "-q", f"--numprocesses={workers}", "--dist=loadfile", *chosen, *for_pytest)
+    run(
+        "pytest",
+        "-q",
+        f"--numprocesses={workers}",
+        "--dist=loadfile",
+        "--no-loadscope-reorder",
+        *chosen,
+        *for_pytest,
+    )
 
 
 if __name__ == "__main__":

@@ -18,6 +18,8 @@ REFERENCES = ("accelerate", "datasets", "peft", "transformers", "trl")
 SKIP = "import pytest\npytest.skip(f'{__name__} needs newer dependencies', allow_module_level=True)\n"
 # Beside the quick tests, for the clients of remote stores.
 MORE_TESTS = ["tests/io/test_remote.py", "tests/io/test_services.py", "tests/io/test_writers.py"]
+# The manual spells options as the newest typer does.
+DESELECTED = "--deselect=tests/docs/test_reference.py::test_the_generated_tables_are_current"
 
 
 def lowest_versions():
@@ -50,7 +52,7 @@ def main():
             "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
         }
         workers = ["-p", "xdist.plugin", "--numprocesses=2", "--dist=loadfile"]
-        test = ["pytest", "-q", "-rfE", *workers, *quick_files(), *MORE_TESTS, *sys.argv[1:]]
+        test = ["pytest", "-q", "-rfE", *workers, *quick_files(), *MORE_TESTS, DESELECTED, *sys.argv[1:]]
         return subprocess.run(
             [sys.executable, "-m", *test], cwd=ROOT, env=environment, check=False
         ).returncode
