@@ -2,7 +2,9 @@
 
 import contextlib
 import gzip
+import importlib
 import io
+import pkgutil
 import textwrap
 import tracemalloc
 import zipfile
@@ -14,7 +16,7 @@ from isal import igzip
 from safetensors.numpy import save
 
 import loadstone
-from loadstone import Limits, limits
+from loadstone import Limits, checkpoints, limits
 from loadstone.errors import FormatError, LimitError, ReplacedError, UsageError, lines
 from tests.checkpoints.helpers import members_of, saved, zipped
 from tests.support import run_python
@@ -42,6 +44,9 @@ def test_a_compressed_mask_opens():
 
 
 def test_only_arrays_get_the_generous_limit(monkeypatch):
+    # A module that was first imported under the patch would keep its value for later tests.
+    for module in pkgutil.walk_packages(checkpoints.__path__, "loadstone.checkpoints."):
+        importlib.import_module(module.name)
     monkeypatch.setattr(limits, "MIB", 1024)  # which scales the defaults down: 256 KiB, and 2 MiB more
     zeros = np.zeros(2_000_000, "u1")
     np.save(array := io.BytesIO(), zeros)
